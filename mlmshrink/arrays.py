@@ -1,0 +1,48 @@
+"""Array types, and the few small array idioms that several packages share."""
+
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.integer[Any]]
+Flags = NDArray[np.bool_]
+
+
+def consecutive(sizes: Iterable[int], start: int = 0) -> tuple[slice, ...]:
+    """Slices of the given sizes, laid end to end."""
+    return tuple(slice(a, b) for a, b in pairwise(accumulate(sizes, initial=start)))
+
+
+def offsets(sizes: Ints) -> Ints:
+    """Where each of the runs of these sizes starts, followed by their total."""
+    return np.concatenate(([0], np.cumsum(sizes, dtype=np.int64)))
+
+
+def concatenated_ranges(starts: Ints, sizes: Ints) -> Ints:
+    """``range(start, start + size)`` for each pair, end to end."""
+    bounds = offsets(sizes)
+    return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1])
+
+
+def rank_keys(keys: Ints, bound: int) -> tuple[Ints, Ints]:
+    """The sorted distinct values of keys in ``[0, bound)``, and each key's rank among them."""
+    if bound > 4 * len(keys):
+        return np.unique(keys, return_inverse=True)
+    # A table of all possible keys takes linear time, and a tenth of a sort's.
+    present = np.zeros(bound, dtype=bool)
+    present[keys] = True
+    return np.flatnonzero(present), (np.cumsum(present) - 1).take(keys)
+
+
+def transposed(stack: Floats) -> Floats:
+    """Each matrix of a stack, transposed."""
+    return stack.swapaxes(-1, -2)
+
+
+def diagonals(stack: Floats) -> Floats:
+    """The diagonal of each matrix of a stack."""
+    return stack.diagonal(0, -2, -1)

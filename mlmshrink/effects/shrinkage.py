@@ -1,0 +1,80 @@
+"""What partial pooling did to each level."""
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitted import Fitted
+
+# A column of a level's rows is a combination of its others below this share of its square.
+_DEPENDENT = 1e-11
+# The contrast needs no such column if its share of it cancels to this share of the terms.
+_CANCELLED = 1e-7
+
+
+@single_threaded_blas()
+def shrinkage(fit: Fitted, factor: str, term: str, alpha: float) -> pd.DataFrame:
+    """A row for each level: its own, the pooled and the partially pooled coefficient."""
+    solution, f = fit.solution, fit.design.group_number(factor)
+    group = fit.design.groups[f]
+    if term not in group.columns:
+        raise ValueError(f"{factor!r} has no random {term!r}. Choose term= from {group.columns}.")
+    column = group.columns.index(term)
+    root = solution.layout.corner(solution.root, f)[column]
+    precision, score, basis = solution.own_evidence(f)
+
+    errors = -solution.fixed_loadings(f)[:, column]
+    pooled = 0.0
+    if term in fit.names:
+        pooled = solution.beta[fit.names.index(term)]
+        errors += solution.cov_root[:, fit.names.index(term), None]
+    # root @ precision, for each level, is Σ Z'V⁻¹Z with one side still in the basis.
+    weighted = np.tensordot(root, precision, (0, 0))
+    se = np.sqrt(np.maximum(root @ root - root @ weighted, 0) + (errors**2).sum(axis=0))
+    shrunk = pooled + solution.effects[f][column]
+    reach = special.ndtri(1 - alpha / 2) * se
+    return pd.DataFrame(
+        {
+            "n": solution.problem.counts[f],
+            "unpooled": pooled + _own_estimates(fit, f, column, precision, score, basis),
+            "pooled": pooled,
+            "shrunk": shrunk,
+            "reliability": np.linalg.inv(basis)[:, column] @ weighted + 0.0,
+            "se": se,
+            "lower": shrunk - reach,
+            "upper": shrunk + reach,
+        },
+        index=group.levels.copy(),
+    )
+
+
+def _own_estimates(
+    fit: Fitted, f: int, column: int, precision: Floats, score: Floats, basis: Floats
+) -> Floats:
+    """One element of (Z'V⁻¹Z)⁻¹Z'V⁻¹r for each level, with NaN where it is not estimable.
+
+    Z'V⁻¹Z has the rank of Z'WZ, which has more digits, so the two are eliminated side by side,
+    for all levels at once.
+    """
+    problem = fit.problem
+    to_user = problem.layout.corner(problem.random_map, f)
+    back, within = np.linalg.solve(basis, to_user), problem.products.within[f]
+    size, levels = within.shape[1:]
+    # In the working columns, with the wanted contrast as a last row and the score as a last column.
+    system = np.zeros((size + 1, size + 1, levels))
+    system[:-1, :-1] = back.T @ np.tensordot(back, precision, (0, 0))
+    system[:-1, -1] = back.T @ score
+    system[-1, :-1] = to_user[column, :, None]
+    gram = np.concatenate([within, system[-1:, :-1]])
+
+    magnitude, estimable = np.abs(system[-1, :-1]), np.ones(levels, bool)
+    for j in range(size):
+        present = gram[j, j] > _DEPENDENT * within[j, j]
+        estimable &= present | (np.abs(gram[-1, j]) <= _CANCELLED * magnitude[j])
+        for matrix in (system, gram):
+            row = matrix[j, j + 1 :] / np.where(present, matrix[j, j], np.inf)
+            matrix[j + 1 :, j + 1 :] -= matrix[j + 1 :, j, None] * row
+        magnitude[j + 1 :] += magnitude[j] * np.abs(row)
+    return np.where(estimable, -system[-1, -1], np.nan)

@@ -1,0 +1,153 @@
+"""The REML or ML criterion of a linear mixed model, with β and σ profiled out."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, diagonals, transposed
+from mlmshrink.engine.crossproducts import CrossProducts
+from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.sparse.cholesky import Cholesky
+from mlmshrink.engine.sparse.pattern import Pattern
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """Minus twice the log-likelihood, or the restricted one, as a function of Λ.
+
+    Attributes
+    ----------
+    scale
+        The residual variance if it is known.
+    constant
+        What the weights and the working basis add to the criterion.
+    """
+
+    products: CrossProducts
+    pattern: Pattern
+    nobs: int
+    reml: bool
+    scale: float | None
+    constant: float
+
+    @property
+    def layout(self) -> Layout:
+        """The shape of the random effects."""
+        return self.pattern.layout
+
+    @property
+    def n_fixed(self) -> int:
+        """p, the number of fixed effects."""
+        return len(self.products.fixed) - 1
+
+    @property
+    def df(self) -> int:
+        """ν, which is n - p for REML and n for ML."""
+        return self.nobs - self.reml * self.n_fixed
+
+    def at(self, lambdas: Floats) -> "Evaluation":
+        """Evaluate at a batch of Λ."""
+        return Evaluation(self, lambdas)
+
+
+class Evaluation:
+    """The criterion at a batch of Λ, and what its derivatives need.
+
+    Henderson's matrix, bordered by y, has the Cholesky factor [[L, 0], [R_ZX', R]]. The last
+    diagonal element of R is r, the root of the penalised residual sum of squares, and the last
+    row of R⁻¹ is [-β, 1] / r.
+    """
+
+    def __init__(self, criterion: Criterion, lambdas: Floats) -> None:
+        products, layout = criterion.products, criterion.layout
+        self.criterion, self.lambdas = criterion, lambdas
+        self.cholesky = Cholesky(criterion.pattern, products, lambdas)
+
+        border = np.empty((len(lambdas), *products.random_fixed.shape))
+        for f in layout.factors:
+            np.matmul(
+                transposed(layout.corner(lambdas, f))[:, None],
+                layout.of_factor(products.random_fixed, f),
+                out=layout.of_factor(border, f),
+            )
+        self._border = self.cholesky.solve(border)
+        self.r_inverse = inverse_cholesky(products.fixed - border @ transposed(border))
+
+        pivots = diagonals(self.r_inverse)
+        self.rss = pivots[:, -1] ** -2
+        known = criterion.scale
+        self.scale = self.rss / criterion.df if known is None else np.full(len(lambdas), known)
+        self.value = (
+            self.cholesky.log_determinant
+            + (-2 * np.log(pivots[:, :-1]).sum(axis=1) if criterion.reml else 0)
+            + criterion.df * np.log(2 * np.pi * self.scale)
+            + self.rss / self.scale
+            + criterion.constant
+        )
+
+    @property
+    def rounding(self) -> Floats:
+        """How far rounding may move the value, mostly through the subtraction that gives r²."""
+        lost = self.criterion.products.fixed[-1, -1] / self.scale + np.abs(self.value)
+        return 16 * np.finfo(float).eps * lost
+
+    @property
+    def beta(self) -> Floats:
+        """The fixed effects, in the working basis."""
+        return -self.r_inverse[:, -1, :-1] / self.r_inverse[:, -1, -1:]
+
+    @property
+    def cov_root(self) -> Floats:
+        """F with Cov(β) = F'F, in the working basis."""
+        return self.r_inverse[:, :-1, :-1] * np.sqrt(self.scale)[:, None, None]
+
+    @cached_property
+    def loadings(self) -> Floats:
+        """Batch × (p + 1) × q. The first p rows are V, with S = (LL')⁻¹ + V'V. The last is u/r."""
+        return self.cholesky.solve(self.r_inverse @ self._border, transpose=True)
+
+    @property
+    def modes(self) -> Floats:
+        """u/σ."""
+        return self.loadings[:, -1] * np.sqrt(self.rss / self.scale)[:, None]
+
+    def moments(self) -> tuple[Floats, Floats]:
+        """What the model expects of Σuᵢuᵢ'/σ² in each block, Σ(I - Sᵢᵢ), and what it is.
+
+        If a block's covariance ΛΛ' changes to Λ(I + E)Λ', the gradient in E is the first
+        minus the second.
+        """
+        layout = self.criterion.layout
+        expected, observed = np.zeros((2, *self.lambdas.shape))
+        for f, blocks in enumerate(self.cholesky.inverse_blocks):
+            loadings = layout.of_factor(self.loadings, f)
+            squares = loadings @ transposed(loadings)
+            unexplained = blocks.sum(axis=3)
+            if self.criterion.reml:
+                unexplained += squares[:, :-1].sum(axis=1)
+            layout.corner(expected, f)[:] = (
+                layout.levels[f] * np.eye(layout.widths[f]) - unexplained
+            )
+            layout.corner(observed, f)[:] = squares[:, -1]
+        observed *= (self.rss / self.scale)[:, None, None]
+        return expected * layout.in_block, observed * layout.in_block
+
+    def information(self, maps: Floats, modes: Floats) -> Floats:
+        """The average information (Eu)'(I - S)(Fu) at a fixed σ, for each pair of maps E and F.
+
+        ``maps`` is batch × parameters × K × K, and ``modes`` is the batch × q that stands for u.
+        """
+        layout = self.criterion.layout
+        moved = np.zeros((len(modes), layout.n_parameters, layout.n_effects))
+        for f, own in enumerate(layout.parameters):
+            np.matmul(
+                layout.corner(maps[:, own], f),
+                layout.of_factor(modes, f)[:, None],
+                out=layout.of_factor(moved[:, own], f),
+            )
+        through_fixed = moved @ transposed(self.loadings[:, :-1])
+        information = moved @ transposed(moved) - through_fixed @ transposed(through_fixed)
+        self.cholesky.solve(moved)
+        return information - moved @ transposed(moved)

@@ -1,0 +1,135 @@
+"""The pass over the rows. Everything after it needs only the cross-products of [Z X y]."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, Ints, rank_keys
+from mlmshrink.engine.jit import kernel
+from mlmshrink.engine.layout import Layout
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class CrossProducts:
+    """Weighted cross-products, with Z'WZ kept as its nonzero blocks.
+
+    Attributes
+    ----------
+    fixed
+        ``[X y]'W[X y]``.
+    random_fixed
+        ``[X y]'WZ``.
+    within
+        For each factor, columns × columns × levels.
+    edges
+        For each pair of factors, the 2 × E levels that share a row.
+    between
+        For each pair of factors, columns × columns × E.
+    """
+
+    fixed: Floats
+    random_fixed: Floats
+    within: tuple[Floats, ...]
+    edges: dict[Pair, Ints]
+    between: dict[Pair, Floats]
+
+    def random_gram(self, layout: Layout) -> Floats:
+        """The K × K cross-products of each block's columns over all rows."""
+        gram = np.zeros((layout.n_columns, layout.n_columns))
+        for factor, blocks in enumerate(self.within):
+            layout.corner(gram, factor)[:] = blocks.sum(axis=2)
+        return gram * layout.in_block
+
+
+@dataclass(frozen=True)
+class Incidence:
+    """The level of each factor and the edge of each pair of factors, for every row."""
+
+    codes: Sequence[Ints]
+    edges: dict[Pair, Ints]
+    edge_codes: dict[Pair, Ints]
+
+    @classmethod
+    def of(cls, codes: Sequence[Ints], levels: Sequence[int]) -> "Incidence":
+        """Find the pairs of levels that share a row."""
+        edges, edge_codes = {}, {}
+        for f, g in combinations(range(len(codes)), 2):
+            fine, coarse = (f, g) if levels[f] >= levels[g] else (g, f)
+            ends, edge_codes[f, g] = _edges(
+                codes[fine], codes[coarse], levels[fine], levels[coarse]
+            )
+            edges[f, g] = ends if fine == f else ends[::-1]
+        return cls(codes, edges, edge_codes)
+
+
+def _edges(fine: Ints, coarse: Ints, n_fine: int, n_coarse: int) -> tuple[Ints, Ints]:
+    parent = np.empty(n_fine, int)
+    parent[fine] = coarse
+    if np.array_equal(parent.take(fine), coarse):
+        return np.stack([np.arange(n_fine), parent]), fine
+    keys, codes = rank_keys(fine * n_coarse + coarse, n_fine * n_coarse)
+    return np.stack(np.divmod(keys, n_coarse)), codes
+
+
+def cross_products(
+    chunks: Iterable[tuple[slice, Floats]], incidence: Incidence, layout: Layout, n_fixed: int
+) -> CrossProducts:
+    """Sum over chunks of rows, each given as the weighted columns [Z X y] × rows.
+
+    ``n_fixed`` counts the response too.
+    """
+    random = [range(columns.start, columns.stop) for columns in layout.columns]
+    fixed = range(layout.n_columns, layout.n_columns + n_fixed)
+    by_level = [
+        _GroupedSum(incidence.codes[f], layout.levels[f], random[f], [*random[f], *fixed])
+        for f in layout.factors
+    ]
+    by_edge = {
+        (f, g): _GroupedSum(incidence.edge_codes[f, g], ends.shape[1], random[f], random[g])
+        for (f, g), ends in incidence.edges.items()
+    }
+    gram = np.zeros((n_fixed, n_fixed))
+    for rows, columns in chunks:
+        gram += columns[fixed.start :] @ columns[fixed.start :].T
+        for total in (*by_level, *by_edge.values()):
+            total.add(rows, columns)
+
+    random_fixed = np.empty((n_fixed, layout.n_effects))
+    within = []
+    for factor, width in enumerate(layout.widths):
+        sums = by_level[factor].result()
+        within.append(np.ascontiguousarray(sums[:, :width]))
+        layout.of_factor(random_fixed, factor)[:] = sums[:, width:].swapaxes(0, 1)
+    between = {pair: np.ascontiguousarray(total.result()) for pair, total in by_edge.items()}
+    return CrossProducts(gram, random_fixed, tuple(within), incidence.edges, between)
+
+
+class _GroupedSum:
+    """The products of each left column with each right column, summed within groups of rows."""
+
+    def __init__(self, codes: Ints, groups: int, left: Sequence[int], right: Sequence[int]) -> None:
+        self._codes = codes
+        self._shape = (groups, len(left), len(right))
+        self._pairs = np.array([(a, b) for a in left for b in right], dtype=np.uint32)
+        self._sums = np.zeros((groups, len(self._pairs)))
+
+    def add(self, rows: slice, columns: Floats) -> None:
+        _add_products(self._sums, self._codes[rows], columns, self._pairs)
+
+    def result(self) -> Floats:
+        return self._sums.reshape(self._shape).transpose(1, 2, 0)
+
+
+@kernel
+def _add_products(sums: Floats, codes: Ints, columns: Floats, pairs: Ints) -> None:
+    # A few rows at a time: the first product fetches their sums together, and the rest hit cache.
+    for first in range(0, len(codes), 128):
+        last = min(first + 128, len(codes))
+        for pair in range(len(pairs)):
+            left, right = pairs[pair, 0], pairs[pair, 1]
+            for row in range(np.uint64(first), np.uint64(last)):
+                sums[np.uint64(codes[row]), pair] += columns[left, row] * columns[right, row]

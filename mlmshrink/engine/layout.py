@@ -1,0 +1,75 @@
+"""The shape of a model's random effects."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, consecutive
+
+
+class Layout:
+    """Where each grouping factor and each covariance parameter lives.
+
+    All factors' columns, K in total, share one block-diagonal K × K matrix Λ. A block is a set
+    of columns that may be correlated. A vector of all q random effects runs by factor, then by
+    column, then by level, so that work on one factor is a few long vector operations.
+
+    Parameters
+    ----------
+    levels
+        The number of levels of each factor.
+    block_sizes
+        For each factor, the number of columns in each of its blocks.
+    """
+
+    def __init__(self, levels: Sequence[int], block_sizes: Sequence[Sequence[int]]) -> None:
+        self.levels = tuple(levels)
+        self.block_sizes = tuple(tuple(sizes) for sizes in block_sizes)
+        self.widths = tuple(sum(sizes) for sizes in block_sizes)
+        self.factors = range(len(self.levels))
+        self.columns = consecutive(self.widths)
+        self.effects = consecutive(k * n for k, n in zip(self.widths, levels, strict=True))
+        self.blocks = consecutive(chain(*block_sizes))
+        self.parameters = consecutive(sum(k * (k + 1) // 2 for k in sizes) for sizes in block_sizes)
+        self.n_columns = self.columns[-1].stop
+        self.n_effects = self.effects[-1].stop
+        self.n_parameters = self.parameters[-1].stop
+        self.bounds = np.array([0, *(block.stop for block in self.blocks)])
+        self.column_levels = np.repeat(np.array(levels, dtype=float), self.widths)
+        self.entries = [
+            (i, j)
+            for block in self.blocks
+            for i in range(block.start, block.stop)
+            for j in range(block.start, i + 1)
+        ]
+        # An orthonormal basis of the symmetric block-diagonal matrices, one for each parameter.
+        self.directions = np.zeros((self.n_parameters, self.n_columns, self.n_columns))
+        for direction, (i, j) in zip(self.directions, self.entries, strict=True):
+            direction[i, j] = direction[j, i] = 1 if i == j else 0.5**0.5
+        self.in_block = self.directions.any(axis=0)
+        block_of = np.searchsorted(self.bounds, [i for i, _ in self.entries], side="right")
+        same_block = block_of[:, None] == block_of
+        self.block_means = same_block / same_block.sum(axis=0)
+        self._flat_directions = self.directions.reshape(self.n_parameters, -1)
+        self.traces = self.to_vector(np.diag(self.column_levels))
+
+    def of_factor(self, vectors: Floats, factor: int) -> Floats:
+        """A view of one factor's part of the last axis, as columns × levels."""
+        shape = (*vectors.shape[:-1], self.widths[factor], self.levels[factor])
+        return vectors[..., self.effects[factor]].reshape(shape)
+
+    def corner(self, matrices: Floats, factor: int) -> Floats:
+        """A view of one factor's diagonal block of K × K matrices."""
+        columns = self.columns[factor]
+        return matrices[..., columns, columns]
+
+    def to_vector(self, matrices: Floats) -> Floats:
+        """The coordinates of symmetric K × K matrices along ``directions``."""
+        flat = matrices.reshape(*matrices.shape[:-2], self.n_columns**2)
+        return flat @ self._flat_directions.T
+
+    def to_matrix(self, vectors: Floats) -> Floats:
+        """The inverse of ``to_vector``."""
+        shape = (*vectors.shape[:-1], self.n_columns, self.n_columns)
+        return (vectors @ self._flat_directions).reshape(shape)

@@ -1,0 +1,148 @@
+"""From rows to a criterion: the working basis, the cross-products and the symbolic analysis."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.basis import Basis, well_conditioned
+from mlmshrink.engine.criterion import Criterion
+from mlmshrink.engine.crossproducts import CrossProducts, Incidence, cross_products
+from mlmshrink.engine.faults import PerfectFit, Unidentified
+from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.sparse.pattern import Pattern, analyse
+
+
+@dataclass(frozen=True)
+class RowSource:
+    """The rows of a model.
+
+    Attributes
+    ----------
+    build
+        Makes a new array of one of the ``chunks``, as columns × rows: the K random columns, X, y.
+    constant
+        Among those columns, the ones that add up to one within their block or within X.
+    codes
+        Each row's level of each factor.
+    """
+
+    chunks: Sequence[slice]
+    build: Callable[[slice], Floats]
+    constant: Flags
+    codes: Sequence[Ints]
+    weights: Floats | None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a linear mixed model needs of its rows.
+
+    Attributes
+    ----------
+    fixed_map, random_map
+        Take coefficients of the working columns to those of the user's: of the ``kept`` columns
+        of X followed by y, and of the K random columns.
+    null_space
+        For each aliased column of X, a combination of X's columns that is zero in every row.
+    counts
+        The rows in each level of each factor.
+    mean_squares
+        The unweighted mean over the rows of the products of each block's working columns.
+    log_weights, mean_inverse_weight
+        The sum of log w and the mean of 1/w.
+    """
+
+    layout: Layout
+    products: CrossProducts
+    fixed_map: Floats
+    random_map: Floats
+    kept: Ints
+    null_space: Floats
+    counts: tuple[Ints, ...]
+    mean_squares: Floats
+    nobs: int
+    log_weights: float
+    mean_inverse_weight: float
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        """The symbolic analysis."""
+        return analyse(self.layout, self.products.edges)
+
+    def criterion(self, *, reml: bool, scale: float | None) -> Criterion:
+        """The criterion as it would be on the user's own columns."""
+        rescaling = np.log(np.abs(self.fixed_map.diagonal())).sum()
+        constant = -self.log_weights - 2 * reml * rescaling
+        return Criterion(self.products, self.pattern, self.nobs, reml, scale, constant)
+
+
+def reduce_rows(source: RowSource, layout: Layout) -> Problem:
+    """Form the cross-products, in a basis that keeps their digits."""
+    width, weights = layout.n_columns, source.weights
+    fixed = slice(width, len(source.constant))
+    parts = [*(block for block in layout.blocks if block.stop - block.start > 1), fixed]
+    sample = source.build(source.chunks[0])
+    bases = [Basis.centring(sample[part], source.constant[part]) for part in parts]
+    squares = np.zeros((width, width))
+
+    def working_chunks() -> Iterator[tuple[slice, Floats]]:
+        squares[:] = 0
+        for rows in source.chunks:
+            columns = source.build(rows)
+            for part, basis in zip(parts, bases, strict=True):
+                basis.apply(columns[part])
+            if weights is not None:
+                squares[:] += columns[:width] @ columns[:width].T
+                columns *= np.sqrt(weights[rows])
+            yield rows, columns[: width + len(bases[-1].kept)]
+
+    incidence = Incidence.of(source.codes, layout.levels)
+    products = cross_products(working_chunks(), incidence, layout, len(bases[-1].kept))
+    gram = products.random_gram(layout)
+    _require_nonzero(layout, gram)
+    grams = [*(gram[part, part] for part in parts[:-1]), products.fixed]
+    if not all(sound := [well_conditioned(square) for square in grams]):
+        bases = [
+            basis
+            if is_sound
+            else basis.orthonormalised(
+                (c[part] for _, c in working_chunks()), response=part is fixed
+            )
+            for part, basis, is_sound in zip(parts, bases, sound, strict=True)
+        ]
+        _require_full_rank(layout, parts, bases)
+        products = cross_products(working_chunks(), incidence, layout, len(bases[-1].kept))
+        gram = products.random_gram(layout)
+
+    random_map, nobs = np.eye(width), len(source.codes[0])
+    for part, basis in zip(parts[:-1], bases, strict=False):
+        random_map[part, part] = basis.matrix
+    return Problem(
+        layout=layout,
+        products=products,
+        fixed_map=bases[-1].matrix,
+        random_map=random_map,
+        kept=bases[-1].kept[:-1],
+        null_space=bases[-1].null_space[:-1],
+        counts=tuple(np.bincount(codes) for codes in source.codes),
+        mean_squares=(gram if weights is None else squares * layout.in_block) / nobs,
+        nobs=nobs,
+        log_weights=0.0 if weights is None else float(np.log(weights).sum()),
+        mean_inverse_weight=1.0 if weights is None else float((1 / weights).mean()),
+    )
+
+
+def _require_nonzero(layout: Layout, gram: Floats) -> None:
+    if not gram.diagonal().all():
+        raise Unidentified("collinear", [int(gram.diagonal().argmin())])
+
+
+def _require_full_rank(layout: Layout, parts: list[slice], bases: list[Basis]) -> None:
+    for part, basis in zip(parts[:-1], bases, strict=False):
+        if dropped := sorted(set(range(len(basis.shift))) - set(basis.kept)):
+            raise Unidentified("collinear", [part.start + column for column in dropped])
+    if len(bases[-1].shift) - 1 not in bases[-1].kept:
+        raise PerfectFit("fixed")

@@ -1,0 +1,84 @@
+"""A fitted linear mixed model's numbers, in the user's own columns and units."""
+
+from functools import cached_property
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, transposed
+from mlmshrink.engine.criterion import Criterion, Evaluation
+from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.search import Optimum
+from mlmshrink.engine.threads import single_threaded_blas
+
+
+class Solution:
+    """The estimates. Whatever needs another solve or the selected inverse waits until asked for.
+
+    Attributes
+    ----------
+    beta, cov_root
+        The fixed effects, and F with Cov(β) = F'F.
+    root
+        The K × K matrix whose square is the covariance of the random effects.
+    """
+
+    def __init__(self, problem: Problem, optimum: Optimum, final: Evaluation) -> None:
+        self.problem, self.optimum, self._final = problem, optimum, final
+        self.layout = problem.layout
+        self.criterion: Criterion = final.criterion
+        self.value = float(final.value[0])
+        self.scale = float(final.scale[0])
+        self.fixed_map = problem.fixed_map[:-1, :-1]
+        self.beta = self.fixed_map @ final.beta[0] - problem.fixed_map[:-1, -1]
+        self.cov_root = final.cov_root[0] @ self.fixed_map.T
+        self.root = problem.random_map @ optimum.exact * self.scale**0.5
+
+    def covariance(self, factor: int) -> Floats:
+        """The covariance of one level's random effects."""
+        root = self.layout.corner(self.root, factor)
+        return root @ root.T
+
+    @cached_property
+    def effects(self) -> list[Floats]:
+        """For each factor, the BLUPs as columns × levels."""
+        with single_threaded_blas():
+            modes = self._final.modes[0]
+            # Adding zero turns the -0.0 of a zero variance into 0.0.
+            return [
+                self.layout.corner(self.root, f) @ self.layout.of_factor(modes, f) + 0.0
+                for f in self.layout.factors
+            ]
+
+    @cached_property
+    def near_final(self) -> Evaluation:
+        """The criterion with stand-ins for the zero variances, so that Λ has an inverse."""
+        if not self.optimum.zero.any():
+            return self._final
+        return self.criterion.at(self.optimum.lambdas[None])
+
+    @single_threaded_blas()
+    def conditional_covariances(self, factor: int) -> Floats:
+        """Levels × k × k: the covariance of the random effects given y and β."""
+        root = self.layout.corner(self.root, factor)
+        blocks = self.near_final.cholesky.inverse_blocks[factor][0]
+        half = np.tensordot(root, blocks, (1, 0))
+        return np.tensordot(transposed(half), root, (2, 1)).swapaxes(0, 1).copy()
+
+    @single_threaded_blas()
+    def fixed_loadings(self, factor: int) -> Floats:
+        """p × k × levels: with z standard normal, errors of F'z in β go with -(this)'z in b."""
+        loadings = self.layout.of_factor(self._final.loadings[0, :-1], factor)
+        return self.layout.corner(self.root, factor) @ loadings
+
+    @single_threaded_blas()
+    def own_evidence(self, factor: int) -> tuple[Floats, Floats, Floats]:
+        """Each level's Z'V⁻¹Z (k × k × levels) and Z'V⁻¹r (k × levels), in a basis.
+
+        The third result takes coefficients in that basis to the user's.
+        """
+        point, layout = self.near_final, self.layout
+        precision = (
+            np.eye(layout.widths[factor])[:, :, None] - point.cholesky.inverse_blocks[factor][0]
+        )
+        basis = layout.corner(self.problem.random_map @ self.optimum.lambdas, factor)
+        return precision, layout.of_factor(point.modes[0], factor), basis * self.scale**0.5

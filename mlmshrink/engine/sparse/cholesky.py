@@ -1,0 +1,136 @@
+"""The numerical factorisation at a batch of Λ."""
+
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, transposed
+from mlmshrink.engine import threads
+from mlmshrink.engine.crossproducts import CrossProducts
+from mlmshrink.engine.sparse import leaves
+from mlmshrink.engine.sparse.pattern import Core, Pattern
+
+# Pairs of a leaf's entries for one task: some milliseconds' worth.
+_PAIRS_PER_TASK = 10_000_000
+
+
+def _sandwich(left: Floats, blocks: Floats, right: Floats) -> Floats:
+    """``left' A right`` for each block A along the last axis, for a batch of left and right."""
+    rows, columns, count = blocks.shape
+    both = left[:, :, None, :, None] * right[:, None, :, None, :]
+    both = both.reshape(-1, rows * columns, rows * columns)
+    flat = blocks.reshape(rows * columns, count)
+    return (transposed(both) @ flat).reshape(len(both), rows, columns, count)
+
+
+class Cholesky:
+    """``L`` with ``LL' = Λ'Z'WZΛ + I``, for a batch of K × K matrices Λ.
+
+    A member that rounding has left without a factor has a NaN ``log_determinant``.
+    """
+
+    def __init__(self, pattern: Pattern, products: CrossProducts, lambdas: Floats) -> None:
+        layout, leaf = pattern.layout, pattern.leaf
+        self._pattern = pattern
+        self._offset, self._levels = layout.effects[leaf].start, layout.levels[leaf]
+        corners = [layout.corner(lambdas, factor) for factor in layout.factors]
+
+        # A hub keeps an identity block here, and its real one goes to the core.
+        self._leaf_inverse = _sandwich(corners[leaf], products.within[leaf], corners[leaf])
+        if pattern.core is not None:
+            self._leaf_inverse[..., pattern.core.levels[leaf]] = 0
+        leaves.invert_cholesky(self._leaf_inverse)
+        self.log_determinant = -2 * np.log(self._leaf_inverse.diagonal(0, 1, 2)).sum(axis=(1, 2))
+        if pattern.core is not None:
+            self._factorise_core(pattern.core, products, corners)
+
+    def _factorise_core(self, core: Core, products: CrossProducts, corners: list[Floats]) -> None:
+        batch, width = self._leaf_inverse.shape[:2]
+        values = np.zeros((batch, core.coupling_size + core.supernodes.size))
+        for (f, g), places in core.places.items():
+            blocks = products.within[f][..., core.levels[f]] if f == g else products.between[f, g]
+            values[:, places] = _sandwich(corners[f], blocks, corners[g])
+        self._panels = np.ascontiguousarray(values[:, core.coupling_size :])
+        self._panels[:, core.supernodes.diagonal] += 1
+
+        unsolved = -values[:, : core.coupling_size].reshape(batch, width, -1)
+        self._coupling = np.zeros_like(unsolved)
+        leaves.subtract_products(
+            unsolved,
+            self._leaf_inverse.reshape(batch, width, -1),
+            (core.coupling.leaf, 0, self._levels),
+            self._coupling,
+            (np.arange(unsolved.shape[2], dtype=np.uint32), 0, 0),
+        )
+        self._sweep(core, self._panels, np.empty((0, 0, 0)))
+        core.supernodes.factorise(self._panels)
+        self.log_determinant += 2 * np.log(self._panels[:, core.supernodes.diagonal]).sum(axis=1)
+
+    def _sweep(self, core: Core, panels: Floats, gathered: Floats) -> None:
+        work, n = core.column_work, core.supernodes.n_columns
+        cuts = np.searchsorted(work, np.arange(_PAIRS_PER_TASK, work[-1], _PAIRS_PER_TASK))
+        ranges = list(pairwise([0, *cuts, n]))
+
+        def run(task: int) -> None:
+            leaves.sweep_core(
+                core.coupling, self._coupling, core.supernodes.panels, panels,
+                *ranges[task], gathered, np.empty(n),
+            )  # fmt: skip
+
+        threads.run_tasks(run, len(ranges))
+
+    def solve(self, vectors: Floats, *, transpose: bool = False) -> Floats:
+        """Overwrite batch × m × q vectors with ``L⁻¹``, or its transpose, times each."""
+        core = self._pattern.core
+        if not transpose:
+            leaves.multiply_levels(self._leaf_inverse, vectors, self._offset, False)
+        if core is not None:
+            at_leaves = (core.coupling.leaf, self._offset, self._levels)
+            at_core = (core.coupling.column, 0, 0)
+            part = vectors.take(core.effects, axis=2)
+            if not transpose:
+                leaves.subtract_products(self._coupling, vectors, at_leaves, part, at_core)
+            core.supernodes.solve(self._panels, part, transpose=transpose)
+            if transpose:
+                leaves.subtract_products(self._coupling, part, at_core, vectors, at_leaves)
+            vectors[:, :, core.effects] = part
+        if transpose:
+            leaves.multiply_levels(self._leaf_inverse, vectors, self._offset, True)
+        return vectors
+
+    @cached_property
+    def inverse_blocks(self) -> list[Floats]:
+        """For each factor, its levels' blocks of ``(LL')⁻¹``, as batch × k × k × levels."""
+        core, leaf = self._pattern.core, self._pattern.leaf
+        batch, width = self._leaf_inverse.shape[:2]
+        if core is None:
+            return [self._finish_leaves(self._leaf_inverse.swapaxes(1, 2).copy())]
+
+        inverse = core.supernodes.invert(self._panels)
+        gathered = np.empty_like(self._coupling)
+        self._sweep(core, inverse, gathered)
+        # With B a leaf's coupling, half of -B'SB; the leaf's block is L⁻ᵀ(I + B'SB)L⁻¹.
+        half = np.zeros_like(self._leaf_inverse)
+        leaves.subtract_products(
+            self._coupling,
+            gathered,
+            (np.arange(gathered.shape[2], dtype=np.uint32), 0, 0),
+            half.reshape(batch, width, -1),
+            (core.coupling.leaf, 0, self._levels),
+        )
+        middle = np.ascontiguousarray(np.eye(width)[:, :, None] - half - half.swapaxes(1, 2))
+        leaf_blocks = self._finish_leaves(self._finish_leaves(middle).swapaxes(1, 2).copy())
+
+        blocks = [
+            inverse[:, core.places[f, f] - core.coupling_size] for f in range(len(core.levels))
+        ]
+        leaf_blocks[..., core.levels[leaf]] = blocks[leaf]
+        blocks[leaf] = leaf_blocks
+        return blocks
+
+    def _finish_leaves(self, blocks: Floats) -> Floats:
+        """Multiply each leaf's block by its ``L⁻¹`` from the right, in place."""
+        rows = blocks.reshape(*blocks.shape[:2], -1)
+        leaves.multiply_levels(self._leaf_inverse, rows, 0, True)
+        return blocks

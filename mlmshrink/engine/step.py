@@ -1,0 +1,110 @@
+"""One Newton step for the covariance matrices, which may end on the boundary.
+
+The step is taken in the covariances themselves, where the criterion is close to quadratic, and
+in coordinates that make each block's expected Σuᵢuᵢ' a multiple of the identity. There an
+eigenvalue of the covariance is the mean reliability of that direction, whatever the units.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats, diagonals, transposed
+from mlmshrink.engine.cone import minimise_on_cone
+from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.dense import block_eigh, inverse_cholesky
+from mlmshrink.engine.layout import Layout
+
+# A zero variance is evaluated at this reliability, since at zero itself Λ hides the gradient.
+# Rounding in I - S and the distance from zero then both cost eight digits.
+FLOOR = 1e-8
+_NEGLIGIBLE = 10 * FLOOR
+# One step lets σ² fall to this share of its value at most.
+_MAX_FALL = 0.01
+
+
+class Step(NamedTuple):
+    """A step for each member of a batch, from the covariance ``basis @ origin @ basis.T``.
+
+    Attributes
+    ----------
+    value
+        The criterion at the origin, with the variances that are at the floor taken as zero.
+    slope
+        Its derivative along the step.
+    gain
+        The fall that the quadratic model predicts. It is zero only where the gradient vanishes
+        inside the cone and points outwards on its boundary.
+    """
+
+    basis: Floats
+    origin: Floats
+    change: Floats
+    value: Floats
+    slope: Floats
+    gain: Floats
+
+
+def move(layout: Layout, basis: Floats, covariance: Floats) -> tuple[Floats, Flags]:
+    """Λ along the axes of a covariance, and which of its columns stand for a zero variance."""
+    values, vectors = block_eigh(covariance, layout.bounds)
+    zero = values < _NEGLIGIBLE
+    return basis @ vectors * np.sqrt(np.where(zero, FLOOR, values))[:, None], zero
+
+
+def newton_step(point: Evaluation, near: Flags) -> Step:
+    """The step to the minimum of a quadratic model over positive semidefinite covariances.
+
+    The model's Hessian is the average information, with u rescaled to imitate another one. Far
+    from the optimum that is Fisher's, which solves a balanced design in one step from anywhere.
+    For the members that are ``near`` it is the observed one, twice the average less Fisher's.
+    """
+    criterion, layout = point.criterion, point.criterion.layout
+    levels, identity = layout.column_levels, np.eye(layout.n_columns)
+    expected, observed = point.moments()
+    reliability = expected / levels
+    free = diagonals(reliability) >= _NEGLIGIBLE
+    value = point.value - (diagonals(expected - observed) * ~free).sum(axis=1)
+
+    whiten = inverse_cholesky(reliability + 1e-14 * identity)
+    unwhiten = whiten @ reliability
+    origin = unwhiten * free[:, None] @ transposed(unwhiten)
+    surprise = whiten @ (observed / levels) @ transposed(whiten)
+    gradient = layout.to_vector((identity - surprise) * levels)
+
+    ratios, axes = block_eigh(surprise, layout.bounds)
+    wanted = np.where(near[:, None], np.maximum(2 * ratios - 1, 0.1), 1)
+    rescale = axes * np.sqrt(wanted / (ratios + 1e-9))[:, None] @ transposed(axes)
+    maps = transposed(whiten)[:, None] @ layout.directions @ (rescale @ whiten)[:, None]
+    hessian = point.information(maps, point.modes)
+
+    start = layout.to_vector(origin)
+    if (broken := ~np.isfinite(value + hessian.sum(axis=(1, 2)))).any():
+        value[broken], start[broken], gradient[broken] = np.inf, 0, 0
+        hessian[broken] = np.eye(layout.n_parameters)
+    if criterion.scale is None:
+        change, gain = _step_with_sigma(layout, criterion.df, start, gradient, hessian)
+    else:
+        change, gain = minimise_on_cone(layout, start, gradient, hessian)
+    slope = (gradient * change).sum(axis=1)
+    basis = point.lambdas @ transposed(whiten)
+    return Step(basis, origin, layout.to_matrix(change), value, slope, gain)
+
+
+def _step_with_sigma(
+    layout: Layout, df: int, start: Floats, gradient: Floats, hessian: Floats
+) -> tuple[Floats, Floats]:
+    """Let σ² change too, by the share d, with the covariances held in units of the old σ².
+
+    Stepping in the ratios themselves would need many steps wherever σ² has far to go.
+    """
+    cross = layout.traces - (hessian @ start[:, :, None])[:, :, 0]
+    curvature = np.maximum(df - ((layout.traces + cross) * start).sum(axis=1), 1e-3 * df)
+    pull, tilt = (gradient * start).sum(axis=1) / curvature, cross / curvature[:, None]
+    change, gain = minimise_on_cone(
+        layout, start, gradient + cross * pull[:, None], hessian - cross[:, :, None] * tilt[:, None]
+    )
+    d = pull - (tilt * change).sum(axis=1)
+    length = (1 - _MAX_FALL) / np.maximum(-d, 1 - _MAX_FALL)
+    in_ratios = (change - d[:, None] * start) * (length / (1 + length * d))[:, None]
+    return in_ratios, gain + pull**2 * curvature / 2

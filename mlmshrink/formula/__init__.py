@@ -1,0 +1,1 @@
+"""From a formula and a table to a `Design`, which says what the columns mean, and its `Rows`."""

@@ -1,0 +1,109 @@
+"""Applying a learnt design to a new table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Flags, Ints
+from mlmshrink.formula import labels
+from mlmshrink.formula.design import Design, Group, Rows, Variable
+from mlmshrink.formula.evaluate import Value, evaluate
+from mlmshrink.formula.frame import finite_numbers
+from mlmshrink.formula.matrix import Matrix
+from mlmshrink.formula.scope import unknown_column
+from mlmshrink.formula.table import Column, Table
+from mlmshrink.notices import examples
+
+
+def new_rows(
+    design: Design, table: Table, groups: Sequence[Group], *, fixed: bool, levels: bool
+) -> tuple[Rows, Flags]:
+    """Evaluate what some factors' columns need, and X or the factors' levels if asked.
+
+    Returns the rows that have every predictor, and which of the table's rows those are.
+    """
+    matrices: list[Matrix] = [matrix for group in groups for matrix, _ in group.terms]
+    matrices += [design.fixed] * fixed
+    needed = [code for matrix in matrices for codes, _ in matrix.terms.values() for code in codes]
+    predictors = [design.variables[code] for code in dict.fromkeys(needed + design.offsets * fixed)]
+    parts = [[design.variables[code] for code in group.parts] for group in groups] * levels
+
+    columns: dict[str, Column] = {}
+    for variable in [*predictors, *(part for group in parts for part in group)]:
+        for name in variable.expression.columns.values():
+            if name not in table.names:
+                hint = "" if variable in predictors else " Pass random=False to do without it."
+                raise ValueError(unknown_column(name, table.names) + hint)
+            if name not in columns:
+                columns[name] = table.column(name)
+
+    results, complete = _evaluate_complete(design, predictors, columns, len(table))
+    values = {
+        variable.expression.code: _predictor(variable, result)
+        for variable, result in zip(predictors, results, strict=False)
+    }
+    codes = {
+        group.name: _group_codes(design, group, variables, columns, len(table))[complete]
+        for group, variables in zip(groups, parts, strict=False)
+    }
+    return Rows(table.index[complete], values, codes), complete
+
+
+def _evaluate_complete(
+    design: Design, variables: list[Variable], columns: dict[str, Column], n_rows: int
+) -> tuple[list[Value], Flags]:
+    used = {name: columns[name] for v in variables for name in v.expression.columns.values()}
+    complete = np.ones(n_rows, bool)
+    for column in used.values():
+        complete &= ~column.missing
+    if not complete.any():
+        return [], complete
+    if not complete.all():
+        used = {name: column.take(complete) for name, column in used.items()}
+    captured = dict(design.captured)
+    return [evaluate(v.expression, used, captured, v.states) for v in variables], complete
+
+
+def _predictor(variable: Variable, value: Value) -> Any:
+    name = variable.expression.name
+    if variable.levels is None:
+        if value.column.kind not in ("number", "boolean"):
+            raise ValueError(f"{name!r} was numeric in the fit, but is not here. Convert it.")
+        return finite_numbers(variable.expression, value)
+    codes = labels.look_up(value.column.values, variable.levels)
+    if (codes < 0).any():
+        strays = pd.Series(value.column.values[codes < 0]).drop_duplicates().tolist()
+        raise ValueError(
+            f"{name!r} has levels that the fit has no coefficient for: {examples(strays)}. "
+            f"Use those that it saw: {examples(variable.levels.tolist())}."
+        )
+    return codes
+
+
+def _group_codes(
+    design: Design, group: Group, parts: list[Variable], columns: dict[str, Column], n_rows: int
+) -> Ints:
+    """Each row's level, with -1 for a new or missing one."""
+    known = group.levels.levels if len(parts) > 1 else [group.levels]
+    codes = np.full((len(parts), n_rows), -1)
+    for row, variable, levels in zip(codes, parts, known, strict=True):
+        results, present = _evaluate_complete(design, [variable], columns, n_rows)
+        if results:
+            row[present] = labels.look_up(results[0].column.values, levels)
+            if (row < 0).all():
+                _refuse_other_type(variable.expression.name, results[0].column, levels)
+    if len(parts) == 1:
+        return codes[0]
+    return np.asarray(group.levels.get_indexer(pd.MultiIndex(known, codes, verify_integrity=False)))
+
+
+def _refuse_other_type(name: str, column: Column, levels: pd.Index) -> None:
+    """Ids read as text in one table and as numbers in the other would all count as new."""
+    new = labels.encode(column.values)[1]
+    if new.astype(str).str.removesuffix(".0").isin(levels.astype(str).str.removesuffix(".0")).any():
+        raise ValueError(
+            f"The labels of {name!r} have another type here ({examples(new.tolist(), 2)}) than "
+            f"in the fit ({examples(levels.tolist(), 2)}). Convert them."
+        )

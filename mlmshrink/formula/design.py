@@ -1,0 +1,133 @@
+"""What a formula learnt from its data, and the rows that it applies to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats, Ints, consecutive
+from mlmshrink.formula.evaluate import TransformStates
+from mlmshrink.formula.matrix import Matrix
+from mlmshrink.formula.parse import Expression
+from mlmshrink.formula.scope import Captured
+
+# Values in a chunk of rows: small enough for the second-level cache.
+_CHUNK_VALUES = 100_000
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An expression, the states of its transforms and, as a predictor, any levels that it has."""
+
+    expression: Expression
+    states: TransformStates
+    levels: pd.Index | None
+
+
+@dataclass(frozen=True)
+class Group:
+    """A grouping factor and the random terms on it.
+
+    Attributes
+    ----------
+    parts
+        The codes of the expressions whose combinations are the levels.
+    terms
+        Each term's columns, and whether they are correlated.
+    """
+
+    name: str
+    parts: list[str]
+    levels: pd.Index
+    terms: list[tuple[Matrix, bool]]
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of one level's random effects."""
+        return [name for matrix, _ in self.terms for name in matrix.names]
+
+    @property
+    def block_sizes(self) -> list[int]:
+        """The sizes of the runs of columns that may be correlated."""
+        return [
+            size
+            for matrix, correlated in self.terms
+            for size in ([len(matrix.names)] if correlated else [1] * len(matrix.names))
+        ]
+
+    def fill(self, out: Floats, values: Mapping[str, Any], rows: Any) -> Floats:
+        """Write the columns × rows that one level's random effects multiply."""
+        places = consecutive(len(matrix.names) for matrix, _ in self.terms)
+        for (matrix, _), place in zip(self.terms, places, strict=True):
+            matrix.fill(out[place], values, rows)
+        return out
+
+
+@dataclass(frozen=True)
+class Design:
+    """Everything needed to turn a table into X and Z. It holds no rows.
+
+    ``variables`` is keyed by each expression's code, which is what the other fields hold.
+    """
+
+    formula: str
+    variables: dict[str, Variable]
+    captured: Captured
+    response: str
+    offsets: list[str]
+    fixed: Matrix
+    groups: list[Group]
+
+    @property
+    def response_name(self) -> str:
+        """The response as the user wrote it."""
+        return self.variables[self.response].expression.name
+
+    def group_number(self, name: str) -> int:
+        """The position of a grouping factor."""
+        names = [group.name for group in self.groups]
+        if name not in names:
+            raise ValueError(f"There is no grouping factor {name!r}. Choose from {names}.")
+        return names.index(name)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A table's complete rows, evaluated.
+
+    Attributes
+    ----------
+    values
+        By code, each predictor's, offset's and the response's numbers (columns × rows) or codes.
+    codes
+        By grouping factor, each row's level, or -1 for one that the design has not seen.
+    """
+
+    index: pd.Index
+    values: dict[str, Any]
+    codes: dict[str, Ints]
+    weights: Floats | None = None
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def chunks(self, width: int) -> list[slice]:
+        """Runs of rows, each of which fills a small array of this many columns."""
+        size = max(_CHUNK_VALUES // max(width, 1), 500)
+        return [slice(first, min(first + size, len(self))) for first in range(0, len(self), size)]
+
+    def build(self, recipe: Matrix | Group, rows: slice) -> Floats:
+        """Some rows of X, or of one factor's columns, as columns × rows."""
+        names = recipe.names if isinstance(recipe, Matrix) else recipe.columns
+        return recipe.fill(np.empty((len(names), rows.stop - rows.start)), self.values, rows)
+
+    def take(self, rows: Ints) -> "Rows":
+        """The rows at some positions."""
+        return Rows(
+            self.index[rows],
+            {code: values[..., rows] for code, values in self.values.items()},
+            {name: codes[rows] for name, codes in self.codes.items()},
+            None if self.weights is None else self.weights[rows],
+        )

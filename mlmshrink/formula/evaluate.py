@@ -1,0 +1,133 @@
+"""Evaluating one expression of a formula on columns that have no gaps."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import patsy.builtins
+
+from mlmshrink.arrays import Floats
+from mlmshrink.formula.functions import FUNCTIONS
+from mlmshrink.formula.parse import Expression
+from mlmshrink.formula.table import Column
+from mlmshrink.notices import examples
+
+_MARKED_CATEGORICAL = type(patsy.builtins.C([]))
+_MAKES_CATEGORIES = re.compile(r"(?:C|factor)\((\w+[,)])?")
+
+TransformStates = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Value:
+    """What an expression gave: numbers as columns × rows, or one column of anything else."""
+
+    column: Column
+    contrast: Any = None
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it enters a model matrix as it is."""
+        return self.column.kind == "number"
+
+    @property
+    def numbers(self) -> Floats:
+        """The values as floats, columns × rows."""
+        return np.atleast_2d(np.asarray(self.column.values, dtype=float))
+
+
+def evaluate(
+    expression: Expression,
+    columns: Mapping[str, Column],
+    variables: Mapping[str, Any],
+    states: TransformStates,
+) -> Value:
+    """Evaluate an expression.
+
+    The n-th stateful transform that it calls uses ``states[n]``, or learns from these rows and
+    appends its state if there is none yet.
+    """
+    if expression.column is not None:
+        return Value(columns[expression.column])
+
+    calls = iter(range(len(expression.code)))
+    code = compile(expression.code, "<formula>", "eval")
+    namespace = {**FUNCTIONS, **variables}
+    for name, function in namespace.items():
+        if transform := getattr(function, "__patsy_stateful_transform__", None):
+            namespace[name] = _remembering(transform, states, calls.__next__)
+    for alias, name in expression.columns.items():
+        namespace[alias] = _as_series(columns[name], expression.code)
+    try:
+        with np.errstate(all="ignore"):
+            value = _as_value(eval(code, namespace))
+    except Exception as error:
+        raise ValueError(_failure(expression, columns, error)) from error
+
+    n_rows = len(next(iter(columns.values())).values)
+    if value.column.values.shape[-1:] != (n_rows,):
+        raise ValueError(f"{expression.name} must give one value for each row, and does not.")
+    return value
+
+
+def _remembering(
+    transform_class: type, states: TransformStates, next_call: Callable[[], int]
+) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        transform, number = transform_class(), next_call()
+        if number < len(states):
+            vars(transform).update(states[number])
+        else:
+            transform.memorize_chunk(*args, **kwargs)
+            transform.memorize_finish()
+            states.append(vars(transform))
+        return transform.transform(*args, **kwargs)
+
+    return call
+
+
+def _as_series(column: Column, code: str) -> pd.Series:
+    series, categories = pd.Series(column.values), _MAKES_CATEGORIES.match(code)
+    if column.kind == "text" and not (categories and categories[1]):
+        return series.astype(column.values.categories.dtype)
+    # Products and powers of integers overflow without a word.
+    if series.dtype.kind in "iu" and "*" in code and not categories:
+        return series.astype(float)
+    return series
+
+
+def _as_value(result: Any) -> Value:
+    if isinstance(result, _MARKED_CATEGORICAL):
+        values = _as_value(result.data).column.values
+        if result.levels is not None:
+            known = pd.Index(list(result.levels))
+            codes = known.get_indexer(np.asarray(values))
+            if (codes < 0).any():
+                strays = pd.unique(np.asarray(values)[codes < 0]).tolist()
+                raise ValueError(f"its levels= leaves out {examples(strays)}")
+            values = pd.Categorical.from_codes(codes, known)
+        return Value(Column(values, "category"), result.contrast)
+    if np.ndim(result) == 2:
+        numbers = np.array(np.asarray(result, dtype=float).T, order="C")
+        return Value(Column(numbers[0] if len(numbers) == 1 else numbers, "number"))
+    if np.ndim(result) != 1:
+        raise ValueError("it must give one value for each row")
+    series = pd.Series(result)
+    return Value(
+        Column.of(series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array)
+    )
+
+
+def _failure(expression: Expression, columns: Mapping[str, Column], error: Exception) -> str:
+    message = f"{expression.name} could not be evaluated: {type(error).__name__}: {error}"
+    for alias, name in expression.columns.items():
+        message = message.replace(alias, name)
+        if columns[name].kind == "text":
+            message += (
+                f"\nColumn {name!r} is text ({examples(columns[name].values.categories, 3)}). "
+                "If it holds numbers, see read_csv's decimal=, thousands= and na_values=."
+            )
+    return message

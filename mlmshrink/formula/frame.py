@@ -1,0 +1,120 @@
+"""The model frame: the columns that a formula uses, in the rows where all of them are present."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats
+from mlmshrink.formula.evaluate import Value
+from mlmshrink.formula.parse import Expression, Formula
+from mlmshrink.formula.scope import unknown_column
+from mlmshrink.formula.table import Column, Table
+
+
+class Dropped(NamedTuple):
+    """The numbers of rows that a fit left out."""
+
+    missing: int
+    zero_weight: int
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Columns without gaps."""
+
+    index: pd.Index
+    columns: dict[str, Column]
+    weights: Floats | None
+    dropped: Dropped
+
+
+def training_frame(formula: Formula, table: Table, arrays: dict[str, Any], weights: Any) -> Frame:
+    """Read the columns and drop, once, the rows with a gap or a zero weight."""
+    if not len(table):
+        raise ValueError("The data has no rows.")
+    names = dict.fromkeys(name for e in formula.expressions for name in e.columns.values())
+    columns = {
+        name: _outside_array(table, arrays[name], repr(name))
+        if name in arrays
+        else table.column(name)
+        for name in names
+    }
+    gaps = {repr(name): column.missing for name, column in columns.items()}
+    precision = None if weights is None else _weights(table, weights)
+    if precision is not None:
+        gaps[_weights_name(weights)] = np.isnan(precision)
+
+    gaps = {name: flags for name, flags in gaps.items() if flags.any()}
+    if not gaps and (precision is None or precision.all()):
+        return Frame(table.index, columns, precision, Dropped(0, 0))
+    for name, flags in gaps.items():
+        if flags.all():
+            raise ValueError(f"Every value of {name} is missing. Fill it in or leave it out.")
+    missing = np.any([np.zeros(len(table), bool), *gaps.values()], axis=0)
+    keep = ~missing if precision is None else ~missing & (precision > 0)
+    if not keep.any():
+        causes = [f"{name} is missing in {flags.sum():,}" for name, flags in gaps.items()]
+        if precision is not None and (precision == 0).any():
+            causes.append(f"{_weights_name(weights)} is zero in {(precision == 0).sum():,}")
+        raise ValueError(f"None of the {len(table):,} rows can be used: {'; '.join(causes)}.")
+    return Frame(
+        table.index[keep],
+        {name: column.take(keep) for name, column in columns.items()},
+        None if precision is None else precision[keep],
+        Dropped(int(missing.sum()), int((~missing & ~keep).sum())),
+    )
+
+
+def finite_numbers(expression: Expression, value: Value) -> Floats:
+    """A numeric value as columns × rows, unless some of it is infinite or undefined."""
+    numbers = value.numbers
+    if not np.isfinite(numbers).all():
+        bad = ~np.isfinite(numbers).all(axis=0)
+        what = "infinite" if np.isinf(numbers).any() else "undefined (NaN)"
+        remedy = "Drop or replace them."
+        if expression.column is None:
+            remedy = f"Check {', '.join(map(repr, expression.columns.values()))} for values that the transform cannot take, and drop those rows or change the transform."
+        raise ValueError(f"{expression.name} is {what} in {bad.sum():,} of the rows. {remedy}")
+    return numbers
+
+
+def _weights_name(weights: Any) -> str:
+    return f"the weights column {weights!r}" if isinstance(weights, str) else "weights"
+
+
+def _weights(table: Table, weights: Any) -> Floats:
+    name = _weights_name(weights)
+    if not isinstance(weights, str):
+        column = _outside_array(table, weights, name)
+    elif weights in table.names:
+        column = table.column(weights)
+    else:
+        raise ValueError(f"weights: {unknown_column(weights, table.names)}")
+    if column.kind not in ("number", "boolean"):
+        raise ValueError(f"Numbers are needed in {name}, which is of the kind {column.kind!r}.")
+    values = pd.Series(column.values).to_numpy(dtype=float, na_value=np.nan)
+    for problem, flags in (("negative", values < 0), ("infinite", np.isinf(values))):
+        if flags.any():
+            raise ValueError(
+                f"There are {flags.sum():,} {problem} values in {name}. Weights are precisions: "
+                "make them finite and positive, or zero to drop a row."
+            )
+    return values
+
+
+def _outside_array(table: Table, values: Any, what: str) -> Column:
+    """An array from outside the table, matched to its rows by position."""
+    reordered = (
+        isinstance(values, pd.Series)
+        and len(values) == len(table)
+        and not values.index.equals(table.index)
+        and values.index.isin(table.index).all()
+    )
+    if reordered:
+        raise ValueError(
+            f"The index of {what} has the data's labels in another order, so its rows could be "
+            "matched by label or by position. Make it a column of the data, or pass .to_numpy()."
+        )
+    return table.aligned(values, what)

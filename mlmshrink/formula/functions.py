@@ -1,0 +1,91 @@
+"""The functions that every formula can call: patsy's, and those that R users expect."""
+
+from typing import Any
+
+import numpy as np
+import patsy
+import patsy.builtins
+
+from mlmshrink.arrays import Floats
+
+
+class _FromAllRows:
+    """The part of patsy's stateful-transform protocol that only collects the rows."""
+
+    def memorize_chunk(self, x: Any, *args: Any, **kwargs: Any) -> None:
+        vars(self).setdefault("chunks", []).append(np.asarray(x, dtype=float))
+        self.arguments = args, kwargs
+
+    def memorize_finish(self) -> None:
+        args, kwargs = vars(self).pop("arguments")
+        self.learn(np.concatenate(vars(self).pop("chunks")), *args, **kwargs)
+
+    def learn(self, x: Floats, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError
+
+
+class Polynomial(_FromAllRows):
+    """R's ``poly``: polynomials that are orthonormal over the training rows."""
+
+    def learn(self, x: Floats, degree: int = 1, raw: bool = False) -> None:
+        """Find the three-term recurrence (Stieltjes' procedure)."""
+        if x.ndim != 1 or degree != int(degree) or degree < 1:
+            raise ValueError("poly takes one column and a whole degree of at least 1")
+        if degree >= len(np.unique(x)):
+            raise ValueError("the degree must be less than the number of distinct values")
+        self.mean = x.mean()
+        self.centres: list[float] = []
+        self.norms = [len(x) ** 0.5]
+        x, previous, current = x - self.mean, np.zeros_like(x), np.full_like(x, 1 / self.norms[0])
+        for _ in range(int(degree)):
+            self.centres.append(float(x @ current**2))
+            following = (x - self.centres[-1]) * current - self.norms[-1] * previous
+            self.norms.append(float(np.linalg.norm(following)))
+            previous, current = current, following / self.norms[-1]
+
+    def transform(self, x: Any, degree: int = 1, raw: bool = False) -> Floats:
+        """One column for each degree."""
+        x = np.asarray(x, dtype=float)
+        if raw:
+            return np.asarray(x[:, None] ** np.arange(1, degree + 1))
+        columns = [np.zeros_like(x), np.full_like(x, 1 / self.norms[0])]
+        for centre, before, norm in zip(self.centres, self.norms, self.norms[1:], strict=False):
+            columns.append(((x - self.mean - centre) * columns[-1] - before * columns[-2]) / norm)
+        return np.transpose(columns[2:])
+
+
+class Standardize(_FromAllRows):
+    """patsy's ``standardize``, without its Python loop over the rows."""
+
+    def learn(self, x: Floats, center: bool = True, rescale: bool = True, ddof: int = 0) -> None:
+        """Find the mean and the standard deviation."""
+        self.mean = x.mean(axis=0) if center else 0.0
+        self.sd = x.std(axis=0, ddof=ddof) if rescale else 1.0
+
+    def transform(self, x: Any, *args: Any, **kwargs: Any) -> Floats:
+        """Subtract the one and divide by the other."""
+        return np.asarray((np.asarray(x, dtype=float) - self.mean) / self.sd)
+
+
+def _factor(values: Any, levels: Any = None) -> Any:
+    return patsy.builtins.C(values, levels=levels)
+
+
+def _cbind(*columns: Any) -> Floats:
+    return np.column_stack(columns)
+
+
+_FROM_NUMPY = ("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs", "sin", "cos", "pi")
+
+FUNCTIONS: dict[str, Any] = {
+    **{name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__ if name != "Q"},
+    **{name: getattr(np, name) for name in _FROM_NUMPY},
+    **dict.fromkeys(("scale", "standardize"), patsy.stateful_transform(Standardize)),
+    "poly": patsy.stateful_transform(Polynomial),
+    "factor": _factor,
+    "cbind": _cbind,
+    "offset": patsy.builtins.I,
+    "np": np,
+    "TRUE": True,
+    "FALSE": False,
+}

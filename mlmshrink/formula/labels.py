@@ -1,0 +1,86 @@
+"""Turning labels into codes, and noticing labels that are probably mistakes."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Ints, rank_keys
+from mlmshrink.notices import examples, warn
+
+# Bare text with at least this many values, most of them numbers, was meant as numbers.
+_MANY = 10
+_NUMBER = re.compile(
+    r"\s*[(<>~]?[-+−]?[$€£]?\s*[-+−]?[.,]?\d[\d.,'’\s]*(e[-+]?\d+)?\s*[%$€£)]?\s*", re.I
+)
+_DECIMAL = re.compile(r"\d[.,]\d")
+_GAP_MARKERS = {"", ".", "-", "--", "?", "n/a", "#n/a", "na", "nan", "null"}
+
+
+def encode(values: Any) -> tuple[Ints, pd.Index]:
+    """Codes for values with no gaps, and the levels in use, in sorted or category order."""
+    if isinstance(values, pd.Categorical):
+        used, codes = rank_keys(values.codes.astype(int), len(values.categories))
+        return codes, values.categories.take(used)
+    if values.dtype == np.int64:
+        lowest = int(values.min())
+        if (bound := int(values.max()) - lowest + 1) <= 4 * len(values):
+            used, codes = rank_keys(values - lowest if lowest else values, bound)
+            return codes, pd.Index(used + lowest)
+    codes, levels = pd.factorize(values, sort=True)
+    return codes, pd.Index(levels)
+
+
+def look_up(values: Any, levels: pd.Index) -> Ints:
+    """Codes in known levels, with -1 for anything else."""
+    if isinstance(values, pd.Categorical):
+        return np.append(levels.get_indexer(values.categories), -1)[values.codes]
+    return np.asarray(levels.get_indexer(values))
+
+
+def refuse_numbers_as_text(name: str, levels: pd.Index) -> None:
+    """Refuse, or with few values question, a bare text column that looks like numbers."""
+    labels = [str(label) for label in levels.tolist()]
+    numbers = [label for label in labels if _NUMBER.fullmatch(label)]
+    if 2 * len(numbers) <= len(labels):
+        return
+    unreadable = np.isnan(pd.to_numeric(pd.Series(labels), errors="coerce").to_numpy(float))
+    culprits = sorted(
+        np.array(labels, object)[unreadable], key=lambda label: label in set(numbers[:50])
+    )
+    message = (
+        f"Column {name!r} is text, but {len(numbers):,} of its {len(labels):,} values look like "
+        f"numbers (see {examples(culprits or labels, 3)}). Read it as numbers, for instance with "
+        f"read_csv's decimal=, thousands= or na_values=, or write C({name}) if they are categories."
+    )
+    if len(labels) >= _MANY:
+        raise ValueError(message)
+    if any(_DECIMAL.search(label) for label in numbers):
+        warn(message)
+
+
+def question_labels(name: str, levels: pd.Index) -> None:
+    """Warn of labels that differ only in case or surrounding spaces, or that mark a gap."""
+    if levels.dtype.kind not in "OU":
+        return
+    labels = [label for label in levels.tolist() if isinstance(label, str)]
+    plain = [label.strip().casefold() for label in labels]
+    distinct = set(plain)
+    if len(distinct) < len(labels):
+        alike = defaultdict(list)
+        for key, label in zip(plain, labels, strict=True):
+            alike[key].append(label)
+        twins = [tuple(group) for group in alike.values() if len(group) > 1]
+        warn(
+            f"{name!r} has labels that differ only in case or surrounding spaces: "
+            f"{examples(twins)}. Each is a level of its own; if they mean the same, "
+            "clean them with .str.strip().str.lower()."
+        )
+    if not distinct.isdisjoint(_GAP_MARKERS):
+        markers = [label for key, label in zip(plain, labels, strict=True) if key in _GAP_MARKERS]
+        warn(
+            f"{name!r} has labels that look like missing values: {examples(markers)}. "
+            "Each is a level of its own; replace them with None to drop those rows."
+        )

@@ -1,0 +1,157 @@
+"""Learning a design from a formula and its training data, and refusing data that is unfit."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats, Ints, rank_keys
+from mlmshrink.formula import labels
+from mlmshrink.formula.design import Design, Group, Rows, Variable
+from mlmshrink.formula.evaluate import TransformStates, Value, evaluate
+from mlmshrink.formula.frame import Dropped, finite_numbers, training_frame
+from mlmshrink.formula.matrix import Matrix, code_terms
+from mlmshrink.formula.parse import Expression, Formula, Term
+from mlmshrink.formula.scope import Captured, resolve
+from mlmshrink.formula.table import Table
+from mlmshrink.limits import MAX_RANDOM_COLUMNS
+from mlmshrink.notices import examples
+
+Encoded = tuple[Ints, pd.Index]
+
+
+def learn(
+    text: str, data: Any, weights: Any, caller: Mapping[str, Any]
+) -> tuple[Design, Rows, Dropped]:
+    """The design, the complete rows, and a count of the others."""
+    table = Table(data)
+    formula, arrays, variables = resolve(text, table, caller)
+    frame = training_frame(formula, table, arrays, weights)
+
+    states: dict[Expression, TransformStates] = {e: [] for e in formula.expressions}
+    results = {e: evaluate(e, frame.columns, variables, states[e]) for e in states}
+    predictors = formula.predictors
+    categorical = [e for e in predictors if not results[e].is_numeric]
+    for expression in categorical:
+        _check_categorical_predictor(expression, results[expression])
+    encoded = {e: _encode(e, results[e]) for e in dict.fromkeys(categorical + formula.groupings)}
+    for expression in categorical:
+        _require_two_levels(expression.name, encoded[expression][1])
+        if expression.column is not None and results[expression].column.kind == "text":
+            labels.refuse_numbers_as_text(expression.name, encoded[expression][1])
+
+    values: dict[Expression, Any] = {
+        e: encoded[e][0] if e in categorical else finite_numbers(e, results[e]) for e in predictors
+    }
+    if formula.response in predictors:
+        raise ValueError(
+            f"The response {formula.response.name} is also a predictor. Remove it there."
+        )
+    values[formula.response] = _one_number(formula.response, results, "The response")
+    values |= {e: _one_number(e, results, "The offset") for e in formula.offsets}
+
+    shapes = {
+        e: (encoded[e][1] if e in categorical else len(values[e]), results[e].contrast)
+        for e in predictors
+    }
+    fixed, *random = code_terms([formula.fixed, *(term.terms for term in formula.random)], shapes)
+    groups, codes = _groups(formula, random, encoded)
+    design = Design(
+        formula=text,
+        variables={
+            e.code: Variable(e, states[e], encoded[e][1] if e in categorical else None)
+            for e in states
+        },
+        captured=Captured.of(variables),
+        response=formula.response.code,
+        offsets=[offset.code for offset in formula.offsets],
+        fixed=fixed,
+        groups=groups,
+    )
+    rows = Rows(frame.index, {e.code: value for e, value in values.items()}, codes, frame.weights)
+    return design, rows, frame.dropped
+
+
+def _check_categorical_predictor(expression: Expression, value: Value) -> None:
+    if value.column.kind == "date":
+        name = expression.name
+        raise ValueError(
+            f"{name!r} holds dates or times, which have no unit in a formula. Convert it to a "
+            f"number, such as days: (data[{name!r}] - start) / pd.Timedelta(days=1). "
+            f"For one level per date, write C({name})."
+        )
+
+
+def _encode(expression: Expression, value: Value) -> Encoded:
+    column = value.column
+    if column.values.ndim != 1 or (expression.column is None and column.missing.any()):
+        raise ValueError(f"{expression.name} must give one label for each row, with no gaps.")
+    codes, levels = labels.encode(column.values)
+    if levels.dtype.kind == "f" and np.isinf(levels).any():
+        raise ValueError(f"{expression.name} has infinite values. Drop or replace those rows.")
+    labels.question_labels(expression.name, levels)
+    return codes, levels
+
+
+def _require_two_levels(name: str, levels: pd.Index) -> None:
+    if len(levels) < 2:
+        raise ValueError(
+            f"{name!r} has only one level ({examples(levels.tolist())}) in the rows that are used, "
+            "so nothing can be estimated for it. Remove it from the formula."
+        )
+
+
+def _one_number(expression: Expression, results: dict[Expression, Value], role: str) -> Floats:
+    column = results[expression].column
+    if column.kind not in ("number", "boolean"):
+        seen = pd.Series(column.values).drop_duplicates().astype(str)
+        unreadable = seen[pd.to_numeric(seen, errors="coerce").isna()]
+        raise ValueError(
+            f"{role} {expression.name!r} must be numeric, but is of the kind {column.kind!r} "
+            f"(see {examples(unreadable if len(unreadable) else seen, 3)}). Convert it to numbers, "
+            "for instance with read_csv's decimal=, thousands= or na_values=."
+        )
+    if column.values.ndim != 1:
+        raise ValueError(f"{role} {expression.name} must be one column in a linear model.")
+    return finite_numbers(expression, results[expression])
+
+
+def _groups(
+    formula: Formula, matrices: list[Matrix], encoded: dict[Expression, Encoded]
+) -> tuple[list[Group], dict[str, Ints]]:
+    """Gather the terms by grouping factor, in the order that the factors were written."""
+    groups: dict[frozenset[Expression], Group] = {}
+    codes = {}
+    for term, matrix in zip(formula.random, matrices, strict=True):
+        key = frozenset(term.group)
+        if key not in groups:
+            name = ":".join(part.name for part in term.group)
+            codes[name], levels = _combinations(term.group, encoded)
+            _require_two_levels(name, levels)
+            groups[key] = Group(name, [part.code for part in term.group], levels, [])
+        groups[key].terms.append((matrix, term.correlated))
+
+    widest = max(groups.values(), key=lambda group: len(group.columns))
+    if (total := sum(len(group.columns) for group in groups.values())) > MAX_RANDOM_COLUMNS:
+        raise ValueError(
+            f"The random terms have {total:,} columns, {len(widest.columns):,} of them on "
+            f"{widest.name!r}, and the limit is {MAX_RANDOM_COLUMNS}. For a factor f with many "
+            f"levels, write (1 | {widest.name}:f) instead of (f | {widest.name})."
+        )
+    return list(groups.values()), codes
+
+
+def _combinations(parts: Term, encoded: dict[Expression, Encoded]) -> Encoded:
+    """Codes and levels for the combinations that occur."""
+    codes, levels = encoded[parts[0]]
+    if len(parts) == 1:
+        return codes, levels.rename(parts[0].name)
+    part_codes = [np.arange(len(levels))]
+    for part in parts[1:]:
+        inner, count = encoded[part][0], len(encoded[part][1])
+        used, codes = rank_keys(codes * count + inner, len(part_codes[0]) * count)
+        part_codes = [*(known[used // count] for known in part_codes), used % count]
+    names = [part.name for part in parts]
+    levels = [encoded[part][1] for part in parts]
+    return codes, pd.MultiIndex(levels, part_codes, names=names, verify_integrity=False)

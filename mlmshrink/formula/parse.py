@@ -1,0 +1,245 @@
+"""The structure of a formula: its response, fixed terms, offsets and random terms."""
+
+import ast
+import re
+import tokenize as python_tokenize
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+
+import patsy
+
+from mlmshrink.formula.tokens import ALIAS, Token, formula_error, tokenize
+from mlmshrink.notices import warn
+
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_PLACEHOLDER = re.compile(r"_random(\d+)_")
+
+
+@dataclass(frozen=True)
+class Expression:
+    """One factor of a term, such as ``log(x)``.
+
+    Attributes
+    ----------
+    code
+        Python, with aliases for the columns.
+    name
+        The user's spelling.
+    columns
+        The column that each alias stands for.
+    span
+        Where it stands in the formula.
+    """
+
+    code: str
+    name: str = field(compare=False)
+    columns: dict[str, str] = field(compare=False)
+    span: tuple[int, int] = field(compare=False)
+
+    @property
+    def column(self) -> str | None:
+        """The column, if the expression is nothing more."""
+        return self.columns.get(self.code)
+
+
+Term = tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class RandomTerm:
+    """``(terms | group)``, for one grouping factor."""
+
+    terms: list[Term]
+    group: Term
+    correlated: bool
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A parsed formula. The intercept is the empty term."""
+
+    text: str
+    response: Expression
+    fixed: list[Term]
+    offsets: list[Expression]
+    random: list[RandomTerm]
+
+    @property
+    def predictors(self) -> list[Expression]:
+        """The distinct expressions that make columns of X or Z."""
+        terms = [*self.fixed, *(term for random in self.random for term in random.terms)]
+        return list(dict.fromkeys(expression for term in terms for expression in term))
+
+    @property
+    def groupings(self) -> list[Expression]:
+        """The distinct expressions to the right of a bar."""
+        return list(dict.fromkeys(part for random in self.random for part in random.group))
+
+    @property
+    def expressions(self) -> list[Expression]:
+        """Every distinct expression."""
+        return list(
+            dict.fromkeys([self.response, *self.predictors, *self.offsets, *self.groupings])
+        )
+
+
+def parse(text: str, columns: Collection[object]) -> Formula:
+    """Parse a formula for a table with these columns."""
+    if not isinstance(text, str):
+        raise TypeError(
+            f"The formula must be a string such as 'y ~ x + (1 | g)', not {text!r:.60}."
+        )
+    outer, bars = _split_off_bars(text, tokenize(text, columns))
+    left, right = _describe(text, outer)
+    if not left:
+        raise formula_error("The formula needs a response: 'y ~ x + (1 | g)'.", text, 0, 1)
+    if len(left) > 1 or len(left[0]) != 1 or _PLACEHOLDER.search(left[0][0].code):
+        end = next(token.start for token in outer if token.code == "~")
+        message = "The response must be one expression. Put arithmetic inside I(): 'I(a - b) ~ x'."
+        raise formula_error(message, text, 0, len(text[:end].rstrip()))
+
+    fixed, offsets, added = [], [], set()
+    for term in right:
+        special = [e for e in term if _PLACEHOLDER.search(e.code) or e.code.startswith("offset(")]
+        if not special:
+            fixed.append(term)
+        elif len(term) == 1 and special[0].code.startswith("offset("):
+            offsets.append(special[0])
+        elif len(term) == 1 and (placeholder := _PLACEHOLDER.fullmatch(special[0].code)):
+            added.add(int(placeholder[1]))
+        else:
+            raise formula_error("This can only be added, with '+'.", text, *special[0].span)
+
+    random = []
+    for number, bar in enumerate(bars):
+        if number not in added:
+            raise formula_error(
+                "This can only be added, with '+'.", text, bar[0].start, bar[-1].end
+            )
+        random += _random_terms(text, bar)
+    if not random:
+        raise ValueError(
+            f"The formula {text!r} has no random term. Add one, such as '+ (1 | group)', "
+            "or fit it with statsmodels' ols."
+        )
+    return Formula(text, left[0][0], fixed, offsets, random)
+
+
+def _split_off_bars(text: str, tokens: list[Token]) -> tuple[list[Token], list[list[Token]]]:
+    """Put a placeholder for each ``( … | … )``. Inside a call, a bar stays Python's operator."""
+    outer: list[Token] = []
+    bars: list[list[Token]] = []
+    # For each open bracket: its place in `outer`, and whether what it encloses is Python.
+    opened: list[tuple[int, bool]] = []
+    previous = Token("symbol", "+", 0, 0)
+    for token in tokens:
+        in_python = bool(opened) and opened[-1][1]
+        outer.append(token)
+        if token.code in _CLOSERS:
+            applies = previous.kind != "symbol" or previous.code in _CLOSERS.values()
+            opened.append((len(outer) - 1, in_python or applies or token.code != "("))
+        elif token.code in _CLOSERS.values():
+            if not opened or _CLOSERS[outer[opened[-1][0]].code] != token.code:
+                raise formula_error("This bracket closes nothing.", text, token.start, token.end)
+            first = opened.pop()[0]
+            if any(inner.kind == "bar" for inner in outer[first:]):
+                bars.append(outer[first:])
+                code = f"_random{len(bars) - 1}_"
+                outer[first:] = [Token("random", code, outer[first].start, token.end)]
+        elif token.code in ("|", "||") and not in_python:
+            if not opened:
+                message = "A random term needs parentheses around it: '(1 | g)'."
+                raise formula_error(message, text, token.start, token.end)
+            outer[-1] = token._replace(kind="bar")
+        elif token.code == "**" and previous.column is not None and not in_python:
+            name = text[previous.start : previous.end]
+            warn(f"In a formula, {name}^2 is {name} crossed with itself, which is just {name}. "
+                 f"For a power, write I({name}^2).")  # fmt: skip
+        if token.kind != "space":
+            previous = token
+    if opened:
+        bracket = outer[opened[-1][0]]
+        raise formula_error("This bracket is never closed.", text, bracket.start, bracket.end)
+    return outer, bars
+
+
+def _random_terms(text: str, tokens: list[Token]) -> Iterator[RandomTerm]:
+    whole, inner = (tokens[0].start, tokens[-1].end), tokens[1:-1]
+    marks = [
+        i for i, token in enumerate(inner) if token.kind in ("bar", "random") or token.code == "~"
+    ]
+    sides = inner[: marks[0]], inner[marks[0] + 1 :]
+    if len(marks) > 1 or not all(any(token.kind != "space" for token in side) for side in sides):
+        raise formula_error("A random term has the form '(effects | group)'.", text, *whole)
+    terms = _describe(text, sides[0])[1]
+    groups = [group for group in _describe(text, sides[1])[1] if group]
+    if not terms:
+        raise formula_error(
+            "This term has no effects. Write '(1 | g)' or '(0 + x | g)'.", text, *whole
+        )
+    if not groups:
+        raise formula_error("This term has no grouping column right of its bar.", text, *whole)
+    if any(part.code.startswith("offset(") for term in terms + groups for part in term):
+        raise formula_error("An offset belongs with the fixed terms.", text, *whole)
+    return (RandomTerm(terms, group, inner[marks[0]].code == "|") for group in groups)
+
+
+def _describe(text: str, tokens: list[Token]) -> tuple[list[Term], list[Term]]:
+    """Have patsy expand the operators, and tie each factor back to the user's text."""
+    solid = [i for i, token in enumerate(tokens) if token.kind != "space"]
+    if not solid:
+        raise ValueError("The formula is empty. Write one such as 'y ~ x + (1 | g)'.")
+    tokens = tokens[solid[0] : solid[-1] + 1]
+    starts = list(accumulate((len(token.code) for token in tokens[:-1]), initial=0))
+
+    def covered(origin: patsy.Origin | None) -> list[Token]:
+        if origin is None:
+            return tokens
+        first = bisect_right(starts, origin.start) - 1
+        return tokens[first : max(bisect_left(starts, origin.end), first + 1)]
+
+    def terms(termlist: list[patsy.Term]) -> list[Term]:
+        return [
+            tuple(_expression(text, factor.code, covered(factor.origin)) for factor in term.factors)
+            for term in termlist
+        ]
+
+    try:
+        description = patsy.ModelDesc.from_formula("".join(token.code for token in tokens))
+    except (patsy.PatsyError, python_tokenize.TokenError, SyntaxError, ValueError) as error:
+        culprit = covered(getattr(error, "origin", None))
+        message = f"The formula has a syntax error: {getattr(error, 'message', error.args[0])}."
+        raise formula_error(message, text, culprit[0].start, culprit[-1].end) from None
+    return terms(description.lhs_termlist), terms(description.rhs_termlist)
+
+
+def _expression(text: str, code: str, tokens: list[Token]) -> Expression:
+    span = tokens[0].start, tokens[-1].end
+    if len(tokens) == 1 and tokens[0].column is not None and code.isidentifier():
+        written = text[slice(*span)]
+        name = patsy.EvalFactor(written).code if written.startswith("Q(") else tokens[0].column
+        return Expression(code, name, {code: tokens[0].column}, span)
+
+    try:
+        ast.parse(code, mode="eval")
+    except (SyntaxError, ValueError):
+        message = "The formula has a syntax error here."
+        if code == ".":
+            message = "'.' for all other columns is not supported. Name them."
+        elif any(a.kind != "symbol" != b.kind for a, b in pairwise(tokens)):
+            message += " Join terms with '+', and put a name that has spaces in `backticks`."
+        raise formula_error(message, text, *span) from None
+
+    columns, spellings = {}, {}
+    for token in tokens:
+        if token.column is not None:
+            alias, written = token.code.partition(".")[0], text[token.start : token.end]
+            columns[alias] = token.column
+            spellings[alias] = written if token.kind == "quoted" else token.column
+    if any(text[token.start] == "^" for token in tokens):
+        name = code.replace(" ** ", "^")
+    else:
+        name = code
+    return Expression(code, ALIAS.sub(lambda m: spellings.get(m[0], m[0]), name), columns, span)

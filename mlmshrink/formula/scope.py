@@ -1,0 +1,123 @@
+"""What the names in a formula refer to: a column, a variable of the caller's, or a function."""
+
+import ast
+import builtins
+from collections.abc import Iterator, Mapping, Sized
+from difflib import get_close_matches
+from typing import Any
+
+import cloudpickle
+import pandas as pd
+
+from mlmshrink.formula.functions import FUNCTIONS
+from mlmshrink.formula.parse import Expression, Formula, parse
+from mlmshrink.formula.table import Table
+from mlmshrink.formula.tokens import formula_error
+from mlmshrink.notices import examples
+
+
+class Captured(Mapping[str, Any]):
+    """The caller's variables that a formula uses, as they were when it was fitted.
+
+    Each is kept as cloudpickle's bytes, so that a saved fit carries the user's own functions,
+    and still opens where one of them cannot be rebuilt.
+    """
+
+    def __init__(self, pickled: dict[str, bytes]) -> None:
+        self.pickled = pickled
+
+    @classmethod
+    def of(cls, variables: dict[str, Any]) -> "Captured":
+        """Take a snapshot."""
+        pickled = {}
+        for name, value in variables.items():
+            try:
+                pickled[name] = cloudpickle.dumps(value)
+            except (TypeError, AttributeError, cloudpickle.pickle.PicklingError) as error:
+                raise ValueError(
+                    f"The formula uses {name!r}, which cannot be stored with the fit ({error}). "
+                    "Compute that term as a column of the data."
+                ) from None
+        return cls(pickled)
+
+    def __getitem__(self, name: str) -> Any:
+        return cloudpickle.loads(self.pickled[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.pickled)
+
+    def __len__(self) -> int:
+        return len(self.pickled)
+
+
+def unknown_column(name: str, columns: list[Any]) -> str:
+    """The message for a column that is not there, with the nearest that is."""
+    folded = {str(column).strip().casefold(): column for column in columns}
+    if nearest := get_close_matches(name.casefold(), folded, n=1):
+        return f"The data has no column {name!r}. Did you mean {folded[nearest[0]]!r}?"
+    return f"The data has no column {name!r}. Its columns are {examples(columns, 12)}."
+
+
+def resolve(
+    text: str, table: Table, caller: Mapping[str, Any]
+) -> tuple[Formula, dict[str, Any], dict[str, Any]]:
+    """Parse a formula, and find what it needs from the caller.
+
+    Returns the formula, the caller's arrays that serve as columns, and its other variables.
+    """
+    formula = parse(text, table.names)
+    arrays, variables = {}, {}
+    for expression in formula.expressions:
+        for column in expression.columns.values():
+            if column not in table.names:
+                raise formula_error(unknown_column(column, table.names), text, *expression.span)
+        for name, written, is_function in _free_names(expression):
+            value, is_bare = caller.get(name), name == expression.code
+            if name in caller and _has_a_value_for_each_row(value, table):
+                if isinstance(value, pd.DataFrame):
+                    message = f"Name columns by themselves, without the table {name!r}."
+                    raise formula_error(message, text, *expression.span)
+                arrays[name] = value
+            elif name in caller and not is_bare and _outranks_ours(name, value):
+                variables[name] = value
+            elif is_bare or not (name in FUNCTIONS or _is_builtin(name, is_function)):
+                message = unknown_column(written, table.names)
+                if is_function and name == written:
+                    message = f"There is no function {name!r}. Define or import it before the fit."
+                raise formula_error(message, text, *expression.span)
+    return parse(text, [*table.names, *arrays]) if arrays else formula, arrays, variables
+
+
+def _free_names(expression: Expression) -> Iterator[tuple[str, str, bool]]:
+    """Each name that is not a column, with its attributes as written and whether it is called."""
+    if expression.column is not None:
+        return
+    nodes = list(ast.walk(ast.parse(expression.code, mode="eval")))
+    called = [node.func for node in nodes if isinstance(node, ast.Call)]
+    parents = {node.value: node for node in nodes if isinstance(node, ast.Attribute)}
+    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    for node in names:
+        if node.id not in expression.columns and node.id not in bound:
+            whole: ast.expr = node
+            while whole in parents:
+                whole = parents[whole]
+            yield node.id, ast.unparse(whole), whole in called
+
+
+def _has_a_value_for_each_row(value: Any, table: Table) -> bool:
+    is_array = pd.api.types.is_list_like(value, allow_sets=False) and isinstance(value, Sized)
+    return is_array and not isinstance(value, Mapping) and len(value) == len(table)
+
+
+def _outranks_ours(name: str, value: Any) -> bool:
+    """A user's own ``log`` wins, but not a logger of that name, nor ``math.log``."""
+    if not callable(FUNCTIONS.get(name)):
+        return True
+    return callable(value) and getattr(value, "__module__", None) != "math"
+
+
+def _is_builtin(name: str, is_function: bool) -> bool:
+    """A stray ``id`` or ``type`` is a misspelt column, not Python's."""
+    return hasattr(builtins, name) and (is_function or name in ("int", "float", "str", "bool"))

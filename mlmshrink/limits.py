@@ -1,0 +1,24 @@
+"""The sizes past which a request is refused instead of attempted."""
+
+import psutil
+
+MAX_FIXED_COLUMNS = 5000
+MAX_RANDOM_COLUMNS = 60
+
+# Asking the operating system costs more than a small fit's whole factorisation.
+_ALWAYS_AFFORDABLE = 2**26
+
+
+def affordable(size: float) -> bool:
+    """Whether this many more bytes fit in memory."""
+    return size <= _ALWAYS_AFFORDABLE or size <= psutil.virtual_memory().available
+
+
+def require_memory(size: float, what: str, remedy: str) -> None:
+    """Refuse a job that needs more bytes than are available."""
+    if not affordable(size):
+        available = psutil.virtual_memory().available
+        raise ValueError(
+            f"{what} needs at least {size / 1e9:,.1f} GB of memory, "
+            f"and {available / 1e9:,.1f} GB is available. {remedy}"
+        )

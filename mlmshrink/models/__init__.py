@@ -1,0 +1,1 @@
+"""The statsmodels classes, whose methods only delegate; their summary; saving."""

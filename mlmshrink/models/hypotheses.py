@@ -1,0 +1,138 @@
+"""statsmodels' tests and intervals, with Satterthwaite's degrees of freedom."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.base.model import LikelihoodModelResults
+from statsmodels.stats.contrast import ContrastResults, WaldTestResults
+
+from mlmshrink.arrays import Floats
+from mlmshrink.fitted import Fitted
+from mlmshrink.inference import wald
+from mlmshrink.inference.satterthwaite import Satterthwaite
+
+
+class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
+    """The inherited tests know one number of degrees of freedom. Here each has its own."""
+
+    _fit: Fitted
+
+    @cached_property
+    def _satterthwaite(self) -> Satterthwaite:
+        return Satterthwaite(self._fit.solution)
+
+    @cached_property
+    def df_resid_inference(self) -> Floats:
+        """Each coefficient's degrees of freedom, which ``pvalues`` and ``conf_int`` use."""
+        return self._satterthwaite.df(np.eye(len(self.params)))
+
+    def coef_table(self, ddf: str = "satterthwaite", alpha: float = 0.05) -> pd.DataFrame:
+        """The fixed effects with their tests and confidence intervals.
+
+        Parameters
+        ----------
+        ddf : {"satterthwaite"}
+            How the degrees of freedom are found.
+        alpha : float
+            The intervals have the level ``1 - alpha``.
+
+        Returns
+        -------
+        DataFrame
+            The columns ``estimate, se, df, t, p, lower, upper``.
+        """
+        if ddf != "satterthwaite":
+            raise ValueError(f"ddf must be 'satterthwaite', not {ddf!r}.")
+        return wald.t_table(self.params, self.bse, self.df_resid_inference, alpha, self._fit.names)
+
+    def conf_int(self, alpha: float = 0.05) -> Floats:
+        """Confidence intervals of the level ``1 - alpha`` for the fixed effects."""
+        return np.array(self.coef_table(alpha=alpha)[["lower", "upper"]])
+
+    def t_test(
+        self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None
+    ) -> ContrastResults:
+        """Test each row of a linear hypothesis, such as ``"x = 0"``, by itself.
+
+        The arguments are those of statsmodels. ``use_t=False`` gives z tests.
+        """
+        contrasts, values = wald.hypothesis(self._fit.names, r_matrix)
+        effect = contrasts @ self.params
+        se = np.linalg.norm(self._spread(contrasts, cov_p), axis=1)
+        t, df = (effect - values) / se, self._satterthwaite.df(contrasts)
+        if self.use_t if use_t is None else use_t:
+            return ContrastResults(effect=effect, t=t, sd=se, df_denom=df if len(df) > 1 else df[0])
+        return ContrastResults(effect=effect, statistic=t, sd=se, df_denom=df, distribution="norm")
+
+    def wald_test(
+        self,
+        r_matrix: Any,
+        cov_p: Any = None,
+        invcov: Any = None,
+        use_f: bool | None = None,
+        df_constraints: int | None = None,
+        scalar: bool = True,
+    ) -> ContrastResults:
+        """Test the rows of a linear hypothesis, such as ``"x = 0, z = 0"``, together.
+
+        The arguments are those of statsmodels. ``use_f=False`` gives a chi-squared test.
+        Rows that follow from the others are not counted.
+        """
+        contrasts, values = wald.hypothesis(self._fit.names, r_matrix)
+        effect, spread = contrasts @ self.params - values, self._spread(contrasts, cov_p)
+        rows = wald.independent_rows(spread)
+        if not rows:
+            raise ValueError("The hypothesis involves none of the coefficients.")
+        statistic: Any = (
+            wald.chi_square(effect[rows], spread[rows])
+            if invcov is None
+            else effect @ invcov @ effect
+        )
+        statistic = statistic if scalar else np.full((1, 1), statistic)
+        count = df_constraints or len(rows)
+        if not (self.use_t if use_f is None else use_f):
+            return ContrastResults(
+                chi2=statistic, statistic=statistic, df_denom=count,
+                distribution="chi2", distargs=(count,),
+            )  # fmt: skip
+        # SciPy's F distribution gives NaN at infinity, which a known scale can lead to.
+        df = min(self._satterthwaite.joint_df(contrasts[rows]), 1e12)
+        return ContrastResults(F=statistic / count, df_num=count, df_denom=df)
+
+    def wald_test_terms(
+        self,
+        skip_single: bool = False,
+        extra_constraints: Sequence[tuple[str, Any]] | None = None,
+        combine_terms: Sequence[str] | None = None,
+        scalar: bool = True,
+    ) -> WaldTestResults:
+        """Test that all coefficients of a term are zero, for each term, in the coding in use.
+
+        The arguments are those of statsmodels, whose own method would miscount the columns
+        after an aliased one.
+        """
+        terms = wald.term_contrasts(self._fit)
+        hypotheses = [(name, rows) for name, rows in terms.items() if len(rows) > skip_single]
+        for part in combine_terms or ():
+            hypotheses.append(
+                (part, np.vstack([rows for name, rows in terms.items() if part in name]))
+            )
+        hypotheses += extra_constraints or ()
+        tests = [self.wald_test(rows, use_f=True, scalar=scalar) for _, rows in hypotheses]
+        table = pd.DataFrame(
+            [
+                (test.statistic, float(np.squeeze(test.pvalue)), int(test.df_num), test.df_denom)
+                for test in tests
+            ],
+            [name for name, _ in hypotheses],
+            ["statistic", "pvalue", "df_constraint", "df_denom"],
+        )
+        return WaldTestResults(None, "F", None, table=table)
+
+    def _spread(self, contrasts: Floats, cov_p: Any) -> Floats:
+        """A square root of the contrasts' covariance, which keeps digits that the square loses."""
+        root = self._fit.solution.cov_root.T if cov_p is None else np.linalg.cholesky(cov_p)
+        return contrasts @ root

@@ -1,0 +1,37 @@
+"""Handing a design's rows to the engine."""
+
+import numpy as np
+
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.problem import Problem, RowSource, reduce_rows
+from mlmshrink.formula.design import Design, Rows
+
+
+def layout_of(design: Design) -> Layout:
+    """The shape of a design's random effects."""
+    return Layout([len(g.levels) for g in design.groups], [g.block_sizes for g in design.groups])
+
+
+def reduce_design(design: Design, rows: Rows) -> Problem:
+    """The cross-products of a design's rows, with the offsets taken off the response."""
+    groups, layout = design.groups, layout_of(design)
+    constant = np.concatenate([
+        *(matrix.constant & correlated for g in groups for matrix, correlated in g.terms),
+        design.fixed.constant,
+        [False],
+    ])  # fmt: skip
+
+    def build(chunk: slice) -> Floats:
+        out = np.empty((len(constant), chunk.stop - chunk.start))
+        for group, columns in zip(groups, layout.columns, strict=True):
+            group.fill(out[columns], rows.values, chunk)
+        design.fixed.fill(out[layout.n_columns : -1], rows.values, chunk)
+        out[-1] = rows.values[design.response][0, chunk]
+        for offset in design.offsets:
+            out[-1] -= rows.values[offset][0, chunk]
+        return out
+
+    codes = [rows.codes[group.name] for group in groups]
+    source = RowSource(rows.chunks(len(constant)), build, constant, codes, rows.weights)
+    return reduce_rows(source, layout)

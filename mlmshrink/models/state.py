@@ -1,0 +1,169 @@
+"""A fit as plain data: dicts, lists, strings, numbers, arrays and the user's own labels.
+
+``docs/saving.md`` describes the format. It names none of our classes, so they may change.
+"""
+
+import pkgutil
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.engine.crossproducts import CrossProducts
+from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.search import Optimum
+from mlmshrink.engine.solution import Solution
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitted import Fitted, Prepared
+from mlmshrink.formula.design import Design, Group, Rows, Variable
+from mlmshrink.formula.frame import Dropped
+from mlmshrink.formula.matrix import Matrix
+from mlmshrink.formula.parse import Expression
+from mlmshrink.formula.scope import Captured
+from mlmshrink.models.reduce import layout_of
+
+FORMAT = 1
+# The one name that a pickle needs from this package.
+_LOADER = "mlmshrink:restore"
+
+State = dict[str, Any]
+
+# The keys are listed, not read off the classes, so that renaming a field cannot change the format.
+_EXPRESSION = ("code", "name", "columns", "span")
+_MATRIX = ("names", "terms", "products")
+_PRODUCTS = ("fixed", "random_fixed", "within", "edges", "between")
+_PROBLEM = (
+    "fixed_map", "random_map", "kept", "null_space", "counts",
+    "mean_squares", "nobs", "log_weights", "mean_inverse_weight",
+)  # fmt: skip
+_OPTIMUM = ("lambdas", "zero", "converged", "gain", "iterations")
+
+
+class Pickled:
+    """Pickles as a call of the loader on a fit's state."""
+
+    def __init__(self, fit: Fitted) -> None:
+        self._fit = fit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name(_LOADER), (to_state(self._fit),)
+
+
+def to_state(fit: Fitted) -> State:
+    """The plain form of a fit."""
+    return {
+        "format": FORMAT,
+        "options": {"reml": fit.reml, "scale": fit.known_scale},
+        "design": _design_state(fit.design),
+        "products": _fields(fit.problem.products, _PRODUCTS),
+        "problem": _fields(fit.problem, _PROBLEM),
+        "optimum": _fields(fit.solution.optimum, _OPTIMUM),
+        "criterion": fit.solution.value,
+        "dropped": tuple(fit.dropped),
+        "rows": None if fit.kept_rows is None else _rows_state(fit.kept_rows),
+    }
+
+
+def from_state(state: State) -> tuple[Prepared, Solution]:
+    """Rebuild a fit, and check that it still gives its criterion."""
+    if state["format"] > FORMAT:
+        raise ValueError(
+            f"This fit was saved in format {state['format']}, and this mlmshrink reads up to "
+            f"format {FORMAT}. Upgrade mlmshrink."
+        )
+    design, rows, options = _design(state["design"]), state["rows"], state["options"]
+    problem = Problem(layout_of(design), CrossProducts(**state["products"]), **state["problem"])
+    if rows is not None:
+        rows = Rows(_index(rows["index"]), rows["values"], rows["codes"], rows["weights"])
+    dropped, optimum = Dropped(*state["dropped"]), Optimum(**state["optimum"])
+    prepared = Prepared(design, problem, dropped, rows, options["reml"], options["scale"])
+    with single_threaded_blas():
+        final = prepared.criterion().at(optimum.exact[None])
+    if not abs(final.value[0] - state["criterion"]) <= 1e-6 + 100 * final.rounding[0]:
+        raise ValueError(
+            "This saved fit is damaged: it no longer gives its criterion. Fit it again."
+        )
+    return prepared, Solution(problem, optimum, final)
+
+
+def _fields(value: object, names: tuple[str, ...]) -> State:
+    return {name: getattr(value, name) for name in names}
+
+
+def _design_state(design: Design) -> State:
+    variables = [
+        {
+            "expression": _fields(variable.expression, _EXPRESSION),
+            "states": variable.states,
+            "levels": None if variable.levels is None else _index_state(variable.levels),
+        }
+        for variable in design.variables.values()
+    ]
+    groups = [
+        {
+            "name": group.name,
+            "parts": group.parts,
+            "levels": _index_state(group.levels),
+            "terms": [(_fields(matrix, _MATRIX), correlated) for matrix, correlated in group.terms],
+        }
+        for group in design.groups
+    ]
+    return {
+        **_fields(design, ("formula", "response", "offsets")),
+        "variables": variables,
+        "captured": design.captured.pickled,
+        "fixed": _fields(design.fixed, _MATRIX),
+        "groups": groups,
+    }
+
+
+def _design(state: State) -> Design:
+    variables = {
+        v["expression"]["code"]: Variable(
+            Expression(**v["expression"]), v["states"], v["levels"] and _index(v["levels"])
+        )
+        for v in state["variables"]
+    }
+    groups = [
+        Group(g["name"], g["parts"], _index(g["levels"]), [(Matrix(**m), c) for m, c in g["terms"]])
+        for g in state["groups"]
+    ]
+    return Design(
+        formula=state["formula"],
+        variables=variables,
+        captured=Captured(state["captured"]),
+        response=state["response"],
+        offsets=state["offsets"],
+        fixed=Matrix(**state["fixed"]),
+        groups=groups,
+    )
+
+
+def _rows_state(rows: Rows) -> State:
+    return {"index": _index_state(rows.index), **_fields(rows, ("values", "codes", "weights"))}
+
+
+def _index_state(index: pd.Index) -> State:
+    """An index without pandas' classes, whose pickles do not pass between its versions."""
+    if isinstance(index, pd.MultiIndex):
+        levels = [_index_state(level) for level in index.levels]
+        return {
+            "levels": levels,
+            "codes": [np.array(codes) for codes in index.codes],
+            "names": list(index.names),
+        }
+    values = (
+        range(index.start, index.stop, index.step)
+        if isinstance(index, pd.RangeIndex)
+        else np.asarray(index)
+    )
+    return {"values": values, "name": index.name}
+
+
+def _index(state: State) -> pd.Index:
+    if "levels" in state:
+        levels = [_index(level) for level in state["levels"]]
+        return pd.MultiIndex(levels, state["codes"], names=state["names"], verify_integrity=False)
+    values = state["values"]
+    labels = values.tolist() if getattr(values, "dtype", None) == object else values
+    return pd.Index(labels, name=state["name"], tupleize_cols=False)

@@ -1,0 +1,129 @@
+"""What the summary says, in lmer's order."""
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import consecutive
+from mlmshrink.effects import predict, variance
+from mlmshrink.fitted import Fitted
+from mlmshrink.models.report import Section, Summary, figures
+from mlmshrink.notices import examples
+
+# As in lmer, a larger matrix of correlations is left to cov_params().
+_MAX_CORRELATED = 12
+
+
+def summarise(fit: Fitted, coefficients: pd.DataFrame, criteria: dict[str, float]) -> Summary:
+    """The summary of a fit with this ``coef_table`` and these information criteria."""
+    sections = [
+        _heading(fit, criteria),
+        _residuals(fit),
+        _random_effects(fit),
+        _iccs(fit),
+        _fixed_effects(coefficients),
+        _correlations(fit),
+        Section(lines=_notes(fit)),
+    ]
+    return Summary([section for section in sections if section.rows or section.lines])
+
+
+def _heading(fit: Fitted, criteria: dict[str, float]) -> Section:
+    method = "REML" if fit.reml else "maximum likelihood"
+    values = {"REML criterion" if fit.reml else "Deviance": fit.solution.value, **criteria}
+    return Section(
+        lines=[
+            f"Linear mixed model fit by {method}; t-tests use Satterthwaite's method",
+            f"Formula: {' '.join(fit.design.formula.split())}",
+            ", ".join(f"{name}: {value:.3f}" for name, value in values.items()),
+        ]
+    )
+
+
+def _residuals(fit: Fitted) -> Section:
+    if fit.kept_rows is None:
+        return Section()
+    weights = 1.0 if fit.rows.weights is None else fit.rows.weights
+    scaled = predict.residuals(fit).to_numpy() * np.sqrt(weights / fit.solution.scale)
+    quantiles = [f"{value:.4f}" for value in np.quantile(scaled, [0, 0.25, 0.5, 0.75, 1])]
+    return Section("Scaled residuals", ["Min", "1Q", "Median", "3Q", "Max"], [quantiles], labels=0)
+
+
+def _random_effects(fit: Fitted) -> Section:
+    labels, variances, correlations = [], [], []
+    for f, group in enumerate(fit.design.groups):
+        covariance = fit.solution.covariance(f)
+        correlation = variance.correlation(covariance)
+        for block in consecutive(group.block_sizes):
+            for i in range(block.start, block.stop):
+                labels.append([group.name if i == block.start else "", group.columns[i]])
+                variances.append(covariance[i, i])
+                correlations.append([f"{value:.2f}" for value in correlation[i, block.start : i]])
+    labels.append(["Residual", "" if fit.known_scale is None else "(known)"])
+    variances.append(fit.solution.scale)
+    correlations.append([])
+
+    width = max(map(len, correlations))
+    columns = zip(
+        labels, figures(variances), figures(np.sqrt(variances)), correlations, strict=True
+    )
+    rows = [[*label, v, sd, *corr, *[""] * (width - len(corr))] for label, v, sd, corr in columns]
+    header = ["Groups", "Name", "Variance", "Std.Dev.", *["Corr", *[""] * width][:width]]
+    groups = "; ".join(f"{group.name}, {len(group.levels)}" for group in fit.design.groups)
+    lines = [f"Number of obs: {fit.problem.nobs}, groups: {groups}"]
+    causes = zip(fit.dropped, ("with missing values", "with a weight of zero"), strict=True)
+    if any(fit.dropped):
+        lines.append("Rows dropped: " + ", ".join(f"{n} {cause}" for n, cause in causes if n))
+    return Section("Random effects", header, rows, labels=2, lines=lines)
+
+
+def _iccs(fit: Fitted) -> Section:
+    table = variance.icc(fit, None)
+    rows = [[name, f"{share:.4f}", f"{icc:.4f}"] for name, _, share, icc in table.itertuples()]
+    varies = fit.problem.mean_inverse_weight != 1 or any(
+        group.columns != ["Intercept"] for group in fit.design.groups
+    )
+    title = "Intraclass correlations" + " (variances averaged over the rows)" * varies
+    return Section(title, ["Groups", "Share", "ICC"], rows)
+
+
+def _fixed_effects(table: pd.DataFrame) -> Section:
+    # An estimate that is zero but for rounding must not ask for sixteen decimals.
+    estimates = table["estimate"].where(table["t"].abs() > 1e-9, 0.0)
+    columns = [
+        table.index,
+        figures(estimates),
+        figures(table["se"]),
+        [f"{df:.1f}" for df in table["df"]],
+        [f"{t:z.3f}" for t in table["t"]],
+        ["<2e-16" if p < 2e-16 else f"{p:#.3g}" for p in table["p"]],
+    ]
+    header = ["", "Estimate", "Std. Error", "df", "t value", "Pr(>|t|)"]
+    return Section("Fixed effects", header, list(zip(*columns, strict=True)))
+
+
+def _correlations(fit: Fitted) -> Section:
+    names, root = fit.names, fit.solution.cov_root
+    if len(names) > _MAX_CORRELATED:
+        return Section()
+    matrix = variance.correlation(root.T @ root)
+    rows = [
+        [names[i], *(f"{matrix[i, j]:z.3f}" if j < i else "" for j in range(len(names) - 1))]
+        for i in range(1, len(names))
+    ]
+    short = [name if len(name) <= 10 else f"{name[:4]}..{name[-4:]}" for name in names[:-1]]
+    return Section("Correlation of fixed effects", ["", *short], rows)
+
+
+def _notes(fit: Fitted) -> list[str]:
+    notes, optimum = [], fit.solution.optimum
+    if fit.aliased:
+        notes.append(f"Aliased columns dropped: {examples(fit.aliased, 20)}")
+    columns = zip(fit.design.groups, fit.solution.layout.columns, strict=True)
+    if singular := [group.name for group, own in columns if optimum.zero[own].any()]:
+        notes.append(
+            f"Singular fit: for {', '.join(singular)}, the estimate of a variance, or of that of "
+            "a combination of effects, is exactly zero."
+        )
+    if not optimum.converged:
+        notes.append(f"The fit did not converge: the criterion could fall by {optimum.gain:.2g}.")
+    return notes

@@ -1,0 +1,23 @@
+"""Warnings about the data, attributed to the user's own line."""
+
+import inspect
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+def warn(message: str) -> None:
+    """Issue a ``UserWarning`` from the first caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def examples(values: Iterable[object], most: int = 5) -> str:
+    """The first few values, quoted, for a message."""
+    listed = list(values)
+    shown = ", ".join(repr(value) for value in listed[:most])
+    return shown if len(listed) <= most else f"{shown} and {len(listed) - most:,} more"
