@@ -4,6 +4,8 @@ import psutil
 
 MAX_FIXED_COLUMNS = 5000
 MAX_RANDOM_COLUMNS = 60
+# Leaves room for products of columns and weights to be squared.
+MAX_MAGNITUDE = 1e50
 
 # Asking the operating system costs more than a small fit's whole factorisation.
 _ALWAYS_AFFORDABLE = 2**26

@@ -12,6 +12,8 @@ from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.sparse.cholesky import Cholesky
 from mlmshrink.engine.sparse.pattern import Pattern
 
+_WORK_PER_BATCH = 2e6
+
 
 @dataclass(frozen=True)
 class Criterion:
@@ -46,6 +48,18 @@ class Criterion:
     def df(self) -> int:
         """ν, which is n - p for REML and n for ML."""
         return self.nobs - self.reml * self.n_fixed
+
+    @property
+    def batch_size(self) -> int:
+        """How many members make a batch that is still small enough for the cache."""
+        columns = self.n_fixed + 1 + self.layout.n_parameters
+        return (
+            int(
+                _WORK_PER_BATCH
+                // (self.pattern.work + 4 * columns * (self.layout.n_effects + columns))
+            )
+            + 1
+        )
 
     def at(self, lambdas: Floats) -> "Evaluation":
         """Evaluate at a batch of Λ."""

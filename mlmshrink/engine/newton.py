@@ -5,19 +5,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.criterion import Evaluation
-from mlmshrink.engine.step import move, newton_step
+from mlmshrink.arrays import Flags, Floats, Ints, diagonals
+from mlmshrink.engine.criterion import Criterion, Evaluation
+from mlmshrink.engine.step import FLOOR, Step, exact_newton_point, move, newton_step
 
 _MAX_ITERATIONS = 200
 # A last step with this gain starts a ten-thousandth of a standard error from the optimum.
 _TOLERANCE = 1e-8
+# If no step at all lowers the criterion, a gain up to this is rounding error in the gradient.
+_ROUNDING_GAIN = 1e-5
 # What may be left of the criterion after a last step that was predicted, not observed.
 LEFTOVER = 1e-7
 _SMALL_GAIN = 1e-3
 # Within this gain of the optimum, the observed information is the better model.
 _NEAR = 1.0
-_SUFFICIENT_FALL, _BACKTRACK, _SHORTEST = 1e-4, 0.25, 1e-6
+# Within this gain, the quadratic model tells where a member will end.
+_ARRIVING = 0.01
+# After this many iterations, a gain that shrinks more slowly than this calls for the exact Hessian.
+_PATIENCE, _SLOW = 5, 0.15
+# A refused step to a zero variance was mostly right to shrink it, so it is shortened less.
+_SUFFICIENT_FALL, _BACKTRACK, _BACKTRACK_FROM_ZERO, _SHORTEST = 1e-4, 0.25, 0.85, 1e-6
 
 Report = Callable[[float], None]
 
@@ -42,40 +49,81 @@ class Descent:
     iterations: int
 
 
-def descend(point: Evaluation, report: Report, *, hasty: bool = False) -> Descent:
+class _Paths:
+    """Each member's step from its best point so far, and how much of that step to try."""
+
+    def __init__(self, starts: Floats) -> None:
+        count = len(starts)
+        infinite = np.full((3, count), np.inf)
+        self.step = Step(*np.zeros((3, *starts.shape)), infinite[0], np.zeros(count), infinite[1])
+        self.rate, self.length = infinite[2], np.ones(count)
+        self.lambdas, self.zero = starts, np.zeros(starts.shape[:2], bool)
+
+    def judge(self, members: Ints, found: Step, rounding: Floats) -> None:
+        """Move the members whose trial was good enough, and shorten the others' steps."""
+        old = self.step
+        wanted = old.value + _SUFFICIENT_FALL * self.length * old.slope
+        better = found.value < wanted[members] + rounding
+        if not better.all():
+            closed = self.zero.sum(axis=1) > (diagonals(old.origin) < FLOOR).sum(axis=1)
+            shorter = np.where(closed & (self.length == 1), _BACKTRACK_FROM_ZERO, _BACKTRACK)
+            self.length[members] *= shorter[members]
+            members, found = members[better], Step(*(field[better] for field in found))
+        before = old.gain[members]
+        self.rate[members] = np.where(before < np.inf, found.gain / before, np.inf)
+        self.length[members] = 1
+        for kept, new in zip(old, found, strict=True):
+            kept[members] = new
+
+    def use_exact_hessian(self, criterion: Criterion, member: int) -> None:
+        """Replace the step of a member that has just moved."""
+        if (lambdas := exact_newton_point(criterion, self.lambdas[member])) is not None:
+            root = np.linalg.solve(self.step.basis[member], lambdas)
+            self.step.change[member] = root @ root.T - self.step.origin[member]
+            self.step.slope[member] = 0
+
+
+def descend(
+    point: Evaluation, report: Report, *, hasty: bool = False, to_beat: float = np.inf
+) -> Descent:
     """Minimise from each member of ``point``, reporting the best value after each iteration.
 
-    With ``hasty``, stop when the rate of convergence so far leaves less than ``LEFTOVER`` after
+    A member is given up once it is clear that it will not beat the best one, or ``to_beat``.
+    With ``hasty``, one stops when its rate of convergence leaves less than ``LEFTOVER`` after
     the next step. That saves a gradient, and the caller must check the step's fall.
     """
-    criterion, count = point.criterion, len(point.lambdas)
-    basis, origin, change = np.zeros((3, *point.lambdas.shape))
-    value, gain, rate = np.full((3, count), np.inf)
-    slope, length = np.zeros(count), np.ones(count)
-    active, iterations = np.arange(count), 0
-    while True:
-        step = newton_step(point, gain[active] < _NEAR)
-        wanted = value[active] + _SUFFICIENT_FALL * (length * slope)[active] + point.rounding
-        better = step.value < wanted
+    criterion, paths = point.criterion, _Paths(point.lambdas)
+    step, active = paths.step, np.arange(len(point.lambdas))
+    for iteration in range(1, _MAX_ITERATIONS + 1):
+        paths.judge(active, newton_step(point, step.gain[active] < _NEAR), point.rounding)
         del point
-        moved = active[better]
-        length[active] *= _BACKTRACK
-        length[moved] = 1
-        if iterations:
-            rate[moved] = step.gain[better] / gain[moved]
-        for kept, new in zip((basis, origin, change, value, slope, gain), step, strict=True):
-            kept[moved] = new[better]
-        iterations += 1
-        report(value.min())
+        report(min(step.value.min(), to_beat))
 
-        converged = gain < _TOLERANCE
+        stuck = paths.length < _SHORTEST
+        converged = step.gain < np.where(stuck, _ROUNDING_GAIN, _TOLERANCE)
         if hasty:
-            converged |= (gain < _SMALL_GAIN) & (gain * rate < LEFTOVER)
-        searching = ~converged & (length > _SHORTEST) & (value < np.inf)
-        searching &= iterations < _MAX_ITERATIONS
-        taken = length * (converged | searching)
-        lambdas, zero = move(criterion.layout, basis, origin + taken[:, None, None] * change)
-        if not searching.any():
-            return Descent(lambdas, zero, value, gain, converged, iterations)
-        active = np.flatnonzero(searching)
-        point = criterion.at(lambdas[active])
+            converged |= (step.gain < _SMALL_GAIN) & (step.gain * paths.rate < LEFTOVER)
+        searching = ~(converged | stuck) & (step.value < np.inf) & (iteration < _MAX_ITERATIONS)
+        if searching.any():
+            searching &= ~_outclassed(step, to_beat)
+        if iteration >= _PATIENCE:
+            crawling = (paths.rate > _SLOW) & (step.gain < _NEAR) & (paths.length == 1)
+            for member in np.flatnonzero(searching & crawling):
+                paths.use_exact_hessian(criterion, member)
+
+        taken = paths.length * (searching | (converged & ~stuck))
+        covariance = step.origin + taken[:, None, None] * step.change
+        paths.lambdas, paths.zero = move(criterion.layout, step.basis, covariance)
+        if not len(active := np.flatnonzero(searching)):
+            break
+        point = criterion.at(paths.lambdas[active])
+    return Descent(paths.lambdas, paths.zero, step.value, step.gain, converged, iteration)
+
+
+def _outclassed(step: Step, to_beat: float) -> Flags:
+    """The members that are about to arrive at the best known value, or at a worse one."""
+    leader = step.value.argmin()
+    best = min(to_beat, step.value[leader] - step.gain[leader])
+    outclassed = (step.gain < _ARRIVING) & (step.value - best > 0.8 * step.gain)
+    outclassed[leader] &= step.value[leader] > to_beat
+    return outclassed

@@ -1,4 +1,4 @@
-"""Finding the best optimum: where to start, and when one start is not enough."""
+"""Finding the best optimum of a criterion."""
 
 from dataclasses import dataclass
 
@@ -6,17 +6,14 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.criterion import Criterion, Evaluation
-from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.faults import PerfectFit
 from mlmshrink.engine.identify import require_identified, require_replicates
 from mlmshrink.engine.newton import LEFTOVER, Descent, Report, descend
 from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.starts import Starts
 
-# Standard deviations, relative to the residual's, of the effects of standardised columns.
-_FIRST_START = 0.5
-_MORE_STARTS = (0.02, 20.0)
-# Up to this work for a factorisation, more members in the batch cost little beside Python.
-_CHEAP_WORK = 1e5
+# Criteria closer than this are taken to be one optimum.
+_SAME = 1e-6
 # With less than this share of the response's variation left, r² has three digits or fewer.
 _NO_RESIDUAL = 1e-13
 
@@ -51,20 +48,22 @@ def search(problem: Problem, criterion: Criterion, report: Report) -> tuple[Opti
     """The best optimum, and the criterion evaluated there."""
     if criterion.scale is None:
         require_replicates(problem.layout, problem.counts)
-    typical_weight = np.exp(problem.log_weights / problem.nobs)
-    unit = inverse_cholesky(problem.mean_squares[None] * typical_weight)[0].T
-    cheap = problem.pattern.work <= _CHEAP_WORK
-    sizes = np.array([_FIRST_START, *(_MORE_STARTS if cheap else ())])
+    starts = Starts(problem, criterion)
 
-    def checked_start() -> Evaluation:
-        start = criterion.at(sizes[:, None, None] * unit)
+    def checked(start: Evaluation) -> Evaluation:
         require_identified(start)
         return start
 
-    descent = descend(checked_start(), report, hasty=not cheap)
+    descent = descend(checked(criterion.at(starts.first())), report, hasty=not starts.many)
     optimum, final = _best(criterion, descent)
-    if not cheap and not _fell_as_predicted(descent, final):
+    if not starts.many and not _fell_as_predicted(descent, final):
         optimum, final = _best(criterion, descend(criterion.at(descent.lambdas), report))
+
+    more = starts.more(final, optimum.lambdas, optimum.zero, optimum.iterations)
+    for batch in [more] if starts.many and len(more) else more[:, None]:
+        descent = descend(criterion.at(batch), report, to_beat=final.value[0])
+        if descent.value.min() < final.value[0] - _SAME:
+            optimum, final = _best(criterion, descent)
     if criterion.scale is None and not final.rss[0] > _NO_RESIDUAL * problem.products.fixed[-1, -1]:
         raise PerfectFit("random")
     return optimum, final
@@ -72,7 +71,7 @@ def search(problem: Problem, criterion: Criterion, report: Report) -> tuple[Opti
 
 def _best(criterion: Criterion, descent: Descent) -> tuple[Optimum, Evaluation]:
     # Among starts that reached one optimum, prefer one that knows it.
-    best = int(np.argmin(descent.value + 1e-6 * ~descent.converged))
+    best = int(np.argmin(descent.value + _SAME * ~descent.converged))
     optimum = Optimum(
         lambdas=descent.lambdas[best],
         zero=descent.zero[best],

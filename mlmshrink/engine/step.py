@@ -11,7 +11,8 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, diagonals, transposed
 from mlmshrink.engine.cone import minimise_on_cone
-from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.criterion import Criterion, Evaluation
+from mlmshrink.engine.curvature import observed_curvature
 from mlmshrink.engine.dense import block_eigh, inverse_cholesky
 from mlmshrink.engine.layout import Layout
 
@@ -21,6 +22,7 @@ FLOOR = 1e-8
 _NEGLIGIBLE = 10 * FLOOR
 # One step lets σ² fall to this share of its value at most.
 _MAX_FALL = 0.01
+_LENGTHS = np.array([2, 1, 0.4, 0.1, 0.02])
 
 
 class Step(NamedTuple):
@@ -99,7 +101,11 @@ def _step_with_sigma(
     Stepping in the ratios themselves would need many steps wherever σ² has far to go.
     """
     cross = layout.traces - (hessian @ start[:, :, None])[:, :, 0]
-    curvature = np.maximum(df - ((layout.traces + cross) * start).sum(axis=1), 1e-3 * df)
+    # The imitated Hessian must leave σ some information of its own, as the real one does.
+    steadied = hessian + 1e-6 * layout.traces.max() * np.eye(layout.n_parameters)
+    shared = np.minimum(layout.traces @ np.linalg.inv(steadied) @ layout.traces, 4 * df)
+    own = np.maximum(df, shared + 0.3 * (df - start @ layout.traces))
+    curvature = np.maximum(own - ((layout.traces + cross) * start).sum(axis=1), 1e-3 * df)
     pull, tilt = (gradient * start).sum(axis=1) / curvature, cross / curvature[:, None]
     change, gain = minimise_on_cone(
         layout, start, gradient + cross * pull[:, None], hessian - cross[:, :, None] * tilt[:, None]
@@ -108,3 +114,21 @@ def _step_with_sigma(
     length = (1 - _MAX_FALL) / np.maximum(-d, 1 - _MAX_FALL)
     in_ratios = (change - d[:, None] * start) * (length / (1 + length * d))[:, None]
     return in_ratios, gain + pull**2 * curvature / 2
+
+
+def exact_newton_point(criterion: Criterion, lambdas: Floats) -> Floats | None:
+    """A better Λ of the same rank, with exact zeros, from the observed Hessian itself.
+
+    That costs a gradient for each parameter. It is for the flat and curved valleys that few
+    groups can give, where the imitation crawls.
+    """
+    centre, layout = criterion.at(lambdas[None]), criterion.layout
+    zero = diagonals(centre.moments()[0])[0] < _NEGLIGIBLE * layout.column_levels
+    local = observed_curvature(centre, zero)
+    direction = -local.gradient / np.maximum(np.abs(local.curvatures), 1e-6)
+    growth = np.eye(len(zero)) + _LENGTHS[:, None, None] * np.tensordot(direction, local.moves, 1)
+    trials = np.concatenate([centre.lambdas, lambdas @ growth]) * ~zero
+    batches = np.array_split(trials, -(-len(trials) // criterion.batch_size))
+    values = np.concatenate([criterion.at(batch).value for batch in batches])
+    best = np.argmin(np.where(np.isnan(values), np.inf, values))
+    return trials[best] if best else None

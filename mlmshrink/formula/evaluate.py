@@ -12,7 +12,7 @@ import patsy.builtins
 from mlmshrink.arrays import Floats
 from mlmshrink.formula.functions import FUNCTIONS
 from mlmshrink.formula.parse import Expression
-from mlmshrink.formula.table import Column
+from mlmshrink.formula.table import Column, plain_array
 from mlmshrink.notices import examples
 
 _MARKED_CATEGORICAL = type(patsy.builtins.C([]))
@@ -115,10 +115,7 @@ def _as_value(result: Any) -> Value:
         return Value(Column(numbers[0] if len(numbers) == 1 else numbers, "number"))
     if np.ndim(result) != 1:
         raise ValueError("it must give one value for each row")
-    series = pd.Series(result)
-    return Value(
-        Column.of(series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array)
-    )
+    return Value(Column.of(plain_array(pd.Series(result))))
 
 
 def _failure(expression: Expression, columns: Mapping[str, Column], error: Exception) -> str:

@@ -15,7 +15,7 @@ from mlmshrink.formula.matrix import Matrix, code_terms
 from mlmshrink.formula.parse import Expression, Formula, Term
 from mlmshrink.formula.scope import Captured, resolve
 from mlmshrink.formula.table import Table
-from mlmshrink.limits import MAX_RANDOM_COLUMNS
+from mlmshrink.limits import MAX_MAGNITUDE, MAX_RANDOM_COLUMNS
 from mlmshrink.notices import examples
 
 Encoded = tuple[Ints, pd.Index]
@@ -40,9 +40,11 @@ def learn(
         _require_two_levels(expression.name, encoded[expression][1])
         if expression.column is not None and results[expression].column.kind == "text":
             labels.refuse_numbers_as_text(expression.name, encoded[expression][1])
+    for expression, (_, levels) in encoded.items():
+        labels.question_labels(expression.name, levels)
 
     values: dict[Expression, Any] = {
-        e: encoded[e][0] if e in categorical else finite_numbers(e, results[e]) for e in predictors
+        e: encoded[e][0] if e in categorical else _squarable(e, results[e]) for e in predictors
     }
     if formula.response in predictors:
         raise ValueError(
@@ -90,7 +92,6 @@ def _encode(expression: Expression, value: Value) -> Encoded:
     codes, levels = labels.encode(column.values)
     if levels.dtype.kind == "f" and np.isinf(levels).any():
         raise ValueError(f"{expression.name} has infinite values. Drop or replace those rows.")
-    labels.question_labels(expression.name, levels)
     return codes, levels
 
 
@@ -100,6 +101,18 @@ def _require_two_levels(name: str, levels: pd.Index) -> None:
             f"{name!r} has only one level ({examples(levels.tolist())}) in the rows that are used, "
             "so nothing can be estimated for it. Remove it from the formula."
         )
+
+
+def _squarable(expression: Expression, value: Value) -> Floats:
+    numbers = value.numbers
+    largest = max(numbers.max(), -numbers.min())
+    if largest != 0 and not 1 / MAX_MAGNITUDE <= largest <= MAX_MAGNITUDE:
+        finite_numbers(expression, value)
+        raise ValueError(
+            f"{expression.name} reaches {largest:.3g}, which is too large or too small to compute "
+            f"with. Rescale it to between {1 / MAX_MAGNITUDE:.0e} and {MAX_MAGNITUDE:.0e}."
+        )
+    return numbers
 
 
 def _one_number(expression: Expression, results: dict[Expression, Value], role: str) -> Floats:
@@ -114,7 +127,7 @@ def _one_number(expression: Expression, results: dict[Expression, Value], role: 
         )
     if column.values.ndim != 1:
         raise ValueError(f"{role} {expression.name} must be one column in a linear model.")
-    return finite_numbers(expression, results[expression])
+    return _squarable(expression, results[expression])
 
 
 def _groups(

@@ -14,6 +14,14 @@ from mlmshrink.formula.tokens import ALIAS, Token, formula_error, tokenize
 from mlmshrink.notices import warn
 
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
+# patsy lets some errors of Python's tokenizer through, and asserts that there are no others.
+_PARSER_ERRORS = (
+    patsy.PatsyError,
+    python_tokenize.TokenError,
+    SyntaxError,
+    ValueError,
+    AssertionError,
+)
 _PLACEHOLDER = re.compile(r"_random(\d+)_")
 
 
@@ -208,9 +216,11 @@ def _describe(text: str, tokens: list[Token]) -> tuple[list[Term], list[Term]]:
 
     try:
         description = patsy.ModelDesc.from_formula("".join(token.code for token in tokens))
-    except (patsy.PatsyError, python_tokenize.TokenError, SyntaxError, ValueError) as error:
+    except _PARSER_ERRORS as error:
         culprit = covered(getattr(error, "origin", None))
-        message = f"The formula has a syntax error: {getattr(error, 'message', error.args[0])}."
+        message = (
+            f"The formula has a syntax error: {getattr(error, 'message', 'unexpected symbol')}."
+        )
         raise formula_error(message, text, culprit[0].start, culprit[-1].end) from None
     return terms(description.lhs_termlist), terms(description.rhs_termlist)
 

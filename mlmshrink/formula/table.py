@@ -14,6 +14,11 @@ _NUMBERS = {"floating", "mixed-integer-float", "decimal", "empty"}
 _TIMES = {"date", "datetime", "datetime64", "timedelta", "timedelta64", "time", "period"}
 
 
+def plain_array(series: pd.Series) -> Any:
+    """A Series' values: NumPy's array if it has one of NumPy's types, and otherwise pandas'."""
+    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+
+
 @dataclass(frozen=True)
 class Column:
     """A column that shares no memory with the user's.
@@ -22,7 +27,7 @@ class Column:
     ----------
     values
         A NumPy array of float64, int64 or bool; a Categorical for text and categories;
-        a pandas array for dates and for integers or booleans with gaps.
+        a pandas array for integers or booleans with gaps; either for dates.
     kind
         "number", "boolean", "text", "category" or "date".
     """
@@ -48,7 +53,7 @@ class Column:
         if content in _NUMBERS:
             return cls(series.to_numpy(dtype=float, na_value=np.nan, copy=True), "number")
         if content in _TIMES or dtype.kind in "mM":
-            return cls(series.infer_objects().array.copy(), "date")
+            return cls(plain_array(series.infer_objects()).copy(), "date")
         if content in ("integer", "boolean"):
             gapped = series.convert_dtypes(dtype_backend="numpy_nullable").array
             if gapped.dtype.kind in "iub":
@@ -122,7 +127,7 @@ class Table:
             if isinstance(values, nw.Series):
                 return _from_narwhals(values)
             if isinstance(values, pd.Series):
-                values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
+                values = plain_array(values)
             return Column.of(values if hasattr(values, "dtype") else np.asarray(values))
         except TypeError as error:
             raise ValueError(f"{what} must hold numbers or labels: {error}.") from None

@@ -2,65 +2,29 @@
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, diagonals, transposed
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.curvature import observed_curvature
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
 
-# Forward differences keep five digits, and central ones, where they are cheap, eight.
-_FORWARD_STEP, _CENTRAL_STEP = 1e-5, 1e-4
-_WORK_PER_BATCH = 2e6
+# As in lmerTest, a direction in which the criterion is flat adds nothing.
+_FLAT = 1e-8
 
 
 class Satterthwaite:
     """How uncertain Cov(β) is, given that the variances were estimated.
 
-    The covariance parameters are the entries of a triangular N in Λ(I + N), without those that
-    only move a zero variance. At an optimum the result does not depend on this choice. σ is
-    profiled out and adds a part of its own, which is all there is without random effects.
+    Zero variances drop out. Among the rest, at an optimum, the choice of parameters does not
+    matter. σ is profiled out and adds a part of its own, which is all there is in least squares.
     """
 
     @single_threaded_blas()
     def __init__(self, solution: Solution) -> None:
         self._solution = solution
-        layout, criterion, centre = solution.layout, solution.criterion, solution.near_final
-        # A block's zeros come first, and N is upper triangular, so they are turned but not grown.
-        free = [(j, i) for i, j in layout.entries if not solution.optimum.zero[i]]
-        rows, columns = np.array(free, int).reshape(-1, 2).T
-        # A unit of each parameter moves the covariance by about its standard error times √levels.
-        reliability = diagonals(centre.moments()[0])[0] / layout.column_levels
-        units = np.where(rows == columns, 1, np.sqrt(reliability[columns] / reliability[rows]))
-        moves = np.zeros((len(free), layout.n_columns, layout.n_columns))
-        moves[np.arange(len(free)), rows, columns] = units
-        unroot = np.linalg.inv(centre.cov_root[0])
-
-        def derivatives(steps: Floats) -> tuple[Floats, Floats]:
-            """The gradient in N, and Cov(β) relative to the estimated one."""
-            growth = np.eye(layout.n_columns) + steps
-            point = criterion.at(solution.optimum.lambdas @ growth) if steps.any() else centre
-            expected, observed = point.moments()
-            gradient = 2 * np.linalg.solve(transposed(growth), expected - observed)
-            relative = point.cov_root @ unroot
-            return gradient[:, rows, columns] * units, transposed(relative) @ relative
-
-        def differences(steps: Floats) -> list[Floats]:
-            base = derivatives(0 * steps[:1] if not central else -steps)
-            spacing = 2 * _CENTRAL_STEP if central else _FORWARD_STEP
-            return [(a - b) / spacing for a, b in zip(derivatives(steps), base, strict=True)]
-
-        batch = int(_WORK_PER_BATCH // (criterion.pattern.work * (criterion.n_fixed + 1)))
-        central = batch >= len(free)
-        moves *= _CENTRAL_STEP if central else _FORWARD_STEP
-        batch = max(batch, 1)
-        parts = [differences(moves[first : first + batch]) for first in range(0, len(free), batch)]
-        hessian = np.concatenate([np.zeros((0, len(free))), *(part[0] for part in parts)])
-        slopes = np.concatenate([np.zeros((0, *unroot.shape)), *(part[1] for part in parts)])
-
-        size = np.sqrt(np.abs(hessian.diagonal())) + 1e-300
-        values, vectors = np.linalg.eigh((hessian + hessian.T) / 2 / size / size[:, None])
-        curved = values > 1e-8
-        independent = vectors[:, curved] / size[:, None] / np.sqrt(values[curved])
-        self._slopes = np.tensordot(independent, slopes, (0, 0))
-        self._from_sigma = 1 / criterion.df if criterion.scale is None else 0.0
+        local = observed_curvature(solution.near_final, solution.optimum.zero)
+        curved = local.curvatures > _FLAT
+        self._slopes = local.cov_slopes[curved] / np.sqrt(local.curvatures[curved])[:, None, None]
+        self._from_sigma = 1 / solution.criterion.df if solution.criterion.scale is None else 0.0
 
     def df(self, contrasts: Floats) -> Floats:
         """The degrees of freedom of each row of a matrix of contrasts."""

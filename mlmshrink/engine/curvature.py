@@ -1,0 +1,75 @@
+"""The criterion's observed Hessian among covariances of one rank, by differences of its gradient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats, diagonals, transposed
+from mlmshrink.engine.criterion import Evaluation
+
+# Forward differences keep five digits. Central ones keep eight, and are used where they are cheap.
+_FORWARD_STEP, _CENTRAL_STEP = 1e-5, 1e-4
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """Derivatives in the entries of a triangular N in Λ(I + N), except those of zero columns.
+
+    The parameters are turned and scaled so that the Hessian is diagonal, with ``curvatures``
+    of about one where the data determines them.
+
+    Attributes
+    ----------
+    moves
+        The N of each parameter.
+    cov_slopes
+        The derivatives of F⁻ᵀ Cov(β) F⁻¹, with Cov(β) = F'F at the centre.
+    """
+
+    moves: Floats
+    gradient: Floats
+    curvatures: Floats
+    cov_slopes: Floats
+
+
+def observed_curvature(centre: Evaluation, zero: Flags) -> Curvature:
+    """Differentiate around a batch of one, whose ``zero`` columns come first in their blocks."""
+    criterion, layout = centre.criterion, centre.criterion.layout
+    rows, columns = (
+        np.array([(j, i) for i, j in layout.entries if not zero[i]], int).reshape(-1, 2).T
+    )
+    # Turning a column towards a small one needs a large N.
+    reliability = diagonals(centre.moments()[0])[0]
+    units = np.sqrt(reliability[columns] / reliability[rows])
+    moves = np.zeros((len(units), layout.n_columns, layout.n_columns))
+    moves[np.arange(len(units)), rows, columns] = units
+    unroot = np.linalg.inv(centre.cov_root[0])
+
+    def derivatives(steps: Floats) -> tuple[Floats, Floats]:
+        growth = np.eye(layout.n_columns) + steps
+        point = criterion.at(centre.lambdas @ growth) if steps.any() else centre
+        gradient = 2 * np.linalg.solve(transposed(growth), np.subtract(*point.moments()))
+        relative = point.cov_root @ unroot
+        return gradient[:, rows, columns] * units, transposed(relative) @ relative
+
+    at_centre = derivatives(np.zeros_like(centre.lambdas))
+    hessian, slopes = np.empty((len(units),) * 2), np.empty((len(units), *unroot.shape))
+    central = criterion.batch_size >= len(units)
+    step = _CENTRAL_STEP if central else _FORWARD_STEP
+    for first in range(0, len(units), criterion.batch_size):
+        batch = slice(first, first + criterion.batch_size)
+        ahead = derivatives(step * moves[batch])
+        behind = derivatives(-step * moves[batch]) if central else at_centre
+        for out, a, b in zip((hessian, slopes), ahead, behind, strict=True):
+            out[batch] = (a - b) / (step * (1 + central))
+
+    size = np.sqrt(np.abs(hessian.diagonal())) + 1e-150
+    scaled = np.nan_to_num((hessian + hessian.T) / 2 / size / size[:, None])
+    curvatures, axes = np.linalg.eigh(scaled)
+    axes = axes / size[:, None]
+    return Curvature(
+        moves=np.tensordot(axes, moves, (0, 0)),
+        gradient=at_centre[0][0] @ axes,
+        curvatures=curvatures,
+        cov_slopes=np.tensordot(axes, slopes, (0, 0)),
+    )

@@ -1,0 +1,82 @@
+"""Where Newton's method starts, and when one start is not enough.
+
+The criterion can have several peaks for two reasons. Few groups of unequal size can disagree
+about a variance. And at any size, a covariate's slope within groups can disagree with its slope
+between them, so that each choice of β has variances that suit it.
+"""
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats
+from mlmshrink.engine.criterion import Criterion, Evaluation
+from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.problem import Problem
+
+# Standard deviations of the effects of standardised columns, relative to the residual's.
+_USUAL, _SMALL, _LARGE = 0.5, 0.02, 20.0
+# The work of a factorisation up to which more starts cost little beside Python's own overhead,
+# and up to which they are worth their cost if a factor has few levels for each column.
+_CHEAP, _AFFORDABLE, _FEW_LEVELS = 1e5, 1e7, 20
+# Only a criterion that is nearly quadratic brings three distant starts together this fast.
+_AT_ONCE = 3
+_RANDOM_STARTS = 4
+
+
+class Starts:
+    """The starting values for one criterion. They depend on its size, never on the clock."""
+
+    def __init__(self, problem: Problem, criterion: Criterion) -> None:
+        self._criterion, layout = criterion, problem.layout
+        typical_weight = np.exp(problem.log_weights / problem.nobs)
+        self._unit = inverse_cholesky(problem.mean_squares[None] * typical_weight)[0].T
+        few = any(n <= _FEW_LEVELS * k for n, k in zip(layout.levels, layout.widths, strict=True))
+        self.many = criterion.pattern.work <= (_AFFORDABLE if few else _CHEAP)
+
+    def first(self) -> Floats:
+        """The batch to begin with."""
+        return self._scaled([_USUAL, _SMALL, _LARGE] if self.many else [_USUAL])
+
+    def more(self, best: Evaluation, lambdas: Floats, zero: Flags, iterations: int) -> Floats:
+        """The batch, often empty, to try after the first has led to ``best``."""
+        if not self.many:
+            return self._scaled(self._rivals(best))
+        if iterations <= _AT_ONCE or len(zero) == 1:
+            return self._scaled([])
+        return np.concatenate([self._toggled(lambdas, zero), self._scattered()])
+
+    def _scaled(self, sizes: list[float]) -> Floats:
+        return np.reshape(sizes, (-1, 1, 1)) * self._unit
+
+    def _toggled(self, lambdas: Floats, zero: Flags) -> Floats:
+        """The optimum with one variance closed or reopened, for each."""
+        sizes = np.linalg.norm(np.linalg.solve(self._unit, lambdas), axis=0)
+        factors = np.where(zero, 4 * _USUAL, 1e-3 * np.minimum(sizes, 1)) / sizes
+        return lambdas * np.where(np.eye(len(zero)), factors, 1)[:, None]
+
+    def _scattered(self) -> Floats:
+        """Random axes and sizes, and the huge variances that collinear ``||`` columns can have."""
+        in_block, generator = self._criterion.layout.in_block, np.random.default_rng(0)
+        count = _RANDOM_STARTS
+        axes = np.linalg.qr(generator.normal(size=(count, *in_block.shape)) * in_block)[0]
+        sizes = 10 ** generator.uniform(-2, 2, (count, 1, len(in_block)))
+        return np.concatenate([self._unit @ (axes * in_block * sizes), self._scaled([_LARGE**2])])
+
+    def _rivals(self, best: Evaluation) -> list[float]:
+        """The starts at which β would be so different that it might have a peak of its own."""
+        criterion = self._criterion
+        if criterion.n_fixed < 2:
+            return []
+        beta = np.append(-best.beta[0], 1)
+
+        def misfit(r_inverse: Floats) -> float:
+            """How much more r² is at our β than at the best one for that Λ, as a ratio."""
+            return float((np.linalg.solve(r_inverse.T, beta) ** 2).sum() * r_inverse[-1, -1] ** 2)
+
+        pooled = inverse_cholesky(criterion.products.fixed[None])[0]
+        random_share = 1 - best.rss[0] / (beta @ criterion.products.fixed @ beta)
+        explained = 1 - 1 / misfit(pooled)
+        within = criterion.df * np.log(misfit(criterion.at(self._scaled([_LARGE])).r_inverse[0]))
+        by_chance = 3 * criterion.n_fixed + 10
+        return [_SMALL] * bool(explained > 0.3 * random_share) + [_LARGE] * bool(
+            within > by_chance + min(criterion.layout.levels) / 2
+        )

@@ -1,0 +1,79 @@
+"""The model's algebra on n × n matrices, with columns made by plain patsy: the tests' oracle."""
+
+import numpy as np
+import pandas as pd
+import patsy
+from scipy import linalg, optimize
+
+
+class Dense:
+    """``random`` maps each grouping column to the patsy formula of its effects."""
+
+    def __init__(self, data, fixed, random, weights=None, reml=True):
+        self.y, self.X = (np.asarray(m) for m in patsy.dmatrices(fixed, data))
+        self.y = self.y[:, 0]
+        self.columns = {g: np.asarray(patsy.dmatrix(terms, data)) for g, terms in random.items()}
+        self.codes = {g: pd.factorize(data[g], sort=True)[0] for g in random}
+        self.w = np.ones(len(data)) if weights is None else data[weights].to_numpy()
+        self.reml = reml
+
+    def V(self, covariances, scale):
+        return np.diag(scale / self.w) + sum(
+            Z @ np.asarray(covariances[g]) @ Z.T * (self.codes[g][:, None] == self.codes[g])
+            for g, Z in self.columns.items()
+        )
+
+    def Z(self, group, level):
+        return self.columns[group] * (self.codes[group] == level)[:, None]
+
+    def gls(self, covariances, scale):
+        """V⁻¹, β and its covariance."""
+        precision = np.linalg.inv(self.V(covariances, scale))
+        cov = np.linalg.inv(self.X.T @ precision @ self.X)
+        return precision, cov @ self.X.T @ precision @ self.y, cov
+
+    def criterion(self, covariances, scale):
+        precision, beta, cov = self.gls(covariances, scale)
+        r, df = self.y - self.X @ beta, len(self.y) - self.reml * len(beta)
+        determinants = np.linalg.slogdet(precision)[1] + self.reml * np.linalg.slogdet(cov)[1]
+        return r @ precision @ r - determinants + df * np.log(2 * np.pi)
+
+    def unpack(self, theta):
+        """Covariances and the scale, from stacked Cholesky factors followed by σ."""
+        covariances, first = {}, 0
+        for group, Z in self.columns.items():
+            root = np.zeros((Z.shape[1],) * 2)
+            lower = np.tril_indices(len(root))
+            root[lower] = theta[first : (first := first + len(lower[0]))]
+            covariances[group] = root @ root.T
+        return covariances, theta[-1] ** 2
+
+    def pack(self, covariances, scale):
+        roots = []
+        for group in self.columns:
+            values, vectors = np.linalg.eigh(covariances[group])
+            spread = vectors * np.sqrt(values * (values > 1e-12 * values.max()))
+            root = linalg.qr(spread.T, mode="r")[0].T
+            roots.append(root[np.tril_indices(len(root))])
+        return np.concatenate([*roots, [scale**0.5]])
+
+    def best_criterion(self, starts):
+        def objective(theta):
+            return self.criterion(*self.unpack(theta))
+
+        return min(optimize.minimize(objective, start, method="BFGS").fun for start in starts)
+
+    def satterthwaite(self, covariances, scale):
+        """Each coefficient's df, from second differences in the Cholesky factors and σ."""
+        theta = self.pack(covariances, scale)
+        steps = np.eye(len(theta)) * 1e-3 * theta[-1]
+
+        def f(step):
+            return self.criterion(*self.unpack(theta + step))
+
+        def variances(step):
+            return np.diag(self.gls(*self.unpack(theta + step))[2])
+
+        hessian = [[(f(a + b) - f(a - b) - f(b - a) + f(-a - b)) / 4 for a in steps] for b in steps]
+        slopes = np.array([(variances(a) - variances(-a)) / 2 for a in steps])
+        return variances(0) ** 2 / (slopes * (np.linalg.pinv(hessian) @ slopes)).sum(axis=0)

@@ -1,0 +1,67 @@
+"""Seeded simulated designs."""
+
+import numpy as np
+import pandas as pd
+
+RANDOM_PARTS = [
+    "(1 | a)",
+    "(1 | a)",
+    "(1 + x | a)",
+    "(1 + x | a)",
+    "(1 + x || a)",
+    "(0 + x | a)",
+    "(1 + x + z | a)",
+    "(1 | a) + (1 | b)",
+    "(1 | a / b)",
+    "(1 + x | a) + (1 | b)",
+    "(1 + x | a) + (1 + z | b)",
+    "(1 | a) + (1 | b) + (1 | c)",
+]
+
+
+def skewed(rng, levels, n, spread=1.0):
+    popularity = rng.lognormal(0, spread, levels)
+    ids = rng.choice(levels, n, p=popularity / popularity.sum())
+    ids[:levels] = np.arange(levels)
+    return rng.permutation(ids)
+
+
+def awkward(seed, size=1):
+    """A formula and data with few groups, singletons, zero and huge variances and wild units."""
+    rng = np.random.default_rng(seed)
+    n = int(rng.choice([40, 80, 150, 300])) * size
+    random = RANDOM_PARTS[seed % len(RANDOM_PARTS)]
+    data = {
+        name: skewed(rng, int(rng.integers(3, most)), n, rng.choice([0, 1, 2]))
+        for name, most in (("a", n // 5), ("b", 9 * size), ("c", 6))
+    }
+    x, z, y = rng.normal(size=(3, n))
+    # A covariate that varies mostly between groups can pull β two ways, which makes two peaks.
+    between = rng.normal(size=n)[data["a"]]
+    x += rng.choice([0, 0, 5]) * between
+    y += 0.5 * x + rng.choice([0, 0, 10]) * between
+    for ids in data.values():
+        root = rng.normal(size=(3, rng.integers(1, 4))) * rng.choice([0, 0.1, 0.5, 2, 30], (3, 1))
+        effects = (rng.normal(size=(n, root.shape[1])) @ root.T)[ids]
+        if ids is data["a"] or ids is data["b"] and "b" in random or "c" in random:
+            y += effects[:, 0] + ("x" in random) * effects[:, 1] * x * (ids is data["a"])
+    data |= {
+        "x": x * 10.0 ** rng.integers(-2, 3) + rng.choice([0, 0, 20]),
+        "z": z,
+        "y": y * 10.0 ** rng.integers(-3, 4),
+        "w": rng.lognormal(0, rng.choice([0, 1]), n),
+    }
+    return f"y ~ x + z + {random}", pd.DataFrame(data)
+
+
+def crossed(seed, n=300, levels=(25, 8)):
+    """Two partly crossed factors with slopes, a text covariate and weights."""
+    rng = np.random.default_rng(seed)
+    a, b = (skewed(rng, count, n, 0.6) for count in levels)
+    x, z = rng.normal(size=(2, n))
+    f = rng.choice(["lo", "mid", "top"], n)
+    w = rng.uniform(0.5, 2, n)
+    y = 2 + x + 0.5 * (f == "top") + rng.normal(size=n) / np.sqrt(w)
+    for ids, slope in ((a, x), (b, z)):
+        y += rng.normal(size=n)[ids] + 0.7 * rng.normal(size=n)[ids] * slope
+    return pd.DataFrame({"y": y, "x": x, "z": z, "f": f, "w": w, "a": a, "b": b})

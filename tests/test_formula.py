@@ -1,0 +1,164 @@
+"""What formulas mean, and how mistakes in them are pointed out."""
+
+import contextlib
+import logging
+import math
+import warnings
+
+import numpy as np
+import patsy
+import pytest
+from numpy.testing import assert_allclose
+
+import mlmshrink as mlm
+
+
+def model(formula, data, **options):
+    return mlm.LinearMixedModel(formula, data, eval_env=1, **options)
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [
+        "x * f",
+        "0 + f:z + x",
+        "(x + z + f) ** 2 - x:z",
+        "C(b, Sum) + C(f, Treatment('top')):x",
+        "C(f, Poly) + I(x ** 2) + np.exp(z)",
+        "center(x) + standardize(z) + scale(w, ddof=1)",
+        "bs(x, df=4) + cr(z, df=3, constraints='center')",
+        "C(f, levels=['top', 'lo', 'mid']) + I(x > 0) + Q('z')",
+        "f / x + I((x > 0) | (z > 0))",
+    ],
+)
+def test_fixed_part_is_patsys(data, fixed):
+    ours, expected = model(f"y ~ {fixed} + (1 | a)", data), patsy.dmatrix(fixed, data)
+    assert ours.exog_names == expected.design_info.column_names
+    assert_allclose(ours.exog, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("random", "expected"),
+    [
+        ("(1|a)", {"a": (["Intercept"], [1])}),
+        ("((x | a))", {"a": (["Intercept", "x"], [2])}),
+        ("(0 + x | a) + (z | a)", {"a": (["x", "Intercept", "z"], [1, 2])}),
+        ("(x - 1 | factor(a))", {"factor(a)": (["x"], [1])}),
+        ("(f || a)", {"a": (["Intercept", "f[T.mid]", "f[T.top]"], [1, 1, 1])}),
+        ("(1 | b/f/a)", {name: (["Intercept"], [1]) for name in ("b", "b:f", "b:f:a")}),
+        ("(1 | a:f) + (0 + I(x^2) | f:a)", {"a:f": (["Intercept", "I(x^2)"], [1, 1])}),
+    ],
+)
+def test_random_terms(data, random, expected):
+    groups = model(f"y ~ x +\n {random}", data).prepared.design.groups
+    assert {g.name: (g.columns, g.block_sizes) for g in groups} == expected
+
+
+def test_caret_is_a_power_even_of_integers(data):
+    data["i"] = np.arange(300, dtype=np.int16) * 100
+    assert_allclose(
+        model("y ~ 0 + I(i^5) + (1 | a)", data).exog[:, 0], (100.0 * np.arange(300)) ** 5
+    )
+    assert model("y ~ (x + z)^2 + (1 | a)", data).exog_names == ["Intercept", "x", "z", "x:z"]
+    with pytest.warns(UserWarning, match=r"write I\(x\^2\)"):
+        assert model("y ~ x^2 + (1 | a)", data).exog_names == ["Intercept", "x"]
+
+
+def test_poly_is_orthonormal_with_rs_signs(data):
+    x = data["x"].to_numpy()
+    q, r = np.linalg.qr(x[:, None] ** np.arange(4))
+    assert_allclose(
+        model("y ~ poly(x, 3) + (1 | a)", data).exog[:, 1:],
+        (q * np.sign(np.diag(r)))[:, 1:],
+        atol=1e-12,
+    )
+    assert_allclose(model("y ~ poly(x, 2, raw=TRUE) + (1 | a)", data).exog[:, 2], x**2)
+
+
+def test_offsets_come_off_the_response(data):
+    fit = mlm.lmer("y ~ x + offset(2 * z) + offset(w) + (1 | a)", data)
+    moved = mlm.lmer("I(y - 2 * z - w) ~ x + (1 | a)", data)
+    assert_allclose(fit.params, moved.params)
+    assert_allclose(fit.resid, moved.resid, atol=1e-10)
+
+
+def test_any_column_name_works(data):
+    names = {"y": "yield", "x": "dose.mg", "z": "a | (b", "f": "C", "a": "class", "w": "log"}
+    formula = "yield ~ dose.mg + exp(`a | (b`) + C(C) + log(log) + (dose.mg | class)"
+    fit = mlm.lmer(formula, data.rename(columns=names))
+    assert fit.llf == pytest.approx(mlm.lmer("y ~ x + exp(z) + f + log(w) + (x | a)", data).llf)
+    assert list(fit.params.index[-3:]) == ["dose.mg", "exp(`a | (b`)", "log(log)"]
+    assert list(fit.ranef()) == ["class"]
+
+
+def test_callers_names_are_seen_and_frozen(data):
+    def shifted(values):
+        return values + 1
+
+    power, outside = 2, data["z"].to_numpy()  # noqa: F841
+    data.loc[0, "y"] = np.nan
+    fit = mlm.lmer("y ~ shifted(x) + I(w ** power) + outside + (1 | a)", data)
+    assert fit.llf == pytest.approx(mlm.lmer("y ~ I(x + 1) + I(w^2) + z + (1 | a)", data).llf)
+    assert_allclose(fit.predict(data.assign(outside=outside))[1:], fit.fittedvalues)
+
+
+@pytest.mark.parametrize("log", [logging.getLogger(), math.log, 3.0])
+def test_a_stray_log_does_not_hide_ours(data, log):
+    assert_allclose(model("y ~ 0 + log(w) + (1 | a)", data).exog[:, 0], np.log(data["w"]))
+
+
+def test_data_values_are_never_evaluated(data):
+    data["f"] = data["f"].replace({"top": "1/0", "mid": "__import__('sys').exit()"})
+    fit = mlm.lmer("y ~ f + (1 | a:f)", data)
+    assert_allclose(fit.predict(data), fit.fittedvalues)
+
+
+@pytest.mark.parametrize(
+    ("marked", "message"),
+    [
+        ("y ~ x + «(»1 | a", "never closed"),
+        ("y ~ x + (1 | a)«)»", "closes nothing"),
+        ("y ~ x + 1 «|» a", "needs parentheses"),
+        ("y ~ x + «(| a)»", "has the form"),
+        ("y ~ «(1 | a | b)»", "has the form"),
+        ("y ~ «(0 | a)»", "no effects"),
+        ("y ~ «(x | 1)»", "no grouping column"),
+        ("y ~ x:«(1 | a)»", "only be added"),
+        ("y ~ (1 | b) - «(1 | a)»", "only be added"),
+        ("y ~ x:«offset(z)» + (1 | a)", "only be added"),
+        ("y ~ I(x^2) + «*» z + (1 | a)", "syntax error"),
+        ("y ~ (1 | a) + x «+»", "syntax error"),
+        ("y ~ «x z» + (1 | a)", "backticks"),
+        ("y ~ «.» + (1 | a)", "all other columns"),
+        ("y ~ «`»x + (1 | a)", "never closed"),
+        ("«y + z» ~ x + (1 | a)", "one expression"),
+        ("«~» x + (1 | a)", "needs a response"),
+        ("y ~ «X» + (1 | a)", "no column 'X'. Did you mean 'x'"),
+        ("y ~ x + (1 | «`school id`»)", "no column 'school id'. Its columns are 'y'"),
+        ("y ~ «log(dose.mg)» + (1 | a)", "no column 'dose.mg'"),
+        ("y ~ x + (1 | «id»)", "no column 'id'"),
+        ("y ~ «logit(x)» + (1 | a)", "no function 'logit'"),
+        ("y ~ «data.x» + (1 | a)", "without the table 'data'"),
+    ],
+)
+def test_mistakes_are_underlined(data, marked, message):
+    start, end = marked.index("«"), marked.index("»") - 1
+    formula = marked.replace("«", "").replace("»", "")
+    with pytest.raises(ValueError, match=message) as raised:
+        mlm.lmer(formula, data)
+    assert str(raised.value).splitlines()[-2:] == [
+        f"    {formula}",
+        " " * (4 + start) + "^" * (end - start),
+    ]
+
+
+def test_any_text_gives_a_model_or_a_value_error(data):
+    pieces = [*"xzfab01()()++-*:/^|~`'.,[ ", "||", "(1|a)", "I(", "log(", "offset(", "C(", "2", "#"]
+    rng, accepted = np.random.default_rng(0), 0
+    for _ in range(1500):
+        formula = "y ~ (1|b) + " + "".join(rng.choice(pieces, rng.integers(1, 7)))
+        with warnings.catch_warnings(), contextlib.suppress(ValueError):
+            warnings.simplefilter("ignore")
+            mlm.LinearMixedModel(formula, data, eval_env={})
+            accepted += 1
+    assert 50 < accepted < 1000

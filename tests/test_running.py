@@ -1,0 +1,51 @@
+"""Progress, interruption, failure to converge, and fits side by side."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from designs import crossed
+from threadpoolctl import threadpool_info
+
+import mlmshrink as mlm
+from mlmshrink.engine import newton
+from mlmshrink.models import progress
+
+FORMULA = "y ~ x + (x | a) + (1 | b)"
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_long_fits_show_progress_only_to_a_person(data, capsys, monkeypatch, terminal):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    mlm.lmer(FORMULA, data)
+    assert ("iteration 2, criterion" in capsys.readouterr().err) == terminal
+
+
+def test_an_interrupt_passes_through_and_restores_the_threads(data, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    before = threadpool_info()
+    monkeypatch.setattr(newton, "newton_step", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        mlm.lmer(FORMULA, data)
+    assert threadpool_info() == before
+
+
+def test_a_fit_that_is_cut_short_says_so(data, monkeypatch):
+    monkeypatch.setattr(newton, "_MAX_ITERATIONS", 2)
+    with pytest.warns(UserWarning, match="did not converge"):
+        fit = mlm.lmer(FORMULA, data)
+    assert not fit.converged
+    assert "did not converge" in str(fit.summary())
+
+
+def test_fits_in_threads_do_not_disturb_each_other():
+    def criterion(seed):
+        return mlm.lmer(FORMULA, crossed(seed)).llf
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(criterion, range(8))) == pytest.approx(
+            [criterion(s) for s in range(8)]
+        )

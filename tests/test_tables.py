@@ -1,0 +1,125 @@
+"""Tables as people load them give the same fit as a clean one."""
+
+import datetime
+import decimal
+import uuid
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+
+import mlmshrink as mlm
+
+FORMULA = "y ~ center(x) + f + flag + count + (1 | a) + (1 | b)"
+CONVERSIONS = {
+    "objects": lambda d: d.astype(object),
+    "nullable": lambda d: d.convert_dtypes(),
+    "arrow dtypes": lambda d: d.convert_dtypes(dtype_backend="pyarrow"),
+    "categories": lambda d: d.astype({"f": "category", "a": "category"}),
+    "decimals": lambda d: d.assign(x=[None if pd.isna(v) else decimal.Decimal(v) for v in d["x"]]),
+    "repeated index": lambda d: d.set_index(np.arange(len(d))[::-1] // 3),
+    "multi-index": lambda d: d.set_index(["w", "z"]),
+    "polars": lambda d: pl.from_pandas(d.convert_dtypes()),
+    "polars categories": lambda d: pl.from_pandas(d.convert_dtypes()).cast({"f": pl.Categorical}),
+    "arrow": lambda d: pa.Table.from_pandas(d.convert_dtypes()),
+    "arrow dictionary": lambda d: pa.Table.from_pandas(d.astype({"f": "category"})),
+    "dict of arrays": lambda d: {name: d[name].to_numpy() for name in d},
+    "dict of lists": lambda d: {name: d[name].tolist() for name in d},
+}
+
+
+@pytest.fixture
+def gapped(data):
+    data = data.assign(flag=(data["z"] > 0).astype(object), count=np.arange(300.0) % 7)
+    for row, name in enumerate(["y", "x", "f", "a", "flag", "count"]):
+        data[name] = data[name].where(data.index != row, None)
+    return data
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+@pytest.mark.parametrize("convert", CONVERSIONS.values(), ids=CONVERSIONS)
+def test_every_kind_of_table(gapped, convert, gaps):
+    clean = gapped[6:].astype({"flag": bool, "a": int, "count": int})
+    expected, table = mlm.lmer(FORMULA, clean), convert(gapped if gaps else clean)
+    fit = mlm.lmer(FORMULA, table)
+    pd.testing.assert_series_equal(fit.params, expected.params, rtol=1e-9)
+    assert_allclose(fit.predict(table)[-294:], expected.fittedvalues)
+    assert ("Rows dropped: 6 with missing values" in str(fit.summary())) == gaps
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        lambda i: 2**62 + i,
+        lambda i: -i * 10**9,
+        lambda i: 10**30 + i,
+        lambda i: i / 4,
+        lambda i: f"id {i}" if i % 2 else i,
+        lambda i: (i, "pair"),
+        lambda i: uuid.UUID(int=i),
+        lambda i: str(i).encode(),
+        lambda i: datetime.date(2020, 1, 1 + i),
+        lambda i: pd.Timestamp(2020, 1, 1 + i, tz="UTC"),
+        lambda i: pd.Period(str(2000 + i), "Y"),
+        lambda i: pd.Interval(i, i + 1),
+    ],
+)
+def test_group_ids_of_any_type(data, label):
+    expected = mlm.lmer("y ~ x + (1 | a)", data)
+    data["a"] = pd.Series([label(int(i)) for i in data["a"]])
+    fit = mlm.lmer("y ~ x + (1 | a)", data)
+    assert_allclose(fit.predict(data), expected.fittedvalues)
+    assert set(fit.ranef()["a"].index) == set(data["a"])
+
+
+def test_large_ids_with_gaps_stay_distinct(data):
+    ids = [None, *(2**60 + int(i) for i in data["a"][1:])]
+    for table in (
+        data.assign(a=pd.array(ids, "Int64")),
+        pl.from_pandas(data).with_columns(a=pl.Series(ids)),
+    ):
+        assert len(mlm.lmer("y ~ x + (1 | a)", table).ranef()["a"]) == 25
+
+
+def test_rows_go_before_transforms_learn_and_unused_levels_go(data):
+    data["f"] = pd.Categorical(data["f"], ["never", "top", "mid", "lo"])
+    data.loc[data["f"] == "mid", "w"] = 0
+    data.loc[:9, "w"] = np.nan
+    before = data.copy()
+    fit = mlm.lmer("y ~ scale(x) + f + (1 | a)", data, weights="w")
+    assert list(fit.params.index) == ["Intercept", "f[T.lo]", "scale(x)"]
+    assert fit.model.exog[:, 2].mean() == pytest.approx(0, abs=1e-12)
+    assert fit.fittedvalues.index.equals(data.index[data["w"] > 0])
+    zero = (data["w"] == 0).sum()
+    assert f"10 with missing values, {zero} with a weight of zero" in str(fit.summary())
+    pd.testing.assert_frame_equal(data, before)
+
+
+def test_text_in_expressions_behaves_as_text(data):
+    fit = mlm.lmer("y ~ I(f > 'm') + (1 | I(f + a.astype(str)))", data)
+    assert fit.llf == pytest.approx(mlm.lmer("y ~ I(f != 'lo') + (1 | f:a)", data).llf)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (
+            ["north", "North ", "south"],
+            r"only in case or surrounding spaces: \('North ', 'north'\)",
+        ),
+        (["north", " ", "south"], "look like missing values: ' '"),
+    ],
+)
+@pytest.mark.parametrize("formula", ["y ~ f + (1 | a)", "y ~ x + (1 | f)"])
+def test_doubtful_labels_draw_a_warning(data, labels, message, formula):
+    with pytest.warns(UserWarning, match=message) as said:
+        mlm.lmer(formula, data.assign(f=labels * 100))
+    assert said[0].filename == __file__
+
+
+def test_few_decimal_commas_draw_a_warning(data):
+    with pytest.warns(UserWarning, match="look like numbers"):
+        mlm.lmer("y ~ f + (1 | a)", data.assign(f=["0,5", "1,0", "2,0"] * 100))
