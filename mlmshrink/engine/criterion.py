@@ -7,7 +7,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, diagonals, transposed
 from mlmshrink.engine.crossproducts import CrossProducts
-from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.dense import inverse_cholesky, row_products
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.sparse.cholesky import Cholesky
 from mlmshrink.engine.sparse.pattern import Pattern
@@ -87,7 +87,7 @@ class Evaluation:
                 out=layout.of_factor(border, f),
             )
         self._border = self.cholesky.solve(border)
-        self.r_inverse = inverse_cholesky(products.fixed - border @ transposed(border))
+        self.r_inverse = inverse_cholesky(products.fixed - row_products(border, border))
 
         pivots = diagonals(self.r_inverse)
         self.rss = pivots[:, -1] ** -2
@@ -161,7 +161,7 @@ class Evaluation:
                 layout.of_factor(modes, f)[:, None],
                 out=layout.of_factor(moved[:, own], f),
             )
-        through_fixed = moved @ transposed(self.loadings[:, :-1])
-        information = moved @ transposed(moved) - through_fixed @ transposed(through_fixed)
+        through_fixed = row_products(moved, self.loadings)[:, :, :-1]
+        information = row_products(moved, moved) - through_fixed @ transposed(through_fixed)
         self.cholesky.solve(moved)
-        return information - moved @ transposed(moved)
+        return information - row_products(moved, moved)

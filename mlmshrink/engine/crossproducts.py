@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, rank_keys
+from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.jit import kernel
 from mlmshrink.engine.layout import Layout
 
@@ -94,7 +95,7 @@ def cross_products(
     }
     gram = np.zeros((n_fixed, n_fixed))
     for rows, columns in chunks:
-        gram += columns[fixed.start :] @ columns[fixed.start :].T
+        gram += row_products(columns[None, fixed.start :], columns[None, fixed.start :])[0]
         for total in (*by_level, *by_edge.values()):
             total.add(rows, columns)
 

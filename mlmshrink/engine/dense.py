@@ -5,6 +5,9 @@ import numpy as np
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.jit import fortran, kernel
 
+# BLAS copies its operands first, which for a few long rows takes most of its time.
+_FEW_PRODUCTS = 64
+
 
 def inverse_cholesky(stack: Floats) -> Floats:
     """``L⁻¹`` of each ``LL'``, with NaN for a matrix that is not positive definite."""
@@ -19,6 +22,29 @@ def block_eigh(stack: Floats, bounds: Ints) -> tuple[Floats, Floats]:
     values = np.empty(stack.shape[:2])
     _block_eigh(rows, bounds, values, np.empty(3 * stack.shape[1]), np.zeros(1, np.int32))
     return values, rows.swapaxes(1, 2)
+
+
+def row_products(left: Floats, right: Floats) -> Floats:
+    """``left @ right.T`` for each pair of contiguous matrices."""
+    if left.shape[1] * right.shape[1] > _FEW_PRODUCTS:
+        return left @ right.swapaxes(1, 2)
+    result = np.zeros((len(left), left.shape[1], right.shape[1]))
+    _row_products(left, right, result)
+    return result
+
+
+@kernel
+def _row_products(left: Floats, right: Floats, result: Floats) -> None:
+    length = left.shape[2]
+    for member in range(len(left)):
+        for first in range(0, length, 256):
+            tile = range(np.uint64(first), np.uint64(min(first + 256, length)))
+            for i in range(left.shape[1]):
+                for j in range(right.shape[1]):
+                    total = 0.0
+                    for column in tile:
+                        total += left[member, i, column] * right[member, j, column]
+                    result[member, i, j] += total
 
 
 @kernel

@@ -18,7 +18,7 @@ _ROUTINES = {"blas": ("dgemm", "dtrsm", "dtrmm"), "lapack": ("dpotrf", "dtrtri",
 def kernel(function: Function) -> Function:
     """Compile on first use, free of the GIL, and keep the machine code for later processes."""
     compiled = numba.njit(
-        nogil=True, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True
+        nogil=True, error_model="numpy", fastmath={"contract", "reassoc"}, no_cfunc_wrapper=True
     )(function)
     # Numba raises when neither the package nor the user's cache folder is writable.
     with contextlib.suppress(RuntimeError):

@@ -6,6 +6,7 @@ import tokenize as python_tokenize
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 import patsy
@@ -22,6 +23,8 @@ _PARSER_ERRORS = (
     ValueError,
     AssertionError,
 )
+# patsy's parser takes a sixth of a small fit, and simulations fit one formula many times.
+_expand = lru_cache(maxsize=256)(patsy.ModelDesc.from_formula)
 _PLACEHOLDER = re.compile(r"_random(\d+)_")
 
 
@@ -215,7 +218,7 @@ def _describe(text: str, tokens: list[Token]) -> tuple[list[Term], list[Term]]:
         ]
 
     try:
-        description = patsy.ModelDesc.from_formula("".join(token.code for token in tokens))
+        description = _expand("".join(token.code for token in tokens))
     except _PARSER_ERRORS as error:
         culprit = covered(getattr(error, "origin", None))
         message = (

@@ -1,5 +1,6 @@
 """What statsmodels expects of a model, served from a prepared design."""
 
+from functools import cached_property
 from typing import Self
 
 import pandas as pd
@@ -17,6 +18,15 @@ class _Labels(PandasData):  # type: ignore[misc]
         self._cache: dict[str, object] = {}
         self._param_names = self._cov_names = None
         self.xnames, self.ynames = list(prepared.names), prepared.design.response_name
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.xnames, dtype=object)
+
+    def attach_columns(self, result: Floats) -> pd.Series | pd.DataFrame:
+        """Label a copy, and keep a single row of intervals a row, as the inherited one does not."""
+        kind = pd.Series if result.ndim == 1 else pd.DataFrame
+        return kind(result.copy(), self._index.view(), copy=False)
 
 
 class PreparedModel(LikelihoodModel):  # type: ignore[misc]
