@@ -11,6 +11,7 @@ from designs import awkward, crossed, skewed
 from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
+from mlmshrink.models import pilot
 
 # lme4 2.0-6 at tight tolerances.
 CRITERIA_FROM_R = [
@@ -231,3 +232,23 @@ def test_nested_singletons_converge_quickly():
     fit = mlm.lmer("y ~ 1 + (1 | outer) + (1 | inner)", {"y": y, "outer": outer, "inner": inner})
     assert fit.converged
     assert fit._fit.solution.optimum.iterations < 15
+
+
+@pytest.mark.parametrize("first_groups", ["typical", "constant"])
+def test_a_pilot_fit_changes_only_the_start(monkeypatch, first_groups):
+    rng = np.random.default_rng(0)
+    inner = skewed(rng, 3000, 20_000)
+    outer, x = skewed(rng, 600, 3000, 0.3)[inner], rng.normal(5, 1, 20_000)
+    y = rng.normal(size=600)[outer] + rng.normal(size=3000)[inner] * x / 5 + rng.normal(size=20_000)
+    if first_groups == "constant":
+        y[outer < 100] = 0
+    arguments = (
+        "y ~ x + (1 | outer) + (x | inner)",
+        {"y": y, "x": x, "outer": outer, "inner": inner},
+    )
+    expected = mlm.lmer(*arguments)
+    monkeypatch.setattr(pilot, "_PILOT_ROWS", 2000)
+    monkeypatch.setattr(pilot, "_FEWEST_GROUPS", 20)
+    model = mlm.LinearMixedModel(*arguments)
+    assert (pilot.pilot_estimate(model.prepared) is None) == (first_groups == "constant")
+    assert model.fit().llf == pytest.approx(expected.llf, abs=1e-6)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Flags, Floats, consecutive
+from mlmshrink.arrays import Floats, consecutive
 from mlmshrink.fitted import Fitted
 from mlmshrink.formula.apply import new_rows
 from mlmshrink.formula.design import Rows
@@ -54,7 +54,9 @@ def icc(fit: Fitted, at: Any) -> pd.DataFrame:
     residual = fit.solution.scale * fit.problem.mean_inverse_weight
     share = variances / (variances.sum() + residual)
     index = pd.Index([group.name for group in fit.design.groups], name="factor")
-    return pd.DataFrame({"variance": variances, "share": share, "icc": nesting(fit) @ share}, index)
+    return pd.DataFrame(
+        {"variance": variances, "share": share, "icc": fit.problem.nesting @ share}, index
+    )
 
 
 def mean_variances(fit: Fitted) -> Floats:
@@ -62,15 +64,6 @@ def mean_variances(fit: Fitted) -> Floats:
     solution, exact = fit.solution, fit.solution.optimum.exact
     by_column = (solution.problem.mean_squares @ exact * exact).sum(axis=0) * solution.scale
     return np.array([by_column[columns].sum() for columns in solution.layout.columns])
-
-
-def nesting(fit: Fitted) -> Flags:
-    """Whether two rows in one group of the i-th factor are always in one group of the j-th."""
-    levels = fit.solution.layout.levels
-    within = np.eye(len(levels), dtype=bool)
-    for (f, g), ends in fit.problem.products.edges.items():
-        within[f, g], within[g, f] = ends.shape[1] == levels[f], ends.shape[1] == levels[g]
-    return within
 
 
 def _variances_at(fit: Fitted, at: Any) -> Floats:

@@ -8,10 +8,12 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, rank_keys
 from mlmshrink.engine.dense import row_products
-from mlmshrink.engine.jit import kernel
+from mlmshrink.engine.jit import kernel, prefetch
 from mlmshrink.engine.layout import Layout
 
 Pair = tuple[int, int]
+
+_ROWS_AT_A_TIME = 48
 
 
 @dataclass(frozen=True)
@@ -127,10 +129,15 @@ class _GroupedSum:
 
 @kernel
 def _add_products(sums: Floats, codes: Ints, columns: Floats, pairs: Ints) -> None:
-    # A few rows at a time: the first product fetches their sums together, and the rest hit cache.
-    for first in range(0, len(codes), 128):
-        last = min(first + 128, len(codes))
-        for pair in range(len(pairs)):
+    # A few rows at a time, so that their sums stay in cache while the next rows' are fetched.
+    width, n = len(pairs), len(codes)
+    share = (_ROWS_AT_A_TIME + width - 1) // width
+    for first in range(0, n, _ROWS_AT_A_TIME):
+        last = min(first + _ROWS_AT_A_TIME, n)
+        for pair in range(width):
+            for row in range(last + pair * share, min(last + (pair + 1) * share, n)):
+                prefetch(sums, codes[row] * width)
+                prefetch(sums, codes[row] * width + width - 1)
             left, right = pairs[pair, 0], pairs[pair, 1]
             for row in range(np.uint64(first), np.uint64(last)):
                 sums[np.uint64(codes[row]), pair] += columns[left, row] * columns[right, row]

@@ -37,8 +37,8 @@ def row_products(left: Floats, right: Floats) -> Floats:
 def _row_products(left: Floats, right: Floats, result: Floats) -> None:
     length = left.shape[2]
     for member in range(len(left)):
-        for first in range(0, length, 256):
-            tile = range(np.uint64(first), np.uint64(min(first + 256, length)))
+        for first in range(0, length, 2048):
+            tile = range(np.uint64(first), np.uint64(min(first + 2048, length)))
             for i in range(left.shape[1]):
                 for j in range(right.shape[1]):
                     total = 0.0

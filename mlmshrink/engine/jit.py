@@ -61,6 +61,24 @@ def _fortran(_typing: Any, name: Any, arguments: Any) -> Any:
 fortran: Callable[[str, tuple[Any, ...]], None] = intrinsic(prefer_literal=True)(_fortran)
 
 
+def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
+    """``prefetch(array, i)`` starts loading the i-th stored element, and does not wait for it."""
+
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        start = _by_reference(context, builder, array, values[0])
+        place = builder.gep(start, [context.cast(builder, values[1], index, types.intp)])
+        arguments = [builder.bitcast(place, cgutils.voidptr_t), *map(ir.IntType(32), (0, 3, 1))]
+        prototype = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        hint = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        builder.call(hint, arguments)
+        return context.get_dummy_value()
+
+    return types.none(array, index), generate
+
+
+prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)
+
+
 class _CompileNotice(event.Listener):
     """Explains the wait, once, when a kernel was not in the cache."""
 

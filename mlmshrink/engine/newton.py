@@ -14,9 +14,8 @@ _MAX_ITERATIONS = 200
 _TOLERANCE = 1e-8
 # If no step at all lowers the criterion, a gain up to this is rounding error in the gradient.
 _ROUNDING_GAIN = 1e-5
-# What may be left of the criterion after a last step that was predicted, not observed.
-LEFTOVER = 1e-7
-_SMALL_GAIN = 1e-3
+# Only a step with at most this gain may be the last without a gradient to confirm it.
+_SMALL_GAIN = 0.05
 # Within this gain of the optimum, the observed information is the better model.
 _NEAR = 1.0
 # Within this gain, the quadratic model tells where a member will end.
@@ -47,6 +46,11 @@ class Descent:
     gain: Floats
     converged: Flags
     iterations: int
+
+
+def leftover(criterion: Criterion) -> float:
+    """What a hasty last step may leave of the criterion, which loses digits as the rows grow."""
+    return max(1e-7, 1e-13 * criterion.nobs)
 
 
 class _Paths:
@@ -89,7 +93,7 @@ def descend(
     """Minimise from each member of ``point``, reporting the best value after each iteration.
 
     A member is given up once it is clear that it will not beat the best one, or ``to_beat``.
-    With ``hasty``, one stops when its rate of convergence leaves less than ``LEFTOVER`` after
+    With ``hasty``, one stops when its rate of convergence leaves less than `leftover` after
     the next step. That saves a gradient, and the caller must check the step's fall.
     """
     criterion, paths = point.criterion, _Paths(point.lambdas)
@@ -102,7 +106,7 @@ def descend(
         stuck = paths.length < _SHORTEST
         converged = step.gain < np.where(stuck, _ROUNDING_GAIN, _TOLERANCE)
         if hasty:
-            converged |= (step.gain < _SMALL_GAIN) & (step.gain * paths.rate < LEFTOVER)
+            converged |= (step.gain < _SMALL_GAIN) & (step.gain * paths.rate < leftover(criterion))
         searching = ~(converged | stuck) & (step.value < np.inf) & (iteration < _MAX_ITERATIONS)
         if searching.any():
             searching &= ~_outclassed(step, to_beat)

@@ -72,6 +72,15 @@ class Problem:
         """The symbolic analysis."""
         return analyse(self.layout, self.products.edges)
 
+    @property
+    def nesting(self) -> Flags:
+        """Whether two rows in one group of the i-th factor are always in one group of the j-th."""
+        levels = self.layout.levels
+        within = np.eye(len(levels), dtype=bool)
+        for (f, g), ends in self.products.edges.items():
+            within[f, g], within[g, f] = ends.shape[1] == levels[f], ends.shape[1] == levels[g]
+        return within
+
     def criterion(self, *, reml: bool, scale: float | None) -> Criterion:
         """The criterion as it would be on the user's own columns."""
         rescaling = np.log(np.abs(self.fixed_map.diagonal())).sum()

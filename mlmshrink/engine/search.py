@@ -8,7 +8,7 @@ from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.faults import PerfectFit
 from mlmshrink.engine.identify import require_identified, require_replicates
-from mlmshrink.engine.newton import LEFTOVER, Descent, Report, descend
+from mlmshrink.engine.newton import Descent, Report, descend, leftover
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.starts import Starts
 
@@ -44,17 +44,25 @@ class Optimum:
 
 # A trial point may overflow or lose its factor. It then has a NaN criterion and is rejected.
 @np.errstate(all="ignore")
-def search(problem: Problem, criterion: Criterion, report: Report) -> tuple[Optimum, Evaluation]:
-    """The best optimum, and the criterion evaluated there."""
+def search(
+    problem: Problem, criterion: Criterion, report: Report, pilot: Floats | None = None
+) -> tuple[Optimum, Evaluation]:
+    """The best optimum, and the criterion evaluated there.
+
+    ``pilot`` is the estimate from a part of the rows, which also shows the model to be identified.
+    """
     if criterion.scale is None:
         require_replicates(problem.layout, problem.counts)
     starts = Starts(problem, criterion)
 
-    def checked(start: Evaluation) -> Evaluation:
+    def first() -> Evaluation:
+        if pilot is not None:
+            return criterion.at(pilot[None])
+        start = criterion.at(starts.first())
         require_identified(start)
         return start
 
-    descent = descend(checked(criterion.at(starts.first())), report, hasty=not starts.many)
+    descent = descend(first(), report, hasty=not starts.many)
     optimum, final = _best(criterion, descent)
     if not starts.many and not _fell_as_predicted(descent, final):
         optimum, final = _best(criterion, descend(criterion.at(descent.lambdas), report))
@@ -85,4 +93,5 @@ def _best(criterion: Criterion, descent: Descent) -> tuple[Optimum, Evaluation]:
 def _fell_as_predicted(descent: Descent, final: Evaluation) -> bool:
     """If a step falls by ρ times its predicted gain, (1 - ρ)² of that gain is left."""
     gain, miss = descent.gain[0], abs(descent.value[0] - final.value[0] - descent.gain[0])
-    return bool(gain < LEFTOVER or max(miss - final.rounding[0], 0) ** 2 < LEFTOVER * gain)
+    allowed = leftover(final.criterion)
+    return bool(gain < allowed or max(miss - final.rounding[0], 0) ** 2 < allowed * gain)

@@ -13,6 +13,7 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitted import Prepared
 from mlmshrink.formula.learn import learn
 from mlmshrink.models.base import PreparedModel
+from mlmshrink.models.pilot import pilot_estimate
 from mlmshrink.models.progress import iteration_progress
 from mlmshrink.models.reduce import reduce_design
 from mlmshrink.models.refusals import named_refusals
@@ -82,7 +83,8 @@ class LinearMixedModel(PreparedModel):
             named_refusals(prepared.design, prepared.rows),
             iteration_progress() as report,
         ):
-            optimum, final = search(prepared.problem, prepared.criterion(), report)
+            criterion = prepared.criterion()
+            optimum, final = search(prepared.problem, criterion, report, pilot_estimate(prepared))
         if not optimum.converged:
             warn(
                 f"The fit did not converge: after {optimum.iterations} iterations the criterion "

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
-from mlmshrink.engine.jit import kernel
+from mlmshrink.engine.jit import kernel, prefetch
 from mlmshrink.engine.sparse.supernodes import Panels
 
-# Levels at a time, so that a pass stays in the first-level cache.
-_TILE = 256
+# Levels at a time, so that a pass stays in the second-level cache.
+_TILE = 4096
 
 
 class Coupling(NamedTuple):
@@ -128,8 +128,12 @@ def sweep_core(
             if gather:
                 dense[column] *= 0.5
             for place in range(column_start[column], column_start[column + 1]):
-                entry = by_column[place]
+                entry, ahead = by_column[place], by_column[min(place + 8, len(by_column) - 1)]
+                prefetch(column_of, ahead)
                 for c in range(values.shape[1]):
+                    prefetch(values[member, c], ahead)
+                    if gather:
+                        prefetch(gathered[member, c], ahead)
                     value, total = values[member, c, entry], 0.0
                     if gather:
                         for other in range(entry, ends[place]):
