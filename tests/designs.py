@@ -43,7 +43,7 @@ def awkward(seed, size=1):
     for ids in data.values():
         root = rng.normal(size=(3, rng.integers(1, 4))) * rng.choice([0, 0.1, 0.5, 2, 30], (3, 1))
         effects = (rng.normal(size=(n, root.shape[1])) @ root.T)[ids]
-        if ids is data["a"] or ids is data["b"] and "b" in random or "c" in random:
+        if ids is data["a"] or (ids is data["b"] and "b" in random) or "c" in random:
             y += effects[:, 0] + ("x" in random) * effects[:, 1] * x * (ids is data["a"])
     data |= {
         "x": x * 10.0 ** rng.integers(-2, 3) + rng.choice([0, 0, 20]),

@@ -104,7 +104,7 @@ def test_identified_models_that_look_degenerate_are_fitted(data):
     assert mlm.lmer("y ~ x + (x + z | two)", data.assign(two=ROWS % 2)).converged
 
 
-@pytest.mark.parametrize("rows_per_level", [4, 40])
+@pytest.mark.parametrize("rows_per_level", [4, 15, 40])
 def test_a_factor_too_large_for_memory_is_refused_with_its_size(monkeypatch, rows_per_level):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1e8))
     rng, n = np.random.default_rng(0), 20_000 * rows_per_level
@@ -115,3 +115,13 @@ def test_a_factor_too_large_for_memory_is_refused_with_its_size(monkeypatch, row
     }
     with pytest.raises(ValueError, match=r"needs at least \d+\.\d GB of memory, and 0.1 GB"):
         mlm.lmer("y ~ 1 + (1 | a) + (1 | b)", data)
+
+
+def test_cross_products_too_large_for_memory_are_refused(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1e8))
+    rows = np.arange(100_000)
+    data = {"y": np.sin(rows), "f": rows % 999, "g": rows // 2}
+    with pytest.raises(
+        ValueError, match=r"50,000 random effects and 999 fixed ones needs .* 1.2 GB"
+    ):
+        mlm.lmer("y ~ C(f) + (1 | g)", data)

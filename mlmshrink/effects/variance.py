@@ -1,6 +1,7 @@
 """Variance components, intraclass correlations, and the covariance that they imply."""
 
 from collections.abc import Mapping
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -31,18 +32,18 @@ def correlation(covariance: Floats) -> Floats:
 
 def variance_components(fit: Fitted) -> pd.DataFrame:
     """A row for each variance and each covariance, indexed by the parameter's name."""
-    rows = {}
+    rows: dict[str, tuple[Any, ...]] = {}
     for f, group in enumerate(fit.design.groups):
         covariance, names = fit.solution.covariance(f), group.columns
         sd, correlations = np.sqrt(covariance.diagonal()), correlation(covariance)
         for block in consecutive(group.block_sizes):
-            columns = range(block.start, block.stop)
-            for i in columns:
-                row = group.name, names[i], None, covariance[i, i], sd[i], np.nan
-                rows[f"sd({names[i]}|{group.name})"] = row
-            for i, j in ((i, j) for j in columns for i in range(block.start, j)):
-                row = group.name, names[i], names[j], covariance[i, j], np.nan, correlations[i, j]
-                rows[f"cor({names[i]},{names[j]}|{group.name})"] = row
+            own = range(block.start, block.stop)
+            for i in own:
+                label = f"sd({names[i]}|{group.name})"
+                rows[label] = group.name, names[i], None, covariance[i, i], sd[i], np.nan
+            for i, j in combinations(own, 2):
+                label, pair = f"cor({names[i]},{names[j]}|{group.name})", (names[i], names[j])
+                rows[label] = group.name, *pair, covariance[i, j], np.nan, correlations[i, j]
     rows["sigma"] = "Residual", None, None, fit.solution.scale, fit.solution.scale**0.5, np.nan
     columns = ["group", "term", "term2", "variance", "sd", "corr"]
     return pd.DataFrame(list(rows.values()), list(rows), columns)

@@ -1,4 +1,4 @@
-"""The criterion's observed Hessian among covariances of one rank, by differences of its gradient."""
+"""The observed Hessian among covariances of one rank, by differences of the gradient."""
 
 from dataclasses import dataclass
 

@@ -55,7 +55,7 @@ def _inverse_cholesky(stack: Floats, status: Ints) -> None:
         # LAPACK reads by columns, so its upper triangle is our lower one.
         fortran("dpotrf", ("U", size, matrix, size, status))
         failed = status[0] != 0
-        fortran("dtrtri", ("U", "N", size, matrix, size, status))
+        fortran("dtrtri", ("UN", size, matrix, size, status))
         for i in range(size):
             for j in range(size):
                 if failed:
@@ -72,4 +72,4 @@ def _block_eigh(stack: Floats, bounds: Ints, values: Floats, work: Floats, statu
             first = bounds[block]
             corner, out = stack[member, first, first:], values[member, first:]
             width = bounds[block + 1] - first
-            fortran("dsyev", ("V", "U", width, corner, size, out, work, len(work), status))
+            fortran("dsyev", ("VU", width, corner, size, out, work, len(work), status))

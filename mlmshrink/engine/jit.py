@@ -12,44 +12,46 @@ from numba.extending import get_cython_function_address, intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_ROUTINES = {"blas": ("dgemm", "dtrsm", "dtrmm"), "lapack": ("dpotrf", "dtrtri", "dsyev")}
+_ROUTINES = {"blas": ("dgemm", "dtrsm"), "lapack": ("dpotrf", "dtrtri", "dsyev")}
 
 
 def kernel(function: Function) -> Function:
     """Compile on first use, free of the GIL, and keep the machine code for later processes."""
-    compiled = numba.njit(
-        nogil=True, error_model="numpy", fastmath={"contract", "reassoc"}, no_cfunc_wrapper=True
-    )(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})(
+        function
+    )
     # Numba raises when neither the package nor the user's cache folder is writable.
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()
     return cast(Function, compiled)
 
 
-def _by_reference(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+def _addresses(context: Any, builder: Any, kind: Any, value: Any) -> list[Any]:
+    if isinstance(kind, types.Tuple | types.UniTuple):
+        items = zip(kind.types, cgutils.unpack_tuple(builder, value), strict=True)
+        return [address for item in items for address in _addresses(context, builder, *item)]
     if isinstance(kind, types.Array):
-        return context.make_array(kind)(context, builder, value).data
+        return [context.make_array(kind)(context, builder, value).data]
+    values = [value]
     if isinstance(kind, types.StringLiteral):
-        value = ir.IntType(8)(ord(kind.literal_value))
+        values = [ir.IntType(8)(ord(letter)) for letter in kind.literal_value]
     elif isinstance(kind, types.Integer):
-        value = context.cast(builder, value, kind, types.int32)
-    return cgutils.alloca_once_value(builder, value)
+        values = [context.cast(builder, value, kind, types.int32)]
+    return [cgutils.alloca_once_value(builder, value) for value in values]
 
 
 def _fortran(_typing: Any, name: Any, arguments: Any) -> Any:
     """``fortran("dpotrf", ("L", n, a, lda, info))`` calls SciPy's copy of that routine.
 
-    An array stands for the address of its first element. Calling by symbol, unlike by
-    ctypes pointer, leaves the kernel cacheable.
+    An array stands for the address of its first element, a string for one argument a letter, and
+    a tuple for its items. Calling by symbol, unlike by ctypes pointer, leaves the kernel cacheable.
     """
     if not isinstance(name, types.StringLiteral):
         return None
 
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        pointers = [
-            builder.bitcast(_by_reference(context, builder, kind, value), cgutils.voidptr_t)
-            for kind, value in zip(arguments, cgutils.unpack_tuple(builder, values[1]), strict=True)
-        ]
+        addresses = _addresses(context, builder, arguments, values[1])
+        pointers = [builder.bitcast(address, cgutils.voidptr_t) for address in addresses]
         prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(pointers))
         symbol = f"mlmshrink_{name.literal_value}"
         builder.call(cgutils.get_or_insert_function(builder.module, prototype, symbol), pointers)
@@ -58,14 +60,14 @@ def _fortran(_typing: Any, name: Any, arguments: Any) -> Any:
     return types.none(name, arguments), generate
 
 
-fortran: Callable[[str, tuple[Any, ...]], None] = intrinsic(prefer_literal=True)(_fortran)
+fortran: Any = intrinsic(prefer_literal=True)(_fortran)
 
 
 def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
     """``prefetch(array, i)`` starts loading the i-th stored element, and does not wait for it."""
 
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        start = _by_reference(context, builder, array, values[0])
+        (start,) = _addresses(context, builder, array, values[0])
         place = builder.gep(start, [context.cast(builder, values[1], index, types.intp)])
         arguments = [builder.bitcast(place, cgutils.voidptr_t), *map(ir.IntType(32), (0, 3, 1))]
         prototype = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
@@ -76,7 +78,7 @@ def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
     return types.none(array, index), generate
 
 
-prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)
+prefetch: Any = intrinsic(_prefetch)
 
 
 class _CompileNotice(event.Listener):

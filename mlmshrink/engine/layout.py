@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlmshrink.arrays import Floats, consecutive
 
@@ -54,7 +56,7 @@ class Layout:
         self._flat_directions = self.directions.reshape(self.n_parameters, -1)
         self.traces = self.to_vector(np.diag(self.column_levels))
 
-    def of_factor(self, vectors: Floats, factor: int) -> Floats:
+    def of_factor(self, vectors: NDArray[Any], factor: int) -> NDArray[Any]:
         """A view of one factor's part of the last axis, as columns × levels."""
         shape = (*vectors.shape[:-1], self.widths[factor], self.levels[factor])
         return vectors[..., self.effects[factor]].reshape(shape)

@@ -58,9 +58,10 @@ class _Paths:
 
     def __init__(self, starts: Floats) -> None:
         count = len(starts)
-        infinite = np.full((3, count), np.inf)
-        self.step = Step(*np.zeros((3, *starts.shape)), infinite[0], np.zeros(count), infinite[1])
-        self.rate, self.length = infinite[2], np.ones(count)
+        basis, origin, change = np.zeros((3, *starts.shape))
+        value, gain, self.rate = np.full((3, count), np.inf)
+        self.step = Step(basis, origin, change, value, np.zeros(count), gain)
+        self.length = np.ones(count)
         self.lambdas, self.zero = starts, np.zeros(starts.shape[:2], bool)
 
     def judge(self, members: Ints, found: Step, rounding: Floats) -> None:
@@ -100,7 +101,7 @@ def descend(
     step, active = paths.step, np.arange(len(point.lambdas))
     for iteration in range(1, _MAX_ITERATIONS + 1):
         paths.judge(active, newton_step(point, step.gain[active] < _NEAR), point.rounding)
-        del point
+        del point  # Frees its factor before the next is made.
         report(min(step.value.min(), to_beat))
 
         stuck = paths.length < _SHORTEST
@@ -113,14 +114,14 @@ def descend(
         if iteration >= _PATIENCE:
             crawling = (paths.rate > _SLOW) & (step.gain < _NEAR) & (paths.length == 1)
             for member in np.flatnonzero(searching & crawling):
-                paths.use_exact_hessian(criterion, member)
+                paths.use_exact_hessian(criterion, int(member))
 
         taken = paths.length * (searching | (converged & ~stuck))
         covariance = step.origin + taken[:, None, None] * step.change
         paths.lambdas, paths.zero = move(criterion.layout, step.basis, covariance)
         if not len(active := np.flatnonzero(searching)):
             break
-        point = criterion.at(paths.lambdas[active])
+        point = criterion.at(paths.lambdas[active])  # noqa: F841
     return Descent(paths.lambdas, paths.zero, step.value, step.gain, converged, iteration)
 
 

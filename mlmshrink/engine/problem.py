@@ -13,6 +13,7 @@ from mlmshrink.engine.crossproducts import CrossProducts, Incidence, cross_produ
 from mlmshrink.engine.faults import PerfectFit, Unidentified
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.sparse.pattern import Pattern, analyse
+from mlmshrink.limits import require_memory
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
             yield rows, columns[: width + len(bases[-1].kept)]
 
     incidence = Incidence.of(source.codes, layout.levels)
+    _require_memory(layout, incidence, fixed.stop - width)
     products = cross_products(working_chunks(), incidence, layout, len(bases[-1].kept))
     gram = products.random_gram(layout)
     _require_nonzero(layout, gram)
@@ -141,6 +143,18 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
         nobs=nobs,
         log_weights=0.0 if weights is None else float(np.log(weights).sum()),
         mean_inverse_weight=1.0 if weights is None else float((1 / weights).mean()),
+    )
+
+
+def _require_memory(layout: Layout, incidence: Incidence, n_fixed: int) -> None:
+    """The fit holds a few copies of the cross-products, and a vector for each parameter."""
+    widths = layout.widths
+    between = sum(widths[f] * widths[g] * ends.shape[1] for (f, g), ends in incidence.edges.items())
+    vectors = 3 * (n_fixed + max(widths)) + layout.n_parameters
+    require_memory(
+        8 * (vectors * layout.n_effects + 3 * between),
+        f"A fit with {layout.n_effects:,} random effects and {n_fixed - 1:,} fixed ones",
+        "Remove fixed terms or random slopes, or fit a subset.",
     )
 
 

@@ -66,7 +66,7 @@ class Solution:
 
     @single_threaded_blas()
     def fixed_loadings(self, factor: int) -> Floats:
-        """p × k × levels: with z standard normal, errors of F'z in β go with -(this)'z in b."""
+        """P × k × levels: with z standard normal, errors of F'z in β go with -(this)'z in b."""
         loadings = self.layout.of_factor(self._final.loadings[0, :-1], factor)
         return self.layout.corner(self.root, factor) @ loadings
 

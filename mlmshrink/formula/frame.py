@@ -11,6 +11,7 @@ from mlmshrink.formula.evaluate import Value
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
+from mlmshrink.notices import examples
 
 
 class Dropped(NamedTuple):
@@ -75,7 +76,10 @@ def finite_numbers(expression: Expression, value: Value) -> Floats:
         what = "infinite" if np.isinf(numbers).any() else "undefined (NaN)"
         remedy = "Drop or replace them."
         if expression.column is None:
-            remedy = f"Check {', '.join(map(repr, expression.columns.values()))} for values that the transform cannot take, and drop those rows or change the transform."
+            remedy = (
+                f"Check {examples(expression.columns.values())} for values that the transform "
+                "cannot take, and drop those rows or change the transform."
+            )
         raise ValueError(f"{expression.name} is {what} in {bad.sum():,} of the rows. {remedy}")
     return numbers
 

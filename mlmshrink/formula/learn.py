@@ -160,7 +160,7 @@ def _combinations(parts: Term, encoded: dict[Expression, Encoded]) -> Encoded:
     codes, levels = encoded[parts[0]]
     if len(parts) == 1:
         return codes, levels.rename(parts[0].name)
-    part_codes = [np.arange(len(levels))]
+    part_codes: list[Ints] = [np.arange(len(levels))]
     for part in parts[1:]:
         inner, count = encoded[part][0], len(encoded[part][1])
         used, codes = rank_keys(codes * count + inner, len(part_codes[0]) * count)

@@ -123,7 +123,7 @@ def parse(text: str, columns: Collection[object]) -> Formula:
         else:
             raise formula_error("This can only be added, with '+'.", text, *special[0].span)
 
-    random = []
+    random: list[RandomTerm] = []
     for number, bar in enumerate(bars):
         if number not in added:
             raise formula_error(
@@ -251,8 +251,6 @@ def _expression(text: str, code: str, tokens: list[Token]) -> Expression:
             alias, written = token.code.partition(".")[0], text[token.start : token.end]
             columns[alias] = token.column
             spellings[alias] = written if token.kind == "quoted" else token.column
-    if any(text[token.start] == "^" for token in tokens):
-        name = code.replace(" ** ", "^")
-    else:
-        name = code
+    has_caret = any(text[token.start] == "^" for token in tokens)
+    name = code.replace(" ** ", "^") if has_caret else code
     return Expression(code, ALIAS.sub(lambda m: spellings.get(m[0], m[0]), name), columns, span)

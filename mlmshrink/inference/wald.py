@@ -35,7 +35,8 @@ def hypothesis(names: Sequence[str], stated: Any) -> tuple[Floats, Floats]:
         parsed = patsy.DesignInfo(names).linear_constraint(stated)
     except (patsy.PatsyError, ValueError) as error:
         raise ValueError(
-            f"The hypothesis is not understood: {error}\nThe coefficients are {examples(names, 12)}."
+            f"The hypothesis is not understood: {error}\n"
+            f"The coefficients are {examples(names, 12)}."
         ) from None
     return parsed.coefs, parsed.constants[:, 0]
 

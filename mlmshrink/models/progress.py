@@ -18,7 +18,7 @@ def _someone_is_watching() -> bool:
 def iteration_progress() -> Iterator[Callable[[float], None]]:
     """Give a function to call with the criterion after each iteration."""
     started, iterations = time.monotonic(), 0
-    bars: list[tqdm] = []  # type: ignore[type-arg]
+    bars: list[tqdm] = []
 
     def report(criterion: float) -> None:
         nonlocal iterations

@@ -71,9 +71,8 @@ class Section:
         parts = [f"<p><b>{html.escape(self.title)}</b></p>"] if self.title else []
         if self.rows:
             body = "\n".join(row(cells, "td") for cells in self.rows)
-            parts.append(
-                f"<table>\n<thead>{row(self.header, 'th')}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
-            )
+            head = row(self.header, "th")
+            parts.append(f"<table>\n<thead>{head}</thead>\n<tbody>\n{body}\n</tbody>\n</table>")
         if self.lines:
             parts.append("<p>{}</p>".format("<br>\n".join(map(html.escape, self.lines))))
         return "\n".join(parts)

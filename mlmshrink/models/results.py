@@ -38,6 +38,8 @@ class LinearMixedResults(FixedEffectTests):
         The fixed-effect columns that were dropped as combinations of earlier ones.
     """
 
+    model: PreparedModel
+
     def __init__(self, model: PreparedModel, solution: Solution) -> None:
         self._fit = fit = model.prepared.with_solution(solution)
         normalized = solution.cov_root.T @ solution.cov_root / solution.scale
@@ -57,7 +59,7 @@ class LinearMixedResults(FixedEffectTests):
 
     @property
     def llf(self) -> float:
-        """The log-likelihood, restricted if the fit is by REML. ``-2 * llf`` is lmer's criterion."""
+        """The log-likelihood, restricted under REML. ``-2 * llf`` is lmer's criterion."""
         return -self._fit.solution.value / 2
 
     @property
@@ -182,7 +184,7 @@ class LinearMixedResults(FixedEffectTests):
         return summarise(self._fit, self.coef_table(), {"AIC": self.aic, "BIC": self.bic})
 
     def remove_data(self) -> None:
-        """Forget the rows. All that remains of them is their sums by level and by pair of levels."""
+        """Forget the rows. Only their sums by level and by pair of levels remain."""
         self.model = self.model.of(self.model.prepared.with_options(kept_rows=None))
         self._fit = self.model.prepared.with_solution(self._fit.solution)
 

@@ -165,5 +165,5 @@ def _index(state: State) -> pd.Index:
         levels = [_index(level) for level in state["levels"]]
         return pd.MultiIndex(levels, state["codes"], names=state["names"], verify_integrity=False)
     values = state["values"]
-    labels = values.tolist() if getattr(values, "dtype", None) == object else values
+    labels = values if isinstance(values, range) or values.dtype.kind != "O" else values.tolist()
     return pd.Index(labels, name=state["name"], tupleize_cols=False)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.jit import kernel, prefetch
-from mlmshrink.engine.sparse.supernodes import Panels
+from mlmshrink.engine.sparse.panels import Panels
 
 # Levels at a time, so that a pass stays in the second-level cache.
 _TILE = 4096

@@ -11,9 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from mlmshrink.arrays import Ints, concatenated_ranges, offsets
+from mlmshrink.arrays import Floats, Ints, concatenated_ranges, offsets
 from mlmshrink.engine.jit import kernel
-from mlmshrink.engine.sparse.graph import Graph, require_factor_memory, union_of_cliques
+from mlmshrink.engine.sparse.graph import (
+    Graph,
+    dense_fits,
+    require_factor_memory,
+    some_edges,
+    union_of_cliques,
+)
 
 # Up to this many columns, one dense block costs less than finding its zeros.
 _DENSE_SIZE = 48
@@ -21,6 +27,7 @@ _DENSE_SIZE = 48
 _DENSE_SHARE = 0.6
 # A supernode's BLAS calls, and scattering each entry of its update, in floating-point operations.
 _CALL_COST, _SCATTER_COST = 10_000, 12
+_SAMPLED_EDGES = 15
 _WORK_PER_CALL = 20_000_000
 _LIVE, _CROWDED, _ELEMENT, _GONE = range(4)
 
@@ -49,16 +56,21 @@ def eliminate(cliques: sparse.csr_array, sizes: Ints) -> Elimination:
         return Elimination(np.zeros(count, int), np.zeros(2, int), nothing)
     if np.diff(cliques.indptr).max() <= 1:
         return Elimination(np.arange(count), np.zeros(count + 1, int), nothing)
+    edges = _SAMPLED_EDGES * count
+    if not dense_fits(sizes) and (np.diff(cliques.indptr) ** 2.0).sum() > 10 * edges:
+        # Fewer edges give less fill, so a sample shows a hopeless design, and far sooner.
+        _minimum_degree(union_of_cliques(some_edges(cliques, edges), sizes), sizes)
     return _amalgamated(_minimum_degree(union_of_cliques(cliques, sizes), sizes), sizes)
 
 
 def _minimum_degree(graph: Graph, sizes: Ints) -> Elimination:
+    """Eliminate the graph's nodes, which uses up its lists."""
     count = len(sizes)
     weights = sizes * ~graph.crowded
     total = int(weights.sum())
     status = np.where(graph.crowded, _CROWDED, _LIVE)
     length = np.diff(graph.start)
-    degree = np.diff(offsets(weights[graph.neighbours])[graph.start])
+    degree = graph.degrees(weights)
 
     # Nodes of one degree form a ring through that degree's own entry, numbered after the nodes.
     live = np.flatnonzero(~graph.crowded)
@@ -71,7 +83,7 @@ def _minimum_degree(graph: Graph, sizes: Ints) -> Elimination:
 
     supernode, element_start = np.full(count, -1), np.zeros(count + 2, int)
     scratch = np.full((4, count), -1)
-    lists, pool = graph.neighbours.copy(), np.empty(0, np.uint32)
+    lists, pool = graph.neighbours, np.empty(0, np.uint32)
     made, finished = 0, False
     while not finished:
         used = element_start[made]
@@ -216,7 +228,7 @@ def _amalgamated(exact: Elimination, sizes: Ints) -> Elimination:
 
 
 @kernel
-def _merge_into_parents(target: Ints, width: np.ndarray, height: np.ndarray) -> None:
+def _merge_into_parents(target: Ints, width: Floats, height: Floats) -> None:
     """Turn each supernode's parent into the supernode that it ends up in."""
     for child in range(len(target)):
         parent, reach = target[child], height[child]

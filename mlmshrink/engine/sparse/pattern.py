@@ -69,7 +69,7 @@ def analyse(layout: Layout, edges: dict[Pair, Ints]) -> Pattern:
 
     in_core = [np.ones(count, bool) for count in layout.levels]
     in_core[leaf] = _hubs(layout, leaf, edges)
-    levels = [np.flatnonzero(flags) for flags in in_core]
+    levels: list[Ints] = [np.flatnonzero(flags) for flags in in_core]
     counts = np.array([len(chosen) for chosen in levels])
     sizes = np.repeat(layout.widths, counts)
     nodes = [
@@ -80,9 +80,10 @@ def analyse(layout: Layout, edges: dict[Pair, Ints]) -> Pattern:
     supernodes, first_column = Supernodes.lay_out(eliminate(cliques, sizes), sizes)
 
     # The core's column for each column and level of each factor. A leaf's is never read.
-    columns = [first_column[node] + np.arange(k)[:, None] for node, k in zip(nodes, layout.widths, strict=True)]  # fmt: skip
+    columns: list[Ints] = []
     effects = np.empty(supernodes.n_columns, int)
     for f, chosen in enumerate(levels):
+        columns.append(first_column[nodes[f]] + np.arange(layout.widths[f])[:, None])
         effects[columns[f][:, chosen]] = layout.of_factor(np.arange(layout.n_effects), f)[:, chosen]
 
     coupling, places = _couple(layout, leaf, edges, in_core[leaf], columns, supernodes.n_columns)
@@ -165,7 +166,7 @@ def _couple(
     places, taken = {}, 0
     for (other, _, _), flags in zip(parts, used, strict=True):
         block = np.zeros(flags.shape, int)
-        block[flags] = rank[taken : (taken := taken + np.count_nonzero(flags))]
+        block[flags] = rank[taken : (taken := taken + int(flags.sum()))]
         block = block + len(keys) * np.arange(layout.widths[leaf])[:, None, None]
         places[min(leaf, other), max(leaf, other)] = block if leaf < other else block.swapaxes(0, 1)
     return coupling, places
