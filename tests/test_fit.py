@@ -11,7 +11,7 @@ from designs import awkward, crossed, skewed
 from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
-from mlmshrink.models import pilot
+from mlmshrink.fitting import pilot
 
 # lme4 2.0-6 at tight tolerances.
 CRITERIA_FROM_R = [

@@ -8,8 +8,8 @@ from designs import crossed
 from threadpoolctl import threadpool_info
 
 import mlmshrink as mlm
+from mlmshrink import progress
 from mlmshrink.engine import newton
-from mlmshrink.models import progress
 
 FORMULA = "y ~ x + (x | a) + (1 | b)"
 
@@ -19,7 +19,7 @@ def test_long_fits_show_progress_only_to_a_person(data, capsys, monkeypatch, ter
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     mlm.lmer(FORMULA, data)
-    assert ("iteration 2, criterion" in capsys.readouterr().err) == terminal
+    assert (", criterion 1" in capsys.readouterr().err) == terminal
 
 
 def test_an_interrupt_passes_through_and_restores_the_threads(data, monkeypatch):

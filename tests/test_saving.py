@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
-from mlmshrink.models import state
+from mlmshrink.models import saved
 
 
 @pytest.fixture
@@ -98,8 +98,8 @@ def test_foreign_damaged_and_newer_files_are_refused(fit):
         mlm.load(io.BytesIO(pickle.dumps(fit)[:500]))
     with pytest.raises(ValueError, match="holds a list"):
         mlm.load(io.BytesIO(pickle.dumps([])))
-    plain = state.to_state(fit._fit)
+    plain = saved.to_state(fit._fit)
     with pytest.raises(ValueError, match="Upgrade mlmshrink"):
-        mlm.restore(plain | {"format": state.FORMAT + 1})
+        mlm.restore(plain | {"format": saved.FORMAT + 1})
     with pytest.raises(ValueError, match="damaged"):
         mlm.restore(plain | {"criterion": 0.0})

@@ -76,6 +76,10 @@ def check_against_dense(name, seed):
         inverse = linalg.inv(C)
         assert_allclose(factor.log_determinant[member], np.linalg.slogdet(C)[1], rtol=1e-10)
         assert_allclose(solved[member], vectors[member] @ inverse, atol=1e-9)
+        for (f, g), (left, right) in products.edges.items():
+            rows, columns_ = (layout.of_factor(np.arange(len(Z)), h) for h in (f, g))
+            expected = inverse[rows[:, None, left], columns_[:, right]]
+            assert_allclose(factor.inverse_between[f, g][member], expected, atol=1e-9)
         for f in layout.factors:
             where = layout.of_factor(np.arange(len(Z)), f)
             assert_allclose(

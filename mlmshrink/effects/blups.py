@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
-from mlmshrink.fitted import Fitted
+from mlmshrink.fitting.state import Fitted
 
 
 def ranef(fit: Fitted) -> dict[str, pd.DataFrame]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitted import Fitted
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.apply import new_rows
 from mlmshrink.formula.design import Rows
 from mlmshrink.formula.table import Table
@@ -71,10 +71,6 @@ def _factors(fit: Fitted, random: Random) -> list[int]:
 
 def _inestimable(fit: Fitted, rows: Rows) -> Flags:
     """The rows that break a relation among X's columns which every fitted row obeyed."""
-    null_space, flags = fit.problem.null_space, np.zeros(len(rows), bool)
-    for chunk in rows.chunks(len(null_space)):
-        x = rows.build(fit.design.fixed, chunk)
-        flags[chunk] = (np.abs(null_space.T @ x) > 1e-6 * np.abs(null_space.T) @ np.abs(x)).any(
-            axis=0
-        )
-    return flags
+    chunks = rows.chunks(len(fit.design.fixed.names))
+    known = [fit.problem.estimable(rows.build(fit.design.fixed, chunk).T) for chunk in chunks]
+    return ~np.concatenate([np.ones(0, bool), *known])

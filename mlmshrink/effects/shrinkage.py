@@ -6,7 +6,7 @@ from scipy import special
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitted import Fitted
+from mlmshrink.fitting.state import Fitted
 
 # A column of a level's rows is a combination of its others below this share of its square.
 _DEPENDENT = 1e-11

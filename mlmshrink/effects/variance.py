@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, consecutive
-from mlmshrink.fitted import Fitted
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.apply import new_rows
 from mlmshrink.formula.design import Rows
 from mlmshrink.formula.table import Table

@@ -1,11 +1,11 @@
 """The REML or ML criterion of a linear mixed model, with β and σ profiled out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, diagonals, transposed
+from mlmshrink.arrays import Floats, Ints, diagonals, transposed
 from mlmshrink.engine.crossproducts import CrossProducts
 from mlmshrink.engine.dense import inverse_cholesky, row_products
 from mlmshrink.engine.layout import Layout
@@ -42,7 +42,7 @@ class Criterion:
     @property
     def n_fixed(self) -> int:
         """p, the number of fixed effects."""
-        return len(self.products.fixed) - 1
+        return self.products.fixed.shape[-1] - 1
 
     @property
     def df(self) -> int:
@@ -60,6 +60,21 @@ class Criterion:
             )
             + 1
         )
+
+    def batches(self, lambdas: Floats) -> list[Floats]:
+        """Cut a stack into batches of that size."""
+        size = self.batch_size
+        return [lambdas[first : first + size] for first in range(0, len(lambdas), size)]
+
+    def members(self, chosen: Ints) -> "Criterion":
+        """The criterion of some members, where each has a response of its own."""
+        products = self.products
+        if products.fixed.ndim == 2:
+            return self
+        own = replace(
+            products, fixed=products.fixed[chosen], random_fixed=products.random_fixed[chosen]
+        )
+        return replace(self, products=own)
 
     def at(self, lambdas: Floats) -> "Evaluation":
         """Evaluate at a batch of Λ."""
@@ -79,7 +94,7 @@ class Evaluation:
         self.criterion, self.lambdas = criterion, lambdas
         self.cholesky = Cholesky(criterion.pattern, products, lambdas)
 
-        border = np.empty((len(lambdas), *products.random_fixed.shape))
+        border = np.empty((len(lambdas), *products.random_fixed.shape[-2:]))
         for f in layout.factors:
             np.matmul(
                 transposed(layout.corner(lambdas, f))[:, None],
@@ -104,7 +119,7 @@ class Evaluation:
     @property
     def rounding(self) -> Floats:
         """How far rounding may move the value, mostly through the subtraction that gives r²."""
-        lost = self.criterion.products.fixed[-1, -1] / self.scale + np.abs(self.value)
+        lost = self.criterion.products.fixed[..., -1, -1] / self.scale + np.abs(self.value)
         return 16 * np.finfo(float).eps * lost
 
     @property
@@ -161,7 +176,11 @@ class Evaluation:
                 layout.of_factor(modes, f)[:, None],
                 out=layout.of_factor(moved[:, own], f),
             )
-        through_fixed = row_products(moved, self.loadings)[:, :, :-1]
-        information = row_products(moved, moved) - through_fixed @ transposed(through_fixed)
-        self.cholesky.solve(moved)
-        return information - row_products(moved, moved)
+        return self.explained_products(moved)
+
+    def explained_products(self, vectors: Floats) -> Floats:
+        """a'(I - S)b for each pair of batch × m × q vectors, which are overwritten."""
+        through_fixed = row_products(vectors, self.loadings)[:, :, :-1]
+        products = row_products(vectors, vectors) - through_fixed @ transposed(through_fixed)
+        self.cholesky.solve(vectors)
+        return products - row_products(vectors, vectors)

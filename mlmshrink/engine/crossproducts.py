@@ -23,7 +23,7 @@ class CrossProducts:
     Attributes
     ----------
     fixed
-        ``[X y]'W[X y]``.
+        ``[X y]'W[X y]``. This and the next have a batch axis if each member has its own y.
     random_fixed
         ``[X y]'WZ``.
     within

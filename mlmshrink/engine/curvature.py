@@ -24,12 +24,15 @@ class Curvature:
         The N of each parameter.
     cov_slopes
         The derivatives of F⁻ᵀ Cov(β) F⁻¹, with Cov(β) = F'F at the centre.
+    scale_slopes
+        The derivatives of log σ².
     """
 
     moves: Floats
     gradient: Floats
     curvatures: Floats
     cov_slopes: Floats
+    scale_slopes: Floats
 
 
 def observed_curvature(centre: Evaluation, zero: Flags) -> Curvature:
@@ -45,22 +48,27 @@ def observed_curvature(centre: Evaluation, zero: Flags) -> Curvature:
     moves[np.arange(len(units)), rows, columns] = units
     unroot = np.linalg.inv(centre.cov_root[0])
 
-    def derivatives(steps: Floats) -> tuple[Floats, Floats]:
+    def derivatives(steps: Floats) -> tuple[Floats, Floats, Floats]:
         growth = np.eye(layout.n_columns) + steps
         point = criterion.at(centre.lambdas @ growth) if steps.any() else centre
         gradient = 2 * np.linalg.solve(transposed(growth), np.subtract(*point.moments()))
         relative = point.cov_root @ unroot
-        return gradient[:, rows, columns] * units, transposed(relative) @ relative
+        return (
+            gradient[:, rows, columns] * units,
+            transposed(relative) @ relative,
+            np.log(point.scale),
+        )
 
     at_centre = derivatives(np.zeros_like(centre.lambdas))
     hessian, slopes = np.empty((len(units),) * 2), np.empty((len(units), *unroot.shape))
+    scales = np.empty(len(units))
     central = criterion.batch_size >= len(units)
     step = _CENTRAL_STEP if central else _FORWARD_STEP
     for first in range(0, len(units), criterion.batch_size):
         batch = slice(first, first + criterion.batch_size)
         ahead = derivatives(step * moves[batch])
         behind = derivatives(-step * moves[batch]) if central else at_centre
-        for out, a, b in zip((hessian, slopes), ahead, behind, strict=True):
+        for out, a, b in zip((hessian, slopes, scales), ahead, behind, strict=True):
             out[batch] = (a - b) / (step * (1 + central))
 
     size = np.sqrt(np.abs(hessian.diagonal())) + 1e-150
@@ -72,4 +80,5 @@ def observed_curvature(centre: Evaluation, zero: Flags) -> Curvature:
         gradient=at_centre[0][0] @ axes,
         curvatures=curvatures,
         cov_slopes=np.tensordot(axes, slopes, (0, 0)),
+        scale_slopes=scales @ axes,
     )

@@ -82,18 +82,24 @@ class _Paths:
 
     def use_exact_hessian(self, criterion: Criterion, member: int) -> None:
         """Replace the step of a member that has just moved."""
-        if (lambdas := exact_newton_point(criterion, self.lambdas[member])) is not None:
+        own = criterion.members(np.array([member]))
+        if (lambdas := exact_newton_point(own, self.lambdas[member])) is not None:
             root = np.linalg.solve(self.step.basis[member], lambdas)
             self.step.change[member] = root @ root.T - self.step.origin[member]
             self.step.slope[member] = 0
 
 
 def descend(
-    point: Evaluation, report: Report, *, hasty: bool = False, to_beat: float = np.inf
+    point: Evaluation,
+    report: Report = lambda _: None,
+    *,
+    hasty: bool = False,
+    to_beat: float = np.inf,
 ) -> Descent:
     """Minimise from each member of ``point``, reporting the best value after each iteration.
 
-    A member is given up once it is clear that it will not beat the best one, or ``to_beat``.
+    If all share one response, a member is given up once it is clear that it will not beat
+    the best one, or ``to_beat``.
     With ``hasty``, one stops when its rate of convergence leaves less than `leftover` after
     the next step. That saves a gradient, and the caller must check the step's fall.
     """
@@ -109,7 +115,7 @@ def descend(
         if hasty:
             converged |= (step.gain < _SMALL_GAIN) & (step.gain * paths.rate < leftover(criterion))
         searching = ~(converged | stuck) & (step.value < np.inf) & (iteration < _MAX_ITERATIONS)
-        if searching.any():
+        if searching.any() and criterion.products.fixed.ndim == 2:
             searching &= ~_outclassed(step, to_beat)
         if iteration >= _PATIENCE:
             crawling = (paths.rate > _SLOW) & (step.gain < _NEAR) & (paths.length == 1)
@@ -121,7 +127,7 @@ def descend(
         paths.lambdas, paths.zero = move(criterion.layout, step.basis, covariance)
         if not len(active := np.flatnonzero(searching)):
             break
-        point = criterion.at(paths.lambdas[active])  # noqa: F841
+        point = criterion.members(active).at(paths.lambdas[active])  # noqa: F841
     return Descent(paths.lambdas, paths.zero, step.value, step.gain, converged, iteration)
 
 

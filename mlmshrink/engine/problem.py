@@ -10,6 +10,7 @@ from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.basis import Basis, well_conditioned
 from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.crossproducts import CrossProducts, Incidence, cross_products
+from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.faults import PerfectFit, Unidentified
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.sparse.pattern import Pattern, analyse
@@ -52,6 +53,8 @@ class Problem:
         The rows in each level of each factor.
     mean_squares
         The unweighted mean over the rows of the products of each block's working columns.
+    fixed_means, fixed_squares
+        The same means of X's working columns and of their products.
     log_weights, mean_inverse_weight
         The sum of log w and the mean of 1/w.
     """
@@ -64,6 +67,8 @@ class Problem:
     null_space: Floats
     counts: tuple[Ints, ...]
     mean_squares: Floats
+    fixed_means: Floats
+    fixed_squares: Floats
     nobs: int
     log_weights: float
     mean_inverse_weight: float
@@ -82,6 +87,11 @@ class Problem:
             within[f, g], within[g, f] = ends.shape[1] == levels[f], ends.shape[1] == levels[g]
         return within
 
+    def estimable(self, contrasts: Floats) -> Flags:
+        """Which rows, over all of X's columns, obey every relation that the fitted rows do."""
+        sizes = np.abs(contrasts) @ np.abs(self.null_space)
+        return (np.abs(contrasts @ self.null_space) <= 1e-6 * sizes).all(axis=1)
+
     def criterion(self, *, reml: bool, scale: float | None) -> Criterion:
         """The criterion as it would be on the user's own columns."""
         rescaling = np.log(np.abs(self.fixed_map.diagonal())).sum()
@@ -96,16 +106,17 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
     parts = [*(block for block in layout.blocks if block.stop - block.start > 1), fixed]
     sample = source.build(source.chunks[0])
     bases = [Basis.centring(sample[part], source.constant[part]) for part in parts]
-    squares = np.zeros((width, width))
+    squares, sums = np.zeros((fixed.stop, fixed.stop)), np.zeros(fixed.stop)
 
     def working_chunks() -> Iterator[tuple[slice, Floats]]:
-        squares[:] = 0
+        squares[:] = sums[:] = 0
         for rows in source.chunks:
             columns = source.build(rows)
             for part, basis in zip(parts, bases, strict=True):
                 basis.apply(columns[part])
+            sums[fixed] += columns[fixed].sum(axis=1)
             if weights is not None:
-                squares[:] += columns[:width] @ columns[:width].T
+                squares[:] += row_products(columns[None], columns[None])[0]
                 columns *= np.sqrt(weights[rows])
             yield rows, columns[: width + len(bases[-1].kept)]
 
@@ -128,6 +139,9 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
         products = cross_products(working_chunks(), incidence, layout, len(bases[-1].kept))
         gram = products.random_gram(layout)
 
+    kept = slice(width, width + len(bases[-1].kept) - 1)
+    if weights is None:
+        squares[:width, :width], squares[kept, kept] = gram, products.fixed[:-1, :-1]
     random_map, nobs = np.eye(width), len(source.codes[0])
     for part, basis in zip(parts[:-1], bases, strict=False):
         random_map[part, part] = basis.matrix
@@ -139,7 +153,9 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
         kept=bases[-1].kept[:-1],
         null_space=bases[-1].null_space[:-1],
         counts=tuple(np.bincount(codes) for codes in source.codes),
-        mean_squares=(gram if weights is None else squares * layout.in_block) / nobs,
+        mean_squares=squares[:width, :width] * layout.in_block / nobs,
+        fixed_means=sums[kept] / nobs,
+        fixed_squares=squares[kept, kept] / nobs,
         nobs=nobs,
         log_weights=0.0 if weights is None else float(np.log(weights).sum()),
         mean_inverse_weight=1.0 if weights is None else float((1 / weights).mean()),

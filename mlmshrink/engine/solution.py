@@ -23,7 +23,7 @@ class Solution:
     """
 
     def __init__(self, problem: Problem, optimum: Optimum, final: Evaluation) -> None:
-        self.problem, self.optimum, self._final = problem, optimum, final
+        self.problem, self.optimum, self.final = problem, optimum, final
         self.layout = problem.layout
         self.criterion: Criterion = final.criterion
         self.value = float(final.value[0])
@@ -42,7 +42,7 @@ class Solution:
     def effects(self) -> list[Floats]:
         """For each factor, the BLUPs as columns × levels."""
         with single_threaded_blas():
-            modes = self._final.modes[0]
+            modes = self.final.modes[0]
             # Adding zero turns the -0.0 of a zero variance into 0.0.
             return [
                 self.layout.corner(self.root, f) @ self.layout.of_factor(modes, f) + 0.0
@@ -53,7 +53,7 @@ class Solution:
     def near_final(self) -> Evaluation:
         """The criterion with stand-ins for the zero variances, so that Λ has an inverse."""
         if not self.optimum.zero.any():
-            return self._final
+            return self.final
         return self.criterion.at(self.optimum.lambdas[None])
 
     @single_threaded_blas()
@@ -67,7 +67,7 @@ class Solution:
     @single_threaded_blas()
     def fixed_loadings(self, factor: int) -> Floats:
         """P × k × levels: with z standard normal, errors of F'z in β go with -(this)'z in b."""
-        loadings = self.layout.of_factor(self._final.loadings[0, :-1], factor)
+        loadings = self.layout.of_factor(self.final.loadings[0, :-1], factor)
         return self.layout.corner(self.root, factor) @ loadings
 
     @single_threaded_blas()

@@ -44,6 +44,10 @@ class Starts:
             return self._scaled([])
         return np.concatenate([self._toggled(lambdas, zero), self._scattered()])
 
+    def large(self, count: int) -> Floats:
+        """A batch that starts far from the boundary."""
+        return self._scaled([_LARGE] * count)
+
     def _scaled(self, sizes: list[float]) -> Floats:
         return np.reshape(sizes, (-1, 1, 1)) * self._unit
 

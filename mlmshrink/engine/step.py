@@ -54,6 +54,23 @@ def move(layout: Layout, basis: Floats, covariance: Floats) -> tuple[Floats, Fla
     return basis @ vectors * np.sqrt(np.where(zero, FLOOR, values))[:, None], zero
 
 
+def _whitener(reliability: Floats) -> Floats:
+    return inverse_cholesky(reliability + 1e-14 * np.eye(reliability.shape[1]))
+
+
+def natural_coordinates(point: Evaluation) -> tuple[Floats, Floats]:
+    """For a batch of one, a step's basis B and the root A of its origin, with Λ = BA."""
+    reliability = point.moments()[0] / point.criterion.layout.column_levels
+    whiten = _whitener(reliability)[0]
+    return point.lambdas[0] @ whiten.T, np.linalg.inv(whiten).T
+
+
+def in_coordinates(moments: Floats, roots: Floats) -> Floats:
+    """Take moments at Λ = BA, or the gradient that they make, to the coordinates AA'."""
+    inverse = np.linalg.inv(roots)
+    return transposed(inverse) @ moments @ inverse
+
+
 def newton_step(point: Evaluation, near: Flags) -> Step:
     """The step to the minimum of a quadratic model over positive semidefinite covariances.
 
@@ -68,7 +85,7 @@ def newton_step(point: Evaluation, near: Flags) -> Step:
     free = diagonals(reliability) >= _NEGLIGIBLE
     value = point.value - (diagonals(expected - observed) * ~free).sum(axis=1)
 
-    whiten = inverse_cholesky(reliability + 1e-14 * identity)
+    whiten = _whitener(reliability)
     unwhiten = whiten @ reliability
     origin = unwhiten * free[:, None] @ transposed(unwhiten)
     surprise = whiten @ (observed / levels) @ transposed(whiten)
@@ -128,7 +145,6 @@ def exact_newton_point(criterion: Criterion, lambdas: Floats) -> Floats | None:
     direction = -local.gradient / np.maximum(np.abs(local.curvatures), 1e-6)
     growth = np.eye(len(zero)) + _LENGTHS[:, None, None] * np.tensordot(direction, local.moves, 1)
     trials = np.concatenate([centre.lambdas, lambdas @ growth]) * ~zero
-    batches = np.array_split(trials, -(-len(trials) // criterion.batch_size))
-    values = np.concatenate([criterion.at(batch).value for batch in batches])
+    values = np.concatenate([criterion.at(batch).value for batch in criterion.batches(trials)])
     best = np.argmin(np.where(np.isnan(values), np.inf, values))
     return trials[best] if best else None

@@ -19,11 +19,12 @@ _CHUNK_VALUES = 100_000
 
 @dataclass(frozen=True)
 class Variable:
-    """An expression, the states of its transforms and, as a predictor, any levels that it has."""
+    """An expression, the states of its transforms and, as a predictor, its levels or its width."""
 
     expression: Expression
     states: TransformStates
     levels: pd.Index | None
+    width: int
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,12 @@ class Design:
     """Everything needed to turn a table into X and Z. It holds no rows.
 
     ``variables`` is keyed by each expression's code, which is what the other fields hold.
+    ``typical`` has the levels, or else the mean, of each column in the fixed part.
     """
 
     formula: str
     variables: dict[str, Variable]
+    typical: dict[str, pd.Index]
     captured: Captured
     response: str
     offsets: list[str]

@@ -16,7 +16,7 @@ from mlmshrink.formula.table import Column, plain_array
 from mlmshrink.notices import examples
 
 _MARKED_CATEGORICAL = type(patsy.builtins.C([]))
-_MAKES_CATEGORIES = re.compile(r"(?:C|factor)\((\w+[,)])?")
+MAKES_CATEGORIES = re.compile(r"(?:C|factor)\((\w+[,)])?")
 
 TransformStates = list[dict[str, Any]]
 
@@ -90,7 +90,7 @@ def _remembering(
 
 
 def _as_series(column: Column, code: str) -> pd.Series:
-    series, categories = pd.Series(column.values), _MAKES_CATEGORIES.match(code)
+    series, categories = pd.Series(column.values), MAKES_CATEGORIES.match(code)
     if column.kind == "text" and not (categories and categories[1]):
         return series.astype(column.values.categories.dtype)
     # Products and powers of integers overflow without a word.

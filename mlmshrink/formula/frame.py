@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, Ints
 from mlmshrink.formula.evaluate import Value
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.scope import unknown_column
@@ -15,10 +15,15 @@ from mlmshrink.notices import examples
 
 
 class Dropped(NamedTuple):
-    """The numbers of rows that a fit left out."""
+    """The positions in the table of the rows that a fit left out."""
 
-    missing: int
-    zero_weight: int
+    missing: Ints
+    zero_weight: Ints
+
+    @property
+    def positions(self) -> Ints:
+        """All of them, in order."""
+        return np.union1d(self.missing, self.zero_weight)
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ def training_frame(formula: Formula, table: Table, arrays: dict[str, Any], weigh
 
     gaps = {name: flags for name, flags in gaps.items() if flags.any()}
     if not gaps and (precision is None or precision.all()):
-        return Frame(table.index, columns, precision, Dropped(0, 0))
+        return Frame(table.index, columns, precision, Dropped(*np.zeros((2, 0), int)))
     for name, flags in gaps.items():
         if flags.all():
             raise ValueError(f"Every value of {name} is missing. Fill it in or leave it out.")
@@ -64,7 +69,7 @@ def training_frame(formula: Formula, table: Table, arrays: dict[str, Any], weigh
         table.index[keep],
         {name: column.take(keep) for name, column in columns.items()},
         None if precision is None else precision[keep],
-        Dropped(int(missing.sum()), int((~missing & ~keep).sum())),
+        Dropped(np.flatnonzero(missing), np.flatnonzero(~missing & ~keep)),
     )
 
 

@@ -15,6 +15,7 @@ from mlmshrink.formula.matrix import Matrix, code_terms
 from mlmshrink.formula.parse import Expression, Formula, Term
 from mlmshrink.formula.scope import Captured, resolve
 from mlmshrink.formula.table import Table
+from mlmshrink.formula.typical import typical_values
 from mlmshrink.limits import MAX_MAGNITUDE, MAX_RANDOM_COLUMNS
 from mlmshrink.notices import examples
 
@@ -61,10 +62,8 @@ def learn(
     groups, codes = _groups(formula, random, encoded)
     design = Design(
         formula=text,
-        variables={
-            e.code: Variable(e, states[e], encoded[e][1] if e in categorical else None)
-            for e in states
-        },
+        variables={e.code: _variable(e, states[e], shapes.get(e, (1, None))[0]) for e in states},
+        typical=typical_values(formula, frame.columns, {e: encoded[e][1] for e in categorical}),
         captured=Captured.of(variables),
         response=formula.response.code,
         offsets=[offset.code for offset in formula.offsets],
@@ -73,6 +72,12 @@ def learn(
     )
     rows = Rows(frame.index, {e.code: value for e, value in values.items()}, codes, frame.weights)
     return design, rows, frame.dropped
+
+
+def _variable(expression: Expression, states: TransformStates, shape: int | pd.Index) -> Variable:
+    if isinstance(shape, int):
+        return Variable(expression, states, None, shape)
+    return Variable(expression, states, shape, 1)
 
 
 def _check_categorical_predictor(expression: Expression, value: Value) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 import patsy
 import patsy.builtins
 
-from mlmshrink.arrays import Flags, Floats
+from mlmshrink.arrays import Flags, Floats, consecutive
 from mlmshrink.formula.parse import Expression, Term
 from mlmshrink.limits import MAX_FIXED_COLUMNS
 
@@ -29,11 +29,14 @@ class Matrix:
     products
         Runs of columns, each with all products of its ingredients' columns, the first varying
         fastest. With no ingredient it is the intercept.
+    written
+        The terms' names in the formula's order, which patsy's is not.
     """
 
     names: list[str]
     terms: dict[str, tuple[list[str], int]]
     products: list[list[Ingredient]]
+    written: list[str]
 
     @property
     def constant(self) -> Flags:
@@ -44,6 +47,11 @@ class Matrix:
         if len(full) == len(contrasts):
             flags[: math.prod(full)] = True
         return flags
+
+    @property
+    def term_columns(self) -> dict[str, slice]:
+        """Where each term's columns are."""
+        return dict(zip(self.terms, consecutive(w for _, w in self.terms.values()), strict=True))
 
     def fill(self, out: Floats, values: Mapping[str, Any], rows: Any) -> Floats:
         """Write the columns × rows of the matrix, from each expression's numbers or codes."""
@@ -100,7 +108,7 @@ def code_terms(
             + (f"Check the contrasts of {', '.join(coded)} against the levels in use." if coded else
                "Two columns of the model would have one name; rename a column of the data.")
         ) from None  # fmt: skip
-    return [_recipe(info) for info in infos]
+    return [_recipe(info, terms) for info, terms in zip(infos, described, strict=True)]
 
 
 def _refuse_too_many_columns(terms: list[patsy.Term]) -> None:
@@ -113,7 +121,7 @@ def _refuse_too_many_columns(terms: list[patsy.Term]) -> None:
         )
 
 
-def _recipe(info: patsy.DesignInfo) -> Matrix:
+def _recipe(info: patsy.DesignInfo, written: list[patsy.Term]) -> Matrix:
     def ingredient(factor: _Prototype, subterm: patsy.SubtermInfo) -> Ingredient:
         contrast = subterm.contrast_matrices.get(factor)
         columns = None if contrast is None else np.array(contrast.matrix.T, float, order="C")
@@ -128,4 +136,4 @@ def _recipe(info: patsy.DesignInfo) -> Matrix:
         for term, subterms in codings
     }
     products = [[ingredient(f, s) for f in s.factors] for _, subterms in codings for s in subterms]
-    return Matrix(info.column_names, terms, products)
+    return Matrix(info.column_names, terms, products, [term.name() for term in written])

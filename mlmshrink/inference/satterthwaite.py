@@ -2,45 +2,51 @@
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.curvature import observed_curvature
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.inference.denominator import Denominator
 
 # As in lmerTest, a direction in which the criterion is flat adds nothing.
 _FLAT = 1e-8
 
 
-class Satterthwaite:
-    """How uncertain Cov(β) is, given that the variances were estimated.
+class Satterthwaite(Denominator):
+    """Zero variances drop out. Among the rest, the choice of parameters does not matter.
 
-    Zero variances drop out. Among the rest, at an optimum, the choice of parameters does not
-    matter. σ is profiled out and adds a part of its own, which is all there is in least squares.
+    σ is profiled out and adds an error of its own, which is all there is in least squares.
+
+    Attributes
+    ----------
+    scale_slopes, random_slopes
+        How log σ² and the K × K covariance of the random effects move along the same errors.
     """
 
     @single_threaded_blas()
     def __init__(self, solution: Solution) -> None:
-        self._solution = solution
+        criterion = solution.criterion
         local = observed_curvature(solution.near_final, solution.optimum.zero)
         curved = local.curvatures > _FLAT
-        self._slopes = local.cov_slopes[curved] / np.sqrt(local.curvatures[curved])[:, None, None]
-        self._from_sigma = 1 / solution.criterion.df if solution.criterion.scale is None else 0.0
+        size = local.curvatures[curved] ** -0.5
+        from_sigma = criterion.df**-0.5 if criterion.scale is None else 0.0
 
-    def df(self, contrasts: Floats) -> Floats:
-        """The degrees of freedom of each row of a matrix of contrasts."""
-        unit = contrasts @ self._solution.cov_root.T
-        with np.errstate(divide="ignore", invalid="ignore"):
-            unit /= np.linalg.norm(unit, axis=1, keepdims=True)
-            changes = (unit @ self._slopes * unit).sum(axis=2)
-            return 1 / ((changes**2).sum(axis=0) + self._from_sigma)
+        self.scale_slopes = np.append(local.scale_slopes[curved] * size, from_sigma)
+        root = solution.problem.random_map @ solution.optimum.lambdas * solution.scale**0.5
+        half = root @ (local.moves[curved] * size[:, None, None]) @ solution.root.T
+        self.random_slopes = self.scale_slopes[:, None, None] * (solution.root @ solution.root.T)
+        self.random_slopes[:-1] += half + transposed(half)
+        slopes = local.cov_slopes[curved] * size[:, None, None]
+        slopes = np.concatenate([slopes, from_sigma * np.eye(criterion.n_fixed)[None]])
+        super().__init__(solution.cov_root, solution.cov_root, slopes)
 
-    def joint_df(self, contrasts: Floats) -> float:
-        """The denominator degrees of freedom of a test of independent rows (Fai and Cornelius)."""
-        axes = np.linalg.svd(contrasts @ self._solution.cov_root.T, full_matrices=False)[0]
+    def joint(self, contrasts: Floats) -> tuple[float, float]:
+        """Fai and Cornelius' combination of the df along the contrasts' principal axes."""
+        axes = np.linalg.svd(contrasts @ self.cov_root.T, full_matrices=False)[0]
         each = self.df(axes.T @ contrasts)
         if len(each) == 1 or np.isinf(each).all():
-            return float(each[0])
+            return float(each[0]), 1.0
         if (each <= 2).any():
-            return 2.0
+            return 2.0, 1.0
         excess = (2 / (each - 2)).sum()
-        return float(2 * (len(each) + excess) / excess)
+        return float(2 * (len(each) + excess) / excess), 1.0

@@ -8,9 +8,12 @@ import pandas as pd
 import patsy
 from scipy import linalg, special
 
-from mlmshrink.arrays import Floats, consecutive
-from mlmshrink.fitted import Fitted
+from mlmshrink.arrays import Floats, Ints
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.notices import examples
+
+# SciPy's F distribution gives NaN at infinite df, which a known scale can lead to.
+HUGE_DF = 1e12
 
 
 def require_alpha(alpha: float) -> None:
@@ -43,6 +46,8 @@ def hypothesis(names: Sequence[str], stated: Any) -> tuple[Floats, Floats]:
 
 def independent_rows(spread: Floats) -> list[int]:
     """A largest independent set of the rows of R F', in their order, whatever their units."""
+    if not spread.size:
+        return []
     sizes = np.linalg.norm(spread, axis=1, keepdims=True)
     triangle, order = linalg.qr((spread / np.where(sizes, sizes, 1)).T, mode="r", pivoting=True)
     return sorted(order[: np.count_nonzero(np.abs(triangle.diagonal()) > 1e-11)])
@@ -54,10 +59,31 @@ def chi_square(effect: Floats, spread: Floats) -> float:
     return float((linalg.solve_triangular(triangle, effect, trans="T") ** 2).sum())
 
 
+def term_positions(fit: Fitted) -> dict[str, Ints]:
+    """For each fixed term, the positions of its estimated coefficients."""
+    kept, places = fit.problem.kept, fit.design.fixed.term_columns
+    return {t: np.flatnonzero((kept >= own.start) & (kept < own.stop)) for t, own in places.items()}
+
+
 def term_contrasts(fit: Fitted) -> dict[str, Floats]:
     """For each fixed term, the rows of the identity that pick its estimated coefficients."""
-    kept, terms = fit.problem.kept, fit.design.fixed.terms
-    places = consecutive(width for _, width in terms.values())
-    identity = np.eye(len(kept))
-    picks = (identity[(kept >= place.start) & (kept < place.stop)] for place in places)
-    return {name: rows for name, rows in zip(terms, picks, strict=True) if len(rows)}
+    identity = np.eye(len(fit.names))
+    return {name: identity[positions] for name, positions in term_positions(fit).items()}
+
+
+def level_differences(fit: Fitted, term: str) -> tuple[pd.Index, Floats, Floats]:
+    """A factor's levels, its coding, and each later level's coefficient less each earlier one's."""
+    design = fit.design
+    factors = {
+        design.variables[code].expression.name: (design.variables[code].levels, contrast.T)
+        for ingredients in design.fixed.products
+        for code, contrast in ingredients
+        if len(ingredients) == 1 and contrast is not None
+    }
+    if term not in factors or term not in design.fixed.terms:
+        raise ValueError(f"{term!r} is not a factor's main effect. Choose from {list(factors)}.")
+    (levels, coding), picks = factors[term], term_contrasts(fit)[term]
+    if len(picks) < coding.shape[1]:
+        raise ValueError(f"{term!r} has aliased columns. Use pairwise(), which allows for them.")
+    first, second = np.triu_indices(len(coding), 1)
+    return levels, coding, (coding[second] - coding[first]) @ picks

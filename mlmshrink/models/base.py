@@ -8,7 +8,7 @@ from statsmodels.base.data import PandasData
 from statsmodels.base.model import LikelihoodModel
 
 from mlmshrink.arrays import Floats
-from mlmshrink.fitted import Prepared
+from mlmshrink.fitting.state import Prepared
 
 
 class _Labels(PandasData):  # type: ignore[misc]

@@ -2,16 +2,24 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from statsmodels.base.model import LikelihoodModelResults
-from statsmodels.stats.contrast import ContrastResults, WaldTestResults
+from statsmodels.stats.contrast import (
+    ContrastResults,
+    MultiCompResult,
+    WaldTestResults,
+    t_test_multi,
+)
 
 from mlmshrink.arrays import Floats
-from mlmshrink.fitted import Fitted
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import wald
+from mlmshrink.inference.denominator import Denominator
+from mlmshrink.inference.kenward_roger import KenwardRoger
 from mlmshrink.inference.satterthwaite import Satterthwaite
 
 
@@ -25,6 +33,15 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         return Satterthwaite(self._fit.solution)
 
     @cached_property
+    def _kenward_roger(self) -> KenwardRoger:
+        return KenwardRoger(self._fit.solution)
+
+    def _denominator(self, ddf: str) -> Denominator:
+        if (method := str(ddf).lower().replace("_", "-")) not in ("satterthwaite", "kenward-roger"):
+            raise ValueError(f"ddf must be 'satterthwaite' or 'kenward-roger', not {ddf!r}.")
+        return self._satterthwaite if method == "satterthwaite" else self._kenward_roger
+
+    @cached_property
     def df_resid_inference(self) -> Floats:
         """Each coefficient's degrees of freedom, which ``pvalues`` and ``conf_int`` use."""
         return self._satterthwaite.df(np.eye(len(self.params)))
@@ -34,8 +51,9 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
 
         Parameters
         ----------
-        ddf : {"satterthwaite"}
-            How the degrees of freedom are found.
+        ddf : {"satterthwaite", "kenward-roger"}
+            How the degrees of freedom are found. The second also widens the standard errors
+            for the uncertainty of the variances, and needs a REML fit.
         alpha : float
             The intervals have the level ``1 - alpha``.
 
@@ -44,9 +62,12 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         DataFrame
             The columns ``estimate, se, df, t, p, lower, upper``.
         """
-        if ddf != "satterthwaite":
-            raise ValueError(f"ddf must be 'satterthwaite', not {ddf!r}.")
-        return wald.t_table(self.params, self.bse, self.df_resid_inference, alpha, self._fit.names)
+        denominator = self._denominator(ddf)
+        se, df = (
+            np.linalg.norm(denominator.cov_root, axis=0),
+            denominator.df(np.eye(len(self.params))),
+        )
+        return wald.t_table(self.params, se, df, alpha, self._fit.names)
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Confidence intervals of the level ``1 - alpha`` for the fixed effects."""
@@ -98,8 +119,7 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
                 chi2=statistic, statistic=statistic, df_denom=count,
                 distribution="chi2", distargs=(count,),
             )  # fmt: skip
-        # SciPy's F distribution gives NaN at infinity, which a known scale can lead to.
-        df = min(self._satterthwaite.joint_df(contrasts[rows]), 1e12)
+        df = min(self._satterthwaite.joint(contrasts[rows])[0], wald.HUGE_DF)
         return ContrastResults(F=statistic / count, df_num=count, df_denom=df)
 
     def wald_test_terms(
@@ -114,7 +134,7 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         The arguments are those of statsmodels, whose own method would miscount the columns
         after an aliased one.
         """
-        terms = wald.term_contrasts(self._fit)
+        terms = {t: rows for t, rows in wald.term_contrasts(self._fit).items() if len(rows)}
         hypotheses = [(name, rows) for name, rows in terms.items() if len(rows) > skip_single]
         for part in combine_terms or ():
             hypotheses.append(
@@ -131,6 +151,31 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
             ["statistic", "pvalue", "df_constraint", "df_denom"],
         )
         return WaldTestResults(None, "F", None, table=table)
+
+    def t_test_pairwise(
+        self,
+        term_name: str,
+        method: str | list[str] = "hs",
+        alpha: float = 0.05,
+        factor_labels: Sequence[str] | None = None,
+    ) -> MultiCompResult:
+        """Compare the coefficients of a factor's levels in pairs, as statsmodels does.
+
+        In a model with interactions those hold at the other terms' baselines. `pairwise`
+        averages over them instead.
+        """
+        levels, coding, contrasts = wald.level_differences(self._fit, term_name)
+        if factor_labels is not None and len(factor_labels) != len(levels):
+            raise ValueError(f"factor_labels must have {len(levels)} labels, one for each level.")
+        names = levels if factor_labels is None else factor_labels
+        labels = [f"{b}-{a}" for a, b in combinations(names, 2)]
+        return MultiCompResult(
+            result_frame=t_test_multi(self, contrasts, method, alpha, contrast_names=labels),
+            contrasts=contrasts,
+            term=term_name,
+            contrast_labels=labels,
+            term_encoding_matrix=coding,
+        )
 
     def _spread(self, contrasts: Floats, cov_p: Any) -> Floats:
         """A square root of the contrasts' covariance, which keeps digits that the square loses."""

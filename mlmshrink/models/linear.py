@@ -7,16 +7,11 @@ from typing import Any
 import numpy as np
 import patsy
 
-from mlmshrink.engine.search import search
-from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitted import Prepared
+from mlmshrink.fitting.solve import prepare, solve
+from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.learn import learn
 from mlmshrink.models.base import PreparedModel
-from mlmshrink.models.pilot import pilot_estimate
-from mlmshrink.models.progress import iteration_progress
-from mlmshrink.models.reduce import reduce_design
-from mlmshrink.models.refusals import named_refusals
 from mlmshrink.models.results import LinearMixedResults, LinearMixedResultsWrapper
 from mlmshrink.notices import examples, warn
 
@@ -52,8 +47,7 @@ class LinearMixedModel(PreparedModel):
         caller = _environment(eval_env).namespace
         with single_threaded_blas():
             design, rows, dropped = learn(formula, data, weights, caller)
-            with named_refusals(design, rows):
-                problem = reduce_design(design, rows)
+            problem = prepare(design, rows)
         known = None if scale is None else float(scale)
         super().__init__(Prepared(design, problem, dropped, rows, _flag(reml), known))
         if aliased := self.prepared.aliased:
@@ -69,29 +63,18 @@ class LinearMixedModel(PreparedModel):
         """Make the model, as statsmodels spells it. The options are those of `lmer`."""
         return cls(formula, data, eval_env=_environment(eval_env), **options)
 
-    def fit(self, reml: bool | None = None) -> LinearMixedResults:
+    def fit(self, reml: bool | None = None, start_params: Any = None) -> LinearMixedResults:
         """Estimate the model.
 
         Parameters
         ----------
         reml : bool, optional
             Overrides the model's own choice between REML and maximum likelihood.
+        start_params : optional
+            Not used, since the fixed effects are solved for exactly. statsmodels' MICE passes it.
         """
         prepared = self.prepared if reml is None else self.prepared.with_options(reml=_flag(reml))
-        with (
-            single_threaded_blas(),
-            named_refusals(prepared.design, prepared.rows),
-            iteration_progress() as report,
-        ):
-            criterion = prepared.criterion()
-            optimum, final = search(prepared.problem, criterion, report, pilot_estimate(prepared))
-        if not optimum.converged:
-            warn(
-                f"The fit did not converge: after {optimum.iterations} iterations the criterion "
-                f"could still fall by about {optimum.gain:.2g}. Simplify the random terms."
-            )
-        model = self if reml is None else self.of(prepared)
-        return LinearMixedResultsWrapper.of(model, Solution(prepared.problem, optimum, final))
+        return LinearMixedResultsWrapper.of(self.of(prepared), solve(prepared).solution)
 
 
 def _flag(reml: object) -> bool:

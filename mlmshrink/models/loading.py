@@ -8,7 +8,7 @@ from typing import IO, cast
 
 from mlmshrink.models.linear import LinearMixedModel
 from mlmshrink.models.results import LinearMixedResults, LinearMixedResultsWrapper
-from mlmshrink.models.state import State, from_state
+from mlmshrink.models.saved import State, from_state
 
 
 def restore(state: State) -> LinearMixedResults:

@@ -12,14 +12,14 @@ from mlmshrink.arrays import Floats
 from mlmshrink.effects import blups, predict, shrinkage, variance
 from mlmshrink.engine.solution import Solution
 from mlmshrink.inference.wald import require_alpha
-from mlmshrink.models import files, state
+from mlmshrink.models import files, saved
 from mlmshrink.models.base import PreparedModel
-from mlmshrink.models.hypotheses import FixedEffectTests
 from mlmshrink.models.report import Summary
 from mlmshrink.models.summary import summarise
+from mlmshrink.models.terms import TermTests
 
 
-class LinearMixedResults(FixedEffectTests):
+class LinearMixedResults(TermTests):
     """A fitted linear mixed model.
 
     Attributes
@@ -198,10 +198,10 @@ class LinearMixedResults(FixedEffectTests):
             Leave the rows out of the file. The fit in memory keeps them.
         """
         fit = self._fit.with_options(kept_rows=None) if remove_data else self._fit
-        files.write(state.Pickled(fit), fname)
+        files.write(saved.Pickled(fit), fname)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return state.Pickled(self._fit).__reduce__()
+        return saved.Pickled(self._fit).__reduce__()
 
 
 class LinearMixedResultsWrapper(LikelihoodResultsWrapper):  # type: ignore[misc]

@@ -5,7 +5,7 @@ import pandas as pd
 
 from mlmshrink.arrays import consecutive
 from mlmshrink.effects import predict, variance
-from mlmshrink.fitted import Fitted
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.models.report import Section, Summary, figures
 from mlmshrink.notices import examples
 
@@ -70,8 +70,9 @@ def _random_effects(fit: Fitted) -> Section:
     header = ["Groups", "Name", "Variance", "Std.Dev.", *["Corr", *[""] * width][:width]]
     groups = "; ".join(f"{group.name}, {len(group.levels)}" for group in fit.design.groups)
     lines = [f"Number of obs: {fit.problem.nobs}, groups: {groups}"]
-    causes = zip(fit.dropped, ("with missing values", "with a weight of zero"), strict=True)
-    if any(fit.dropped):
+    counts = [len(positions) for positions in fit.dropped]
+    causes = zip(counts, ("with missing values", "with a weight of zero"), strict=True)
+    if any(counts):
         lines.append("Rows dropped: " + ", ".join(f"{n} {cause}" for n, cause in causes if n))
     return Section("Random effects", header, rows, labels=2, lines=lines)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine import threads
-from mlmshrink.engine.crossproducts import CrossProducts
+from mlmshrink.engine.crossproducts import CrossProducts, Pair
 from mlmshrink.engine.sparse import leaves
 from mlmshrink.engine.sparse.pattern import Core, Pattern
 
@@ -55,27 +55,34 @@ class Cholesky:
         self._panels[:, core.supernodes.diagonal] += 1
 
         unsolved = -values[:, : core.coupling_size].reshape(batch, width, -1)
-        self._coupling = np.zeros_like(unsolved)
-        leaves.subtract_products(
-            unsolved,
-            self._leaf_inverse.reshape(batch, width, -1),
-            (core.coupling.leaf, 0, self._levels),
-            self._coupling,
-            (np.arange(unsolved.shape[2], dtype=np.uint32), 0, 0),
-        )
+        self._coupling = self._minus_times(core, self._leaf_inverse, unsolved)
         self._sweep(core, self._panels, np.empty((0, 0, 0)))
         core.supernodes.factorise(self._panels)
         self.log_determinant += 2 * np.log(self._panels[:, core.supernodes.diagonal]).sum(axis=1)
 
-    def _sweep(self, core: Core, panels: Floats, gathered: Floats) -> None:
+    def _minus_times(self, core: Core, blocks: Floats, entries: Floats) -> Floats:
+        """Minus each coupling entry's k-vector, multiplied by its own leaf's block."""
+        result = np.zeros_like(entries)
+        leaves.subtract_products(
+            entries,
+            blocks.reshape(*blocks.shape[:2], -1),
+            (core.coupling.leaf, 0, self._levels),
+            result,
+            (np.arange(entries.shape[2], dtype=np.uint32), 0, 0),
+        )
+        return result
+
+    def _sweep(self, core: Core, panels: Floats, gathered: Floats, *, whole: bool = False) -> None:
         work, n = core.column_work, core.supernodes.n_columns
         cuts = np.searchsorted(work, np.arange(_PAIRS_PER_TASK, work[-1], _PAIRS_PER_TASK))
-        ranges = list(pairwise([0, *cuts, n]))
+        # A whole sweep writes beyond its own columns' entries, so it cannot be shared.
+        ranges = [(0, n)] if whole else list(pairwise([0, *cuts, n]))
 
         def run(task: int) -> None:
+            first, last = ranges[task]
             leaves.sweep_core(
                 core.coupling, self._coupling, core.supernodes.panels, panels,
-                *ranges[task], gathered, np.empty(n),
+                first, last, gathered, whole, np.empty(n),
             )  # fmt: skip
 
         threads.run_tasks(run, len(ranges))
@@ -108,7 +115,7 @@ class Cholesky:
             return [self._finish_leaves(self._leaf_inverse.swapaxes(1, 2).copy())]
 
         inverse = core.supernodes.invert(self._panels)
-        gathered = np.empty_like(self._coupling)
+        gathered = np.zeros_like(self._coupling)
         self._sweep(core, inverse, gathered)
         # With B a leaf's coupling, half of -B'SB; the leaf's block is L⁻ᵀ(I + B'SB)L⁻¹.
         half = np.zeros_like(self._leaf_inverse)
@@ -128,6 +135,17 @@ class Cholesky:
         leaf_blocks[..., core.levels[leaf]] = blocks[leaf]
         blocks[leaf] = leaf_blocks
         return blocks
+
+    @cached_property
+    def inverse_between(self) -> dict[Pair, Floats]:
+        """For each pair of factors, its edges' blocks of ``(LL')⁻¹``, as batch × k × k × edges."""
+        if (core := self._pattern.core) is None:
+            return {}
+        inverse, gathered = core.supernodes.invert(self._panels), np.zeros_like(self._coupling)
+        self._sweep(core, inverse, gathered, whole=True)
+        coupled = self._minus_times(core, self._leaf_inverse.swapaxes(1, 2).copy(), gathered)
+        values = np.concatenate([coupled.reshape(len(inverse), -1), inverse], axis=1)
+        return {(f, g): values[:, places] for (f, g), places in core.places.items() if f != g}
 
     def _finish_leaves(self, blocks: Floats) -> Floats:
         """Multiply each leaf's block by its ``L⁻¹`` from the right, in place."""

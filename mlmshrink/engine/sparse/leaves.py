@@ -106,13 +106,14 @@ def sweep_core(
     first: int,
     last: int,
     gathered: Floats,
+    whole: bool,
     dense: Floats,
 ) -> None:
     """Visit each pair of one leaf's entries, for the core's columns from ``first`` to ``last``.
 
     With ``gathered`` empty, subtract the leaves' outer products from the core. Otherwise the
     core holds S: give each entry its column of S, below the diagonal and half of the diagonal,
-    times its leaf's entries. Going by the core's columns keeps the one in use in cache.
+    times its leaf's entries, or with ``whole`` all of that column. Going by the core's columns keeps the one in use in cache.
     """
     _, column_of, column_start, by_column, ends = coupling
     panel_start, row_start, value_start, rows, owner = panels
@@ -138,7 +139,9 @@ def sweep_core(
                     if gather:
                         for other in range(entry, ends[place]):
                             total += values[member, c, other] * dense[column_of[other]]
-                        gathered[member, c, entry] = total
+                        gathered[member, c, entry] += total
+                        for other in range(entry, ends[place] if whole else entry):
+                            gathered[member, c, other] += dense[column_of[other]] * value
                     else:
                         for other in range(entry, ends[place]):
                             dense[column_of[other]] -= values[member, c, other] * value

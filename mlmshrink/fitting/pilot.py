@@ -11,8 +11,8 @@ import numpy as np
 from mlmshrink.arrays import Floats, rank_keys
 from mlmshrink.engine.faults import PerfectFit, Unidentified
 from mlmshrink.engine.search import search
-from mlmshrink.fitted import Prepared
-from mlmshrink.models.reduce import reduce_design
+from mlmshrink.fitting.reduce import reduce_design
+from mlmshrink.fitting.state import Prepared
 
 # A whole fit to the pilot's rows costs less than two iterations on eight times as many.
 _PILOT_ROWS, _SMALLEST_RATIO = 300_000, 8
@@ -22,7 +22,7 @@ _FEWEST_GROUPS = 200
 def pilot_estimate(prepared: Prepared) -> Floats | None:
     """Λ in the full problem's basis, or None where a pilot would not pay or has no answer."""
     problem, design = prepared.problem, prepared.design
-    if problem.nobs < _SMALLEST_RATIO * _PILOT_ROWS:
+    if problem.nobs < _SMALLEST_RATIO * _PILOT_ROWS or prepared.kept_rows is None:
         return None
     top = int(np.argmin(problem.layout.levels))
     count = int(np.searchsorted(np.cumsum(problem.counts[top]), _PILOT_ROWS))

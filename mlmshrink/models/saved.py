@@ -14,13 +14,13 @@ from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitted import Fitted, Prepared
+from mlmshrink.fitting.reduce import layout_of
+from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula.design import Design, Group, Rows, Variable
 from mlmshrink.formula.frame import Dropped
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.scope import Captured
-from mlmshrink.models.reduce import layout_of
 
 FORMAT = 1
 # The one name that a pickle needs from this package.
@@ -30,11 +30,11 @@ State = dict[str, Any]
 
 # The keys are listed, not read off the classes, so that renaming a field cannot change the format.
 _EXPRESSION = ("code", "name", "columns", "span")
-_MATRIX = ("names", "terms", "products")
+_MATRIX = ("names", "terms", "products", "written")
 _PRODUCTS = ("fixed", "random_fixed", "within", "edges", "between")
 _PROBLEM = (
     "fixed_map", "random_map", "kept", "null_space", "counts",
-    "mean_squares", "nobs", "log_weights", "mean_inverse_weight",
+    "mean_squares", "fixed_means", "fixed_squares", "nobs", "log_weights", "mean_inverse_weight",
 )  # fmt: skip
 _OPTIMUM = ("lambdas", "zero", "converged", "gain", "iterations")
 
@@ -59,7 +59,7 @@ def to_state(fit: Fitted) -> State:
         "problem": _fields(fit.problem, _PROBLEM),
         "optimum": _fields(fit.solution.optimum, _OPTIMUM),
         "criterion": fit.solution.value,
-        "dropped": tuple(fit.dropped),
+        "dropped": (fit.dropped.missing, fit.dropped.zero_weight),
         "rows": None if fit.kept_rows is None else _rows_state(fit.kept_rows),
     }
 
@@ -95,6 +95,7 @@ def _design_state(design: Design) -> State:
         {
             "expression": _fields(variable.expression, _EXPRESSION),
             "states": variable.states,
+            "width": variable.width,
             "levels": None if variable.levels is None else _index_state(variable.levels),
         }
         for variable in design.variables.values()
@@ -111,6 +112,7 @@ def _design_state(design: Design) -> State:
     return {
         **_fields(design, ("formula", "response", "offsets")),
         "variables": variables,
+        "typical": {name: _index_state(values) for name, values in design.typical.items()},
         "captured": design.captured.pickled,
         "fixed": _fields(design.fixed, _MATRIX),
         "groups": groups,
@@ -120,7 +122,10 @@ def _design_state(design: Design) -> State:
 def _design(state: State) -> Design:
     variables = {
         v["expression"]["code"]: Variable(
-            Expression(**v["expression"]), v["states"], v["levels"] and _index(v["levels"])
+            Expression(**v["expression"]),
+            v["states"],
+            v["levels"] and _index(v["levels"]),
+            v["width"],
         )
         for v in state["variables"]
     }
@@ -131,6 +136,7 @@ def _design(state: State) -> Design:
     return Design(
         formula=state["formula"],
         variables=variables,
+        typical={name: _index(values) for name, values in state["typical"].items()},
         captured=Captured(state["captured"]),
         response=state["response"],
         offsets=state["offsets"],

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from mlmshrink.engine.faults import PerfectFit, Unidentified
 from mlmshrink.formula.design import Design, Rows
 
@@ -13,7 +15,7 @@ _UNIDENTIFIED = {
     ),
     "residual": (
         "they cannot be told from the residual, because no group has more rows than random "
-        "effects ({rows:,} rows, {levels}). Remove a slope or the term, or give a known "
+        "effects ({levels}). Remove a slope or the term, or give a known "
         "residual variance with scale=."
     ),
     "fixed": (
@@ -29,35 +31,35 @@ _UNIDENTIFIED = {
 
 
 @contextmanager
-def named_refusals(design: Design, rows: Rows) -> Iterator[None]:
+def named_refusals(design: Design, rows: Rows | None) -> Iterator[None]:
     """Turn the engine's faults into a ``ValueError``."""
     try:
         yield
     except Unidentified as fault:
-        raise ValueError(_unidentified(design, rows, fault)) from None
+        raise ValueError(_unidentified(design, fault)) from None
     except PerfectFit as fault:
         raise ValueError(_perfect_fit(design, rows, fault)) from None
 
 
-def _unidentified(design: Design, rows: Rows, fault: Unidentified) -> str:
+def _unidentified(design: Design, fault: Unidentified) -> str:
     columns = [(group, name) for group in design.groups for name in group.columns]
     involved = [columns[column] for column in fault.columns]
     effects = ", ".join(f"({name} | {group.name})" for group, name in involved)
     levels = {f"{len(group.levels):,} levels of {group.name!r}": None for group, _ in involved}
-    cause = _UNIDENTIFIED[fault.cause].format(rows=len(rows), levels=", ".join(levels))
+    cause = _UNIDENTIFIED[fault.cause].format(levels=", ".join(levels))
     return f"The data cannot identify the random effects {effects}: {cause}"
 
 
-def _perfect_fit(design: Design, rows: Rows, fault: PerfectFit) -> str:
-    name, response = design.response_name, rows.values[design.response]
-    if response.min() == response.max():
+def _perfect_fit(design: Design, rows: Rows | None, fault: PerfectFit) -> str:
+    name = design.response_name
+    if rows is not None and np.ptp(rows.values[design.response]) == 0:
         return f"The response {name!r} is constant, so there is nothing to model. Check the column."
     if fault.cause == "random":
         return (
             f"The response {name!r} is fitted perfectly by the fixed and random effects, so it has "
             "no residual variance. If it is measured once for each group, keep one row a group."
         )
-    if len(rows) <= len(design.fixed.names):
+    if rows is not None and len(rows) <= len(design.fixed.names):
         return (
             f"The response {name!r} is fitted perfectly: there are {len(design.fixed.names):,} "
             f"fixed effects for {len(rows):,} rows. Remove some terms."

@@ -1,0 +1,131 @@
+"""The hypotheses of ANOVA tables of types I, II and III, as lmerTest states them."""
+
+import math
+from functools import reduce
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, special
+
+from mlmshrink.arrays import Floats, consecutive
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.inference import wald
+from mlmshrink.inference.denominator import Denominator
+from mlmshrink.notices import examples, warn
+
+_TYPES = {1: 1, 2: 2, 3: 3, "I": 1, "II": 2, "III": 3}
+
+
+def anova(fit: Fitted, kind: int | str, denominator: Denominator) -> pd.DataFrame:
+    """A row for each term, by degree and then as written."""
+    if kind not in _TYPES:
+        raise ValueError(f"type must be 1, 2 or 3, not {kind!r}.")
+    fixed = fit.design.fixed
+    terms = sorted(fixed.written, key=lambda name: len(fixed.terms[name][0]))
+    hypotheses = (_adjusted, _marginal, _equal_weights)[_TYPES[kind] - 1](fit, terms)
+    rows = {
+        name: _test(fit, contrasts, denominator)
+        for name, contrasts in hypotheses.items()
+        if fixed.terms[name][0]
+    }
+    table = pd.DataFrame(list(rows.values()), list(rows), ["F", "df_num", "df_den", "p"], float)
+    short = [name for name, row in rows.items() if row[1] < fixed.terms[name][1]]
+    if short:
+        warn(
+            f"Only what can be estimated of {examples(short)} is tested, and nothing gives NaN, "
+            f"because of empty cells or aliased columns: {examples(fit.aliased)}."
+        )
+    return table.astype({"df_num": int})
+
+
+def _test(
+    fit: Fitted, contrasts: Floats, denominator: Denominator
+) -> tuple[float, int, float, float]:
+    spread = contrasts @ denominator.cov_root.T
+    if not (rows := wald.independent_rows(spread)):
+        return np.nan, 0, np.nan, np.nan
+    df, multiplier = denominator.joint(contrasts[rows])
+    f = multiplier * wald.chi_square(contrasts[rows] @ fit.solution.beta, spread[rows]) / len(rows)
+    return f, len(rows), df, float(special.fdtrc(len(rows), min(df, wald.HUGE_DF), f))
+
+
+def _adjusted(fit: Fitted, order: list[str]) -> dict[str, Floats]:
+    """Each term's columns adjusted for those before it, by the unweighted X'X."""
+    columns = wald.term_positions(fit)
+    chosen = np.concatenate([np.zeros(0, int), *(columns[name] for name in order)])
+    root = np.linalg.cholesky(fit.problem.fixed_squares).T @ np.linalg.inv(fit.solution.fixed_map)
+    triangle = np.linalg.qr(root[:, chosen], mode="r")
+    contrasts = (triangle / triangle.diagonal()[:, None])[:, np.argsort(chosen)]
+    places = consecutive(len(columns[name]) for name in order)
+    return {name: contrasts[place] for name, place in zip(order, places, strict=True)}
+
+
+def _marginal(fit: Fitted, terms: list[str]) -> dict[str, Floats]:
+    """Each term adjusted for all that do not contain it: the same numbers, and more factors."""
+    codes = {name: set(fit.design.fixed.terms[name][0]) for name in terms}
+    factors = {
+        code for code, variable in fit.design.variables.items() if variable.levels is not None
+    }
+    hypotheses = wald.term_contrasts(fit)
+    for name in terms:
+        above = [t for t in terms if codes[t] > codes[name] and codes[t] - codes[name] <= factors]
+        if above:
+            others = [t for t in terms if t != name and t not in above]
+            hypotheses[name] = _adjusted(fit, [*others, name, *above])[name]
+    return {name: hypotheses[name] for name in terms}
+
+
+def _equal_weights(fit: Fitted, terms: list[str]) -> dict[str, Floats]:
+    """Each term's effects, averaged over the other factors' levels, with covariates at zero.
+
+    Whatever the coding, a run of columns splits into one part for each subset of its factors:
+    differences between the levels of those, and means over the levels of the rest. A part
+    belongs to the first term that has it.
+    """
+    fixed, variables = fit.design.fixed, fit.design.variables
+    owners = [name for name, (_, width) in fixed.terms.items() for _ in range(width)]
+    parts: dict[frozenset[str], tuple[str, Floats]] = {}
+    places = consecutive(
+        math.prod(variables[code].width if c is None else len(c) for code, c in ingredients)
+        for ingredients in fixed.products
+    )
+    for ingredients, place in zip(fixed.products, places, strict=True):
+        options = [
+            [(code, np.eye(variables[code].width))]
+            if c is None
+            else [(None, c.mean(axis=1)[None]), (code, (c[:, 1:] - c[:, :1]).T)]
+            for code, c in ingredients
+        ]
+        for choice in product(*options):
+            block = _in_order_of_codes(choice)
+            key = frozenset(code for code, _ in choice if code is not None)
+            if key not in parts:
+                parts[key] = owners[place.start], np.zeros((len(block), len(owners)))
+            parts[key][1][:, place] += block
+    nothing = np.zeros((0, len(owners)))
+    return {
+        name: _estimable_part(
+            fit, np.vstack([nothing, *(rows for t, rows in parts.values() if t == name)])
+        )
+        for name in terms
+    }
+
+
+def _in_order_of_codes(choice: tuple[tuple[str | None, Floats], ...]) -> Floats:
+    """The Kronecker product, with rows in an order that ``a:b`` and ``b:a`` share."""
+    block = reduce(np.kron, [rows for _, rows in choice[::-1]], np.ones((1, 1)))
+    order = np.argsort([code or "" for code, _ in choice[::-1]], kind="stable")
+    shape = [len(rows) for _, rows in choice[::-1]]
+    return block.reshape(*shape, -1).transpose(*order, len(order)).reshape(block.shape)
+
+
+def _estimable_part(fit: Fitted, contrasts: Floats) -> Floats:
+    """The combinations of contrasts of all columns that the kept columns can estimate."""
+    problem = fit.problem
+    if not problem.estimable(contrasts).all():
+        broken = contrasts @ problem.null_space
+        broken /= np.maximum((np.abs(contrasts) @ np.abs(problem.null_space)).max(axis=0), 1e-300)
+        axes, sizes, _ = linalg.svd(broken)
+        contrasts = axes[:, np.count_nonzero(sizes > 1e-6) :].T @ contrasts
+    return contrasts[:, problem.kept]
