@@ -1,6 +1,7 @@
 """Fitted values and predictions."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,29 +18,68 @@ from mlmshrink.notices import examples, warn
 Random = bool | str | Sequence[str]
 
 
-def predict(fit: Fitted, new: Any, random: Random) -> pd.Series:
-    """The mean response of a table's rows, or of the fitted ones, with NaN for incomplete rows."""
-    factors = _factors(fit, random)
-    if new is None:
-        return pd.Series(mean_response(fit, fit.rows, factors), fit.rows.index, copy=False)
-    table, groups = Table(new), [fit.design.groups[f] for f in factors]
-    rows, complete = new_rows(fit.design, table, groups, fixed=True, levels=True)
-    values = mean_response(fit, rows, factors)
-    if fit.aliased and (unknown := _inestimable(fit, rows)).any():
-        values[unknown] = np.nan
-        warn(
-            f"{unknown.sum():,} predictions are NaN, because they depend on columns that the "
-            f"data could not estimate: {examples(fit.aliased)}."
+@dataclass(frozen=True)
+class Target:
+    """The rows to predict, which of the table's rows they are, and the factors to include."""
+
+    table: Table
+    rows: Rows
+    complete: Flags
+    factors: list[int]
+
+    @classmethod
+    def of(cls, fit: Fitted, new: Any, random: Random, *, all_slopes: bool = False) -> "Target":
+        """Read a table, or without one take the fitted rows."""
+        factors, groups = _factors(fit, random), fit.design.groups
+        if new is None:
+            table = Table(pd.DataFrame(index=fit.rows.index))
+            return cls(table, fit.rows, np.ones(len(table), bool), factors)
+        table, used = Table(new), [groups[f] for f in factors]
+        rows, complete = new_rows(
+            fit.design, table, groups if all_slopes else used, fixed=True, levels=used
         )
-    result = np.full(len(table), np.nan)
-    result[complete] = values
-    return pd.Series(result, table.index, copy=False)
+        return cls(table, rows, complete, factors)
+
+    def mean(self, fit: Fitted) -> Floats:
+        """The mean response of the complete rows, with NaN where it cannot be estimated."""
+        values = mean_response(fit, self.rows, self.factors)
+        if (
+            fit.aliased
+            and self.rows is not fit.kept_rows
+            and (unknown := _inestimable(fit, self.rows)).any()
+        ):
+            values[unknown] = np.nan
+            warn(
+                f"{unknown.sum():,} predictions are NaN, because they depend on columns that the "
+                f"data could not estimate: {examples(fit.aliased)}."
+            )
+        return values
+
+    def spread(self, values: Floats) -> pd.Series:
+        """Values of the complete rows on the table's index, with NaN for the other rows."""
+        if len(values) < len(self.table):
+            values, known = np.full(len(self.table), np.nan), values
+            values[self.complete] = known
+        return pd.Series(values, self.table.index, copy=False)
+
+
+def predict(fit: Fitted, new: Any, random: Random) -> pd.Series:
+    """The mean response of a table's rows, or of the fitted ones."""
+    target = Target.of(fit, new, random)
+    return target.spread(target.mean(fit))
 
 
 def residuals(fit: Fitted) -> pd.Series:
     """The response less the fitted values."""
     fitted = mean_response(fit, fit.rows, fit.solution.layout.factors)
     return pd.Series(fit.rows.values[fit.design.response][0] - fitted, fit.rows.index, copy=False)
+
+
+def pearson_residuals(fit: Fitted) -> pd.Series:
+    """The residuals times the roots of their weights."""
+    return (
+        residuals(fit) if fit.rows.weights is None else residuals(fit) * np.sqrt(fit.rows.weights)
+    )
 
 
 @single_threaded_blas()

@@ -1,14 +1,15 @@
 """Variance components, intraclass correlations, and the covariance that they imply."""
 
 from collections.abc import Mapping
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, consecutive
+from mlmshrink.arrays import Floats
+from mlmshrink.effects.parameters import components, correlation
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.apply import new_rows
 from mlmshrink.formula.design import Rows
 from mlmshrink.formula.table import Table
@@ -23,57 +24,70 @@ def cov_re(fit: Fitted) -> dict[str, pd.DataFrame]:
     }
 
 
-def correlation(covariance: Floats) -> Floats:
-    """The correlation matrix, with NaN beside a zero variance."""
-    sd = np.sqrt(covariance.diagonal())
-    sd[sd == 0] = np.nan
-    return np.asarray(np.clip(covariance / sd / sd[:, None], -1, 1))
-
-
 def variance_components(fit: Fitted) -> pd.DataFrame:
     """A row for each variance and each covariance, indexed by the parameter's name."""
-    rows: dict[str, tuple[Any, ...]] = {}
-    for f, group in enumerate(fit.design.groups):
-        covariance, names = fit.solution.covariance(f), group.columns
-        sd, correlations = np.sqrt(covariance.diagonal()), correlation(covariance)
-        for block in consecutive(group.block_sizes):
-            own = range(block.start, block.stop)
-            for i in own:
-                label = f"sd({names[i]}|{group.name})"
-                rows[label] = group.name, names[i], None, covariance[i, i], sd[i], np.nan
-            for i, j in combinations(own, 2):
-                label, pair = f"cor({names[i]},{names[j]}|{group.name})", (names[i], names[j])
-                rows[label] = group.name, *pair, covariance[i, j], np.nan, correlations[i, j]
-    rows["sigma"] = "Residual", None, None, fit.solution.scale, fit.solution.scale**0.5, np.nan
+    covariance, scale = fit.solution.root @ fit.solution.root.T, fit.solution.scale
+    correlations, rows = correlation(covariance), {}
+    for name, group, terms, (i, j) in components(fit):
+        if i == j:
+            rows[name] = [group, terms[0], None, covariance[i, i], covariance[i, i] ** 0.5, np.nan]
+        else:
+            rows[name] = [group, *terms, covariance[i, j], np.nan, correlations[i, j]]
+    rows["sigma"] = ["Residual", None, None, scale, scale**0.5, np.nan]
     columns = ["group", "term", "term2", "variance", "sd", "corr"]
     return pd.DataFrame(list(rows.values()), list(rows), columns)
 
 
 def icc(fit: Fitted, at: Any) -> pd.DataFrame:
     """Each factor's share of the variance, and the correlation of two rows in one of its groups."""
-    variances = mean_variances(fit) if at is None else _variances_at(fit, at)
-    residual = fit.solution.scale * fit.problem.mean_inverse_weight
-    share = variances / (variances.sum() + residual)
+    squares, scale = row_squares(fit, at), np.array(fit.solution.scale)
+    root = fit.solution.optimum.exact * scale**0.5
+    share = shares(fit, squares, root, scale)
+    columns = {"variance": _variances(fit, squares, root), "share": share}
     index = pd.Index([group.name for group in fit.design.groups], name="factor")
-    return pd.DataFrame(
-        {"variance": variances, "share": share, "icc": fit.problem.nesting @ share}, index
-    )
+    return pd.DataFrame(columns | {"icc": fit.problem.nesting @ share}, index)
 
 
-def mean_variances(fit: Fitted) -> Floats:
-    """The variance that each factor adds to a row, on average over the rows."""
-    solution, exact = fit.solution, fit.solution.optimum.exact
-    by_column = (solution.problem.mean_squares @ exact * exact).sum(axis=0) * solution.scale
-    return np.array([by_column[columns].sum() for columns in solution.layout.columns])
+def shares(fit: Fitted, squares: Floats, roots: Floats, scales: Floats) -> Floats:
+    """Each factor's share, for roots of the working covariance and σ², with any batch axis."""
+    variances = _variances(fit, squares, roots)
+    total = variances.sum(axis=-1) + scales * fit.problem.mean_inverse_weight
+    return variances / total[..., None]
 
 
-def _variances_at(fit: Fitted, at: Any) -> Floats:
+def _variances(fit: Fitted, squares: Floats, roots: Floats) -> Floats:
+    firsts = [columns.start for columns in fit.problem.layout.columns]
+    return np.add.reduceat((squares @ roots * roots).sum(axis=-2), firsts, axis=-1)
+
+
+def row_squares(fit: Fitted, at: Any) -> Floats:
+    """The mean products of each block's working columns, over the fitted rows or those of ``at``."""
+    if at is None:
+        return fit.problem.mean_squares
     if isinstance(at, Mapping) and at:
         at = dict(zip(at, np.broadcast_arrays(*map(np.atleast_1d, at.values())), strict=True))
-    rows, complete = new_rows(fit.design, Table(at), fit.design.groups, fixed=False, levels=False)
+    rows, complete = new_rows(fit.design, Table(at), fit.design.groups, fixed=False)
     if not len(rows) or not complete.all():
         raise ValueError("at= needs a value, with no gaps, for each variable of the random slopes.")
-    return np.array([(loads**2).sum(axis=0).mean() for loads in _loads(fit, rows)])
+    layout = fit.problem.layout
+    columns = np.vstack([random_columns(fit, rows, slice(0, len(rows)), f) for f in layout.factors])
+    return columns @ columns.T / len(rows) * layout.in_block
+
+
+def r2(fit: Fitted) -> pd.Series:
+    """The shares of the fixed effects, and of all effects, in the variance of a row."""
+    problem, solution = fit.problem, fit.solution
+    # In the working basis, β lacks the part that was taken out of y.
+    beta = solution.final.beta[0] - np.linalg.solve(solution.fixed_map, problem.fixed_map[:-1, -1])
+    spread = problem.fixed_squares - np.outer(problem.fixed_means, problem.fixed_means)
+    constant = fit.design.fixed.constant[problem.kept]
+    if constant.any():
+        # A constant has no variance, but a huge one would leave its rounding error.
+        beta -= np.linalg.solve(solution.fixed_map, constant) * (problem.fixed_means @ beta)
+    fixed = max(beta @ spread @ beta, 0) * problem.nobs / (problem.nobs - 1)
+    random = icc(fit, None)["variance"].sum()
+    total = fixed + random + solution.scale * problem.mean_inverse_weight
+    return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total})
 
 
 def _loads(fit: Fitted, rows: Rows) -> list[Floats]:

@@ -9,7 +9,7 @@ import numpy as np
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.basis import Basis, well_conditioned
 from mlmshrink.engine.criterion import Criterion
-from mlmshrink.engine.crossproducts import CrossProducts, Incidence, cross_products
+from mlmshrink.engine.crossproducts import CrossProducts, Incidence, Pair, cross_products
 from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.faults import PerfectFit, Unidentified
 from mlmshrink.engine.layout import Layout
@@ -86,6 +86,24 @@ class Problem:
         for (f, g), ends in self.products.edges.items():
             within[f, g], within[g, f] = ends.shape[1] == levels[f], ends.shape[1] == levels[g]
         return within
+
+    def edge_numbers(self, f: int, g: int, left: Ints, right: Ints) -> Ints:
+        """The edge that joins each pair of levels of two factors, or -1 if they share no row."""
+        keys, wanted = self._edge_keys[f, g], self._key(f, g, left, right)
+        places = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        return np.where((keys[places] == wanted) & (left >= 0) & (right >= 0), places, -1)
+
+    @cached_property
+    def _edge_keys(self) -> dict[Pair, Ints]:
+        return {
+            (f, g): self._key(f, g, ends[0], ends[1])
+            for (f, g), ends in self.products.edges.items()
+        }
+
+    def _key(self, f: int, g: int, left: Ints, right: Ints) -> Ints:
+        """Edges are sorted by the level of the finer factor, and then by that of the other."""
+        levels = self.layout.levels
+        return left * levels[g] + right if levels[f] >= levels[g] else right * levels[f] + left
 
     def estimable(self, contrasts: Floats) -> Flags:
         """Which rows, over all of X's columns, obey every relation that the fitted rows do."""

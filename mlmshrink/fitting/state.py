@@ -1,8 +1,9 @@
 """The state of a model before and after its fit. Every table and test is a function of these."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.problem import Problem
@@ -52,16 +53,16 @@ class Prepared:
         """What the fit minimises."""
         return self.problem.criterion(reml=self.reml, scale=self.known_scale)
 
-    def with_options(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        return replace(self, **changes)
+    def with_options(self, **changes: Any) -> "Prepared":
+        """A copy with some fields changed, and without a solution."""
+        return Prepared(**self._fields() | changes)
 
     def with_solution(self, solution: Solution) -> "Fitted":
         """The fitted state."""
-        return Fitted(
-            self.design, self.problem, self.dropped, self.kept_rows,
-            self.reml, self.known_scale, solution,
-        )  # fmt: skip
+        return Fitted(**self._fields(), solution=solution)
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Prepared)}
 
 
 @dataclass(frozen=True)
@@ -69,3 +70,13 @@ class Fitted(Prepared):
     """A prepared model and its solution."""
 
     solution: Solution
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion."""
+        return self.solution.value + 2 * self.n_parameters
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's, with the number of rows as the sample size."""
+        return self.solution.value + math.log(self.problem.nobs) * self.n_parameters

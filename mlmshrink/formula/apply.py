@@ -18,9 +18,14 @@ from mlmshrink.notices import examples
 
 
 def new_rows(
-    design: Design, table: Table, groups: Sequence[Group], *, fixed: bool, levels: bool
+    design: Design,
+    table: Table,
+    groups: Sequence[Group],
+    *,
+    fixed: bool,
+    levels: Sequence[Group] = (),
 ) -> tuple[Rows, Flags]:
-    """Evaluate what some factors' columns need, and X or the factors' levels if asked.
+    """Evaluate what some factors' columns need, X if asked, and the ``levels`` of some factors.
 
     Returns the rows that have every predictor, and which of the table's rows those are.
     """
@@ -28,7 +33,7 @@ def new_rows(
     matrices += [design.fixed] * fixed
     needed = [code for matrix in matrices for codes, _ in matrix.terms.values() for code in codes]
     predictors = [design.variables[code] for code in dict.fromkeys(needed + design.offsets * fixed)]
-    parts = [[design.variables[code] for code in group.parts] for group in groups] * levels
+    parts = [[design.variables[code] for code in group.parts] for group in levels]
 
     columns: dict[str, Column] = {}
     for variable in [*predictors, *(part for group in parts for part in group)]:
@@ -46,7 +51,7 @@ def new_rows(
     }
     codes = {
         group.name: _group_codes(design, group, variables, columns, len(table))[complete]
-        for group, variables in zip(groups, parts, strict=False)
+        for group, variables in zip(levels, parts, strict=True)
     }
     return Rows(table.index[complete], values, codes), complete
 

@@ -42,13 +42,13 @@ def training_frame(formula: Formula, table: Table, arrays: dict[str, Any], weigh
         raise ValueError("The data has no rows.")
     names = dict.fromkeys(name for e in formula.expressions for name in e.columns.values())
     columns = {
-        name: _outside_array(table, arrays[name], repr(name))
+        name: table.outside_array(arrays[name], repr(name))
         if name in arrays
         else table.column(name)
         for name in names
     }
     gaps = {repr(name): column.missing for name, column in columns.items()}
-    precision = None if weights is None else _weights(table, weights)
+    precision = None if weights is None else precision_weights(table, weights)
     if precision is not None:
         gaps[_weights_name(weights)] = np.isnan(precision)
 
@@ -93,10 +93,11 @@ def _weights_name(weights: Any) -> str:
     return f"the weights column {weights!r}" if isinstance(weights, str) else "weights"
 
 
-def _weights(table: Table, weights: Any) -> Floats:
+def precision_weights(table: Table, weights: Any) -> Floats:
+    """Weights from a column's name or an array, with NaN where one is missing."""
     name = _weights_name(weights)
     if not isinstance(weights, str):
-        column = _outside_array(table, weights, name)
+        column = table.outside_array(weights, name)
     elif weights in table.names:
         column = table.column(weights)
     else:
@@ -111,19 +112,3 @@ def _weights(table: Table, weights: Any) -> Floats:
                 "make them finite and positive, or zero to drop a row."
             )
     return values
-
-
-def _outside_array(table: Table, values: Any, what: str) -> Column:
-    """An array from outside the table, matched to its rows by position."""
-    reordered = (
-        isinstance(values, pd.Series)
-        and len(values) == len(table)
-        and not values.index.equals(table.index)
-        and values.index.isin(table.index).all()
-    )
-    if reordered:
-        raise ValueError(
-            f"The index of {what} has the data's labels in another order, so its rows could be "
-            "matched by label or by position. Make it a column of the data, or pass .to_numpy()."
-        )
-    return table.aligned(values, what)

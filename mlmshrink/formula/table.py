@@ -109,9 +109,24 @@ class Table:
         """One of the table's columns."""
         if self.names.count(name) > 1:
             raise ValueError(f"The data has more than one column named {name!r}. Rename one.")
-        return self.aligned(self._data[name], f"Column {name!r}")
+        return self._aligned(self._data[name], f"Column {name!r}")
 
-    def aligned(self, values: Any, what: str) -> Column:
+    def outside_array(self, values: Any, what: str) -> Column:
+        """An array from outside the table, matched to its rows by position."""
+        reordered = (
+            isinstance(values, pd.Series)
+            and len(values) == len(self)
+            and not values.index.equals(self.index)
+            and values.index.isin(self.index).all()
+        )
+        if reordered:
+            raise ValueError(
+                f"The index of {what} has the data's labels in another order, so its rows could be "
+                "matched by label or by position. Put it in the data's order, or pass .to_numpy()."
+            )
+        return self._aligned(values, what)
+
+    def _aligned(self, values: Any, what: str) -> Column:
         """Any sequence with one value for each of the table's rows."""
         if not isinstance(values, pd.Series | np.ndarray):
             values = nw.from_native(values, series_only=True, pass_through=True)

@@ -112,7 +112,7 @@ def _evaluate(fit: Fitted, values: dict[str, pd.Index], varied: list[str]) -> Fl
         name: cells.get_level_values(name) if name in varied else own[:1].repeat(count)
         for name, own in values.items()
     }
-    rows, complete = new_rows(fit.design, Table(pd.DataFrame(table)), [], fixed=True, levels=False)
+    rows, complete = new_rows(fit.design, Table(pd.DataFrame(table)), [], fixed=True)
     if not complete.all():
         raise ValueError("at= must not hold missing values.")
     offset = sum((rows.values[code] for code in fit.design.offsets), np.zeros((1, count)))

@@ -1,5 +1,7 @@
 """The results of a linear mixed model."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import IO, Any, cast
 
@@ -10,16 +12,24 @@ from statsmodels.base.model import LikelihoodResultsWrapper
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import blups, predict, shrinkage, variance
+from mlmshrink.effects.predict import Random
 from mlmshrink.engine.solution import Solution
+from mlmshrink.fitting.solve import solve, with_response
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.inference import simulation
+from mlmshrink.inference.bootstrap import Bootstrap, bootstrap
+from mlmshrink.inference.intervals import Prediction, get_prediction
+from mlmshrink.inference.profile import Profile, icc_intervals
 from mlmshrink.inference.wald import require_alpha
 from mlmshrink.models import files, saved
 from mlmshrink.models.base import PreparedModel
+from mlmshrink.models.diagnostics import Diagnostics
 from mlmshrink.models.report import Summary
 from mlmshrink.models.summary import summarise
 from mlmshrink.models.terms import TermTests
 
 
-class LinearMixedResults(TermTests):
+class LinearMixedResults(TermTests, Diagnostics):
     """A fitted linear mixed model.
 
     Attributes
@@ -65,22 +75,17 @@ class LinearMixedResults(TermTests):
     @property
     def aic(self) -> float:
         """Akaike's criterion. REML fits compare only if their fixed effects are the same."""
-        return -2 * self.llf + 2 * self._fit.n_parameters
+        return self._fit.aic
 
     @property
     def bic(self) -> float:
         """Schwarz's criterion, with the number of rows as the sample size."""
-        return float(-2 * self.llf + np.log(self.nobs) * self._fit.n_parameters)
+        return self._fit.bic
 
     @property
     def fittedvalues(self) -> pd.Series:
         """The fitted mean of each row that was used, random effects included."""
         return self.predict()
-
-    @property
-    def resid(self) -> pd.Series:
-        """The response less `fittedvalues`."""
-        return predict.residuals(self._fit)
 
     @property
     def cov_re(self) -> dict[str, pd.DataFrame]:
@@ -99,11 +104,14 @@ class LinearMixedResults(TermTests):
         """
         return variance.variance_components(self._fit)
 
-    def icc(self, *, at: Any = None) -> pd.DataFrame:
+    def icc(self, alpha: float | None = None, *, at: Any = None) -> pd.DataFrame:
         """Intraclass correlations, with a row for each grouping factor.
 
         Parameters
         ----------
+        alpha : float, optional
+            Adds ``lower, upper``: the interval of the level ``1 - alpha`` for ``icc``, from the
+            profile of the REML criterion.
         at : dict or table, optional
             Values of the random slopes' variables, such as ``{"Days": 0}``. By default each
             variance is its mean over the fitted rows.
@@ -116,7 +124,8 @@ class LinearMixedResults(TermTests):
             factor that this one is nested in. With weights, the residual variance is its mean
             over the rows.
         """
-        return variance.icc(self._fit, at)
+        table = variance.icc(self._fit, at)
+        return table if alpha is None else table.join(icc_intervals(self._fit, at, alpha))
 
     def marginal_cov(self, rows: Any) -> pd.DataFrame:
         """The model's covariance matrix of some observations.
@@ -166,7 +175,7 @@ class LinearMixedResults(TermTests):
         require_alpha(alpha)
         return shrinkage.shrinkage(self._fit, factor, term, alpha)
 
-    def predict(self, new: Any = None, random: predict.Random = True) -> pd.Series:
+    def predict(self, new: Any = None, random: Random = True) -> pd.Series:
         """The predicted mean response.
 
         Parameters
@@ -179,9 +188,94 @@ class LinearMixedResults(TermTests):
         """
         return predict.predict(self._fit, new, random)
 
+    def get_prediction(
+        self, new: Any = None, random: Random = True, *, weights: Any = None
+    ) -> Prediction:
+        """`predict` with confidence and prediction intervals.
+
+        They carry the uncertainty of the fixed effects and of the BLUPs, and the whole variance
+        of a level that was not seen. The factors that ``random`` leaves out add their variance
+        to the interval for an observation, but not to that for the mean.
+
+        Parameters
+        ----------
+        new, random
+            As in `predict`.
+        weights : str or array_like, optional
+            The precisions of the new observations. By default a new row has the mean residual
+            variance of the fitted ones.
+
+        Returns
+        -------
+        Prediction
+            With ``summary_frame(alpha)`` and ``conf_int(obs, alpha)``, as in statsmodels.
+        """
+        return get_prediction(self._fit, new, random, weights, self._satterthwaite)
+
+    def profile(self, parameters: str | Sequence[str] | None = None) -> Profile:
+        """The profile of the ML deviance for each parameter, or for those that are named.
+
+        Returns
+        -------
+        Profile
+            With ``conf_int(alpha)``, ``table()`` and ``plot()``.
+        """
+        return Profile(self._fit, parameters)
+
+    def simulate(self, n: int = 1, *, seed: Any = None) -> pd.DataFrame:
+        """Draw ``n`` new responses, one in each column, with new random effects.
+
+        They are for the fitted rows, and on the scale of the formula's left side. ``seed`` is
+        anything that ``numpy.random.default_rng`` takes.
+        """
+        return simulation.simulate(self._fit, n, seed)
+
+    def refit(self, y: Any) -> "LinearMixedResults":
+        """Fit the same design to a new response.
+
+        Parameters
+        ----------
+        y : array_like
+            On the scale of the formula's left side, for the fitted rows or for all of the table's.
+        """
+        return _wrapped(
+            type(self.model), solve(with_response(self._fit, simulation.new_response(self._fit, y)))
+        )
+
+    def bootstrap(
+        self,
+        n: int = 1000,
+        statistic: Callable[["LinearMixedResults"], Any] | None = None,
+        *,
+        seed: Any = None,
+        n_jobs: int = 1,
+    ) -> Bootstrap:
+        """A parametric bootstrap: fit the model to each of the responses of `simulate`.
+
+        Parameters
+        ----------
+        n : int
+            The number of replicates.
+        statistic : callable, optional
+            Takes a replicate's results and returns a number, a sequence, a dict or a Series.
+            By default, all parameters are kept.
+        seed : optional
+            Anything that ``numpy.random.default_rng`` takes. The draws do not depend on ``n_jobs``.
+        n_jobs : int
+            The number of joblib workers.
+
+        Returns
+        -------
+        Bootstrap
+            With ``draws``, ``failed``, ``conf_int(alpha)``, ``summary()`` and ``icc()``.
+        """
+        model_class = type(self.model)
+        of_state = statistic and (lambda fit: statistic(_wrapped(model_class, fit)))
+        return bootstrap(self._fit, n, of_state, seed, n_jobs)
+
     def summary(self) -> Summary:
         """The fit in lmer's layout, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
-        return summarise(self._fit, self.coef_table(), {"AIC": self.aic, "BIC": self.bic})
+        return summarise(self._fit, self.coef_table())
 
     def remove_data(self) -> None:
         """Forget the rows. Only their sums by level and by pair of levels remain."""
@@ -197,7 +291,7 @@ class LinearMixedResults(TermTests):
         remove_data : bool
             Leave the rows out of the file. The fit in memory keeps them.
         """
-        fit = self._fit.with_options(kept_rows=None) if remove_data else self._fit
+        fit = replace(self._fit, kept_rows=None) if remove_data else self._fit
         files.write(saved.Pickled(fit), fname)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -222,6 +316,10 @@ class LinearMixedResultsWrapper(LikelihoodResultsWrapper):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"<Linear mixed model {self.model.formula!r}, fitted by {self.method}>"
+
+
+def _wrapped(model_class: type[PreparedModel], fit: Fitted) -> LinearMixedResults:
+    return LinearMixedResultsWrapper.of(model_class.of(fit.with_options()), fit.solution)
 
 
 wrapper.populate_wrapper(LinearMixedResultsWrapper, LinearMixedResults)

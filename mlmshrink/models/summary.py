@@ -5,6 +5,7 @@ import pandas as pd
 
 from mlmshrink.arrays import consecutive
 from mlmshrink.effects import predict, variance
+from mlmshrink.effects.parameters import correlation
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.models.report import Section, Summary, figures
 from mlmshrink.notices import examples
@@ -13,10 +14,10 @@ from mlmshrink.notices import examples
 _MAX_CORRELATED = 12
 
 
-def summarise(fit: Fitted, coefficients: pd.DataFrame, criteria: dict[str, float]) -> Summary:
-    """The summary of a fit with this ``coef_table`` and these information criteria."""
+def summarise(fit: Fitted, coefficients: pd.DataFrame) -> Summary:
+    """The summary of a fit with this ``coef_table``."""
     sections = [
-        _heading(fit, criteria),
+        _heading(fit),
         _residuals(fit),
         _random_effects(fit),
         _iccs(fit),
@@ -27,9 +28,13 @@ def summarise(fit: Fitted, coefficients: pd.DataFrame, criteria: dict[str, float
     return Summary([section for section in sections if section.rows or section.lines])
 
 
-def _heading(fit: Fitted, criteria: dict[str, float]) -> Section:
+def _heading(fit: Fitted) -> Section:
     method = "REML" if fit.reml else "maximum likelihood"
-    values = {"REML criterion" if fit.reml else "Deviance": fit.solution.value, **criteria}
+    values = {
+        "REML criterion" if fit.reml else "Deviance": fit.solution.value,
+        "AIC": fit.aic,
+        "BIC": fit.bic,
+    }
     return Section(
         lines=[
             f"Linear mixed model fit by {method}; t-tests use Satterthwaite's method",
@@ -42,8 +47,7 @@ def _heading(fit: Fitted, criteria: dict[str, float]) -> Section:
 def _residuals(fit: Fitted) -> Section:
     if fit.kept_rows is None:
         return Section()
-    weights = 1.0 if fit.rows.weights is None else fit.rows.weights
-    scaled = predict.residuals(fit).to_numpy() * np.sqrt(weights / fit.solution.scale)
+    scaled = predict.pearson_residuals(fit).to_numpy() / fit.solution.scale**0.5
     quantiles = [f"{value:.4f}" for value in np.quantile(scaled, [0, 0.25, 0.5, 0.75, 1])]
     return Section("Scaled residuals", ["Min", "1Q", "Median", "3Q", "Max"], [quantiles], labels=0)
 
@@ -52,12 +56,12 @@ def _random_effects(fit: Fitted) -> Section:
     labels, variances, correlations = [], [], []
     for f, group in enumerate(fit.design.groups):
         covariance = fit.solution.covariance(f)
-        correlation = variance.correlation(covariance)
+        matrix = correlation(covariance)
         for block in consecutive(group.block_sizes):
             for i in range(block.start, block.stop):
                 labels.append([group.name if i == block.start else "", group.columns[i]])
                 variances.append(covariance[i, i])
-                correlations.append([f"{value:.2f}" for value in correlation[i, block.start : i]])
+                correlations.append([f"{value:.2f}" for value in matrix[i, block.start : i]])
     labels.append(["Residual", "" if fit.known_scale is None else "(known)"])
     variances.append(fit.solution.scale)
     correlations.append([])
@@ -106,7 +110,7 @@ def _correlations(fit: Fitted) -> Section:
     names, root = fit.names, fit.solution.cov_root
     if len(names) > _MAX_CORRELATED:
         return Section()
-    matrix = variance.correlation(root.T @ root)
+    matrix = correlation(root.T @ root)
     rows = [
         [names[i], *(f"{matrix[i, j]:z.3f}" if j < i else "" for j in range(len(names) - 1))]
         for i in range(1, len(names))

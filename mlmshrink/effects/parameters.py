@@ -1,0 +1,58 @@
+"""A model's parameters under their public names."""
+
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats, consecutive, diagonals, transposed
+from mlmshrink.fitting.state import Fitted, Prepared
+
+
+class Component(NamedTuple):
+    """A standard deviation, or with two different columns of the K, a correlation."""
+
+    name: str
+    group: str
+    terms: tuple[str, str]
+    columns: tuple[int, int]
+
+
+def components(model: Prepared) -> list[Component]:
+    """Block by block, the standard deviations and then the correlations."""
+    found = []
+    for group, own in zip(model.design.groups, model.problem.layout.columns, strict=True):
+        for block in consecutive(group.block_sizes):
+            inside = range(block.start, block.stop)
+            for i, j in [*zip(inside, inside, strict=True), *combinations(inside, 2)]:
+                a, b = group.columns[i], group.columns[j]
+                name = f"sd({a}|{group.name})" if i == j else f"cor({a},{b}|{group.name})"
+                found.append(Component(name, group.name, (a, b), (own.start + i, own.start + j)))
+    return found
+
+
+def correlation(covariance: Floats) -> Floats:
+    """The correlation matrices, with NaN beside a zero variance."""
+    sd = np.sqrt(diagonals(covariance))
+    sd[sd == 0] = np.nan
+    return np.clip(covariance / sd[..., None] / sd[..., None, :], -1, 1)
+
+
+def parameter_table(model: Prepared, beta: Floats, roots: Floats, scale: Floats) -> pd.DataFrame:
+    """A row for each member of a batch of β, K × K roots of the covariance, and σ²."""
+    covariance, listed = roots @ transposed(roots), components(model)
+    i, j = np.transpose([component.columns for component in listed])
+    random = np.where(i == j, np.sqrt(covariance[:, i, i]), correlation(covariance)[:, i, j])
+    unknown = model.known_scale is None
+    names = [*model.names, *(component.name for component in listed), *["sigma"] * unknown]
+    return pd.DataFrame(np.column_stack([beta, random, *[np.sqrt(scale)] * unknown]), columns=names)
+
+
+def estimates(fit: Fitted) -> pd.Series:
+    """The fitted value of each parameter."""
+    solution = fit.solution
+    table = parameter_table(
+        fit, solution.beta[None], solution.root[None], np.array([solution.scale])
+    )
+    return table.iloc[0].rename(None)

@@ -1,0 +1,46 @@
+"""The fitted rows in the engine's working basis, for what must go back to them."""
+
+import numpy as np
+from scipy import sparse
+
+from mlmshrink.arrays import Floats
+from mlmshrink.fitting.state import Prepared
+from mlmshrink.formula.design import Rows
+
+
+def fixed_columns(model: Prepared, rows: Rows, chunk: slice) -> Floats:
+    """Some rows of X, as working columns × rows."""
+    problem = model.problem
+    return problem.fixed_map[:-1, :-1].T @ rows.build(model.design.fixed, chunk)[problem.kept]
+
+
+def random_columns(model: Prepared, rows: Rows, chunk: slice, factor: int) -> Floats:
+    """Some rows of one factor's columns, as working columns × rows."""
+    to_user = model.problem.layout.corner(model.problem.random_map, factor)
+    return to_user.T @ rows.build(model.design.groups[factor], chunk)
+
+
+def offset(model: Prepared, rows: Rows) -> Floats:
+    """The sum of the offsets."""
+    return sum((rows.values[code][0] for code in model.design.offsets), np.zeros(len(rows)))
+
+
+def all_columns(model: Prepared, rows: Rows) -> Floats:
+    """The K random columns, X and y, as working columns × rows."""
+    problem, whole = model.problem, slice(0, len(rows))
+    y = rows.values[model.design.response][0] - offset(model, rows)
+    y = y + problem.fixed_map[:-1, -1] @ rows.build(model.design.fixed, whole)[problem.kept]
+    random = [random_columns(model, rows, whole, f) for f in problem.layout.factors]
+    return np.vstack([*random, fixed_columns(model, rows, whole), y])
+
+
+def random_matrix(model: Prepared) -> sparse.csr_array:
+    """Z itself, with its columns in the order of the vector of all random effects."""
+    layout, rows = model.problem.layout, model.rows
+    values, columns = [], []
+    for f, group in enumerate(model.design.groups):
+        values.append(random_columns(model, rows, slice(0, len(rows)), f))
+        columns.append(layout.of_factor(np.arange(layout.n_effects), f)[:, rows.codes[group.name]])
+    entries = np.vstack(values).T.ravel(), np.vstack(columns).T.ravel()
+    starts = np.arange(len(rows) + 1) * layout.n_columns
+    return sparse.csr_array((*entries, starts), shape=(len(rows), layout.n_effects))

@@ -1,0 +1,157 @@
+"""The parametric bootstrap."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats
+from mlmshrink.effects import parameters, variance
+from mlmshrink.engine.replicates import Replicates
+from mlmshrink.engine.solution import Solution
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.solve import with_response
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.inference.simulation import Batch, Simulator
+from mlmshrink.inference.wald import require_alpha
+from mlmshrink.notices import warn
+from mlmshrink.progress import in_parallel
+
+Statistic = Callable[[Fitted], Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Bootstrap:
+    """The replicates of a parametric bootstrap.
+
+    Attributes
+    ----------
+    draws : DataFrame
+        A row for each replicate that succeeded, under its number, and a column for each parameter
+        or each value of the statistic. A correlation is NaN where a variance is zero.
+    estimate : Series
+        The same values for the original fit.
+    failures : Series
+        Why each of the other replicates failed.
+    """
+
+    draws: pd.DataFrame
+    estimate: pd.Series
+    failures: pd.Series
+    _icc_draws: pd.DataFrame
+    _icc: pd.DataFrame
+
+    @property
+    def failed(self) -> int:
+        """The number of replicates that failed."""
+        return len(self.failures)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Percentile intervals of the level ``1 - alpha``, as ``lower, upper``."""
+        return _percentiles(self.draws, alpha)
+
+    def summary(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Each value's ``estimate``, the ``mean`` and ``sd`` of its draws, and `conf_int`."""
+        columns = {"estimate": self.estimate, "mean": self.draws.mean(), "sd": self.draws.std()}
+        table = pd.concat([pd.DataFrame(columns), self.conf_int(alpha)], axis=1)
+        title = f"{len(self.draws)} replicates, {self.failed} failed"
+        return table.rename_axis(columns=title)
+
+    def icc(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The fit's ICCs with percentile intervals.
+
+        With few groups these cover too seldom, and the fit's own ``icc(alpha=)`` is better.
+        """
+        return self._icc.join(_percentiles(self._icc_draws, alpha))
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+
+def _percentiles(draws: pd.DataFrame, alpha: float) -> pd.DataFrame:
+    require_alpha(alpha)
+    return draws.quantile([alpha / 2, 1 - alpha / 2]).set_axis(["lower", "upper"]).T
+
+
+class _Outcome(NamedTuple):
+    values: Floats
+    icc: Floats
+    failures: list[str]
+
+
+def bootstrap(
+    fit: Fitted, count: int, statistic: Statistic | None, seed: Any, n_jobs: int
+) -> Bootstrap:
+    """Simulate ``count`` responses with new random effects, and fit each."""
+    simulator = Simulator(fit)
+    batches = simulator.batches(count, seed)
+    estimate = parameters.estimates(fit) if statistic is None else _as_series(statistic(fit))
+    task = partial(_run, simulator, statistic, estimate.index)
+    outcomes = in_parallel("Bootstrap", task, batches, [batch.size for batch in batches], n_jobs)
+
+    reasons = pd.Series(
+        [reason for outcome in outcomes for reason in outcome.failures], dtype=object
+    )
+    good, icc = (reasons == "").to_numpy(), variance.icc(fit, None)
+    report_failures(reasons[~good].tolist(), count)
+    draws = pd.DataFrame(
+        np.vstack([outcome.values for outcome in outcomes]), columns=estimate.index
+    )
+    icc_draws = pd.DataFrame(np.vstack([outcome.icc for outcome in outcomes]), columns=icc.index)
+    return Bootstrap(draws[good], estimate, reasons[~good], icc_draws[good], icc)
+
+
+def report_failures(reasons: list[str], count: int) -> None:
+    """Warn of replicates that are left out."""
+    if reasons:
+        reason, times = Counter(reasons).most_common(1)[0]
+        warn(
+            f"{len(reasons):,} of {count:,} replicates failed and are left out; {times:,} with: {reason}"
+        )
+
+
+def _as_series(value: Any) -> pd.Series:
+    if isinstance(value, pd.DataFrame):
+        value = pd.concat({name: column for name, column in value.items()})
+    elif np.ndim(value) > 1:
+        value = np.ravel(value)
+    series = pd.Series([value], ["statistic"]) if np.isscalar(value) else pd.Series(value)
+    try:
+        return series.astype(float)
+    except (TypeError, ValueError):
+        raise ValueError(f"The statistic must return numbers, not {value!r:.80}.") from None
+
+
+@single_threaded_blas()
+def _run(
+    simulator: Simulator, statistic: Statistic | None, names: pd.Index, batch: Batch
+) -> _Outcome:
+    fit, deviations = simulator.fit, simulator.deviations(batch)
+    found = simulator.refit(deviations)
+    final, failures = found.final, np.where(found.converged, "", "no convergence").tolist()
+    roots = final.lambdas * np.sqrt(final.scale)[:, None, None]
+    icc = variance.shares(fit, fit.problem.mean_squares, roots, final.scale) @ fit.problem.nesting.T
+    if statistic is None:
+        beta = fit.solution.beta + final.beta @ fit.solution.fixed_map.T
+        table = parameters.parameter_table(fit, beta, fit.problem.random_map @ roots, final.scale)
+        return _Outcome(table.to_numpy(), icc, failures)
+
+    values = np.full((batch.size, len(names)), np.nan)
+    for member in np.flatnonzero(found.converged):
+        try:
+            replicate = _as_fit(fit, simulator.mean + deviations[:, member], found, int(member))
+            values[member] = _as_series(statistic(replicate))
+        except Exception as error:
+            failures[member] = f"{type(error).__name__}: {error}"
+    return _Outcome(values, icc, failures)
+
+
+def _as_fit(fit: Fitted, response: Floats, found: Replicates, member: int) -> Fitted:
+    """One replicate as a whole fit, with its own rows."""
+    prepared, optimum = with_response(fit, response), found.optimum(member)
+    final = prepared.criterion().at(optimum.exact[None])
+    return prepared.with_solution(Solution(prepared.problem, optimum, final))

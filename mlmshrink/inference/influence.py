@@ -1,0 +1,109 @@
+"""How much single rows and whole groups move a fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats, Ints, offsets
+from mlmshrink.effects.errors import row_errors
+from mlmshrink.engine.criterion import Criterion
+from mlmshrink.engine.crossproducts import CrossProducts, Incidence, cross_products
+from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.newton import descend
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting import working
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.notices import examples, warn
+from mlmshrink.progress import in_parallel
+
+# A combination of X's columns that keeps less of its square than this was only in that group.
+_VANISHED = 1e-9
+_GROUPS_PER_TASK = 20
+
+
+@single_threaded_blas()
+def leverage(fit: Fitted) -> pd.Series:
+    """The diagonal of the matrix that takes y to the fitted values."""
+    rows, values = fit.rows, np.empty(len(fit.rows))
+    for chunk in rows.chunks((len(fit.names) + 1) * max(fit.problem.layout.widths)):
+        through_fixed, conditional = row_errors(fit, rows, chunk, fit.problem.layout.factors)
+        values[chunk] = (through_fixed**2).sum(axis=0) + conditional
+    weights = 1.0 if rows.weights is None else rows.weights
+    return pd.Series(values * weights / fit.solution.scale, rows.index, copy=False)
+
+
+def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: int) -> pd.DataFrame:
+    """Cook's distance and each coefficient's standardised change, for leaving out each level."""
+    f = fit.design.group_number(factor)
+    index, counts = fit.design.groups[f].levels, fit.problem.counts[f]
+    chosen = np.arange(len(index)) if levels is None else index.get_indexer(list(levels))
+    if (chosen < 0).any() or not len(chosen):
+        raise ValueError(
+            f"levels= must name levels of {factor!r}, such as {examples(index[:2].tolist())}."
+        )
+    order, starts = np.argsort(fit.rows.codes[factor], kind="stable"), offsets(counts)
+    groups = [order[starts[level] : starts[level + 1]] for level in chosen]
+    jobs = [
+        groups[first : first + _GROUPS_PER_TASK]
+        for first in range(0, len(groups), _GROUPS_PER_TASK)
+    ]
+    parts = in_parallel("Leaving out", partial(_changes, fit), jobs, list(map(len, jobs)), n_jobs)
+
+    changes, root = np.vstack(parts), fit.solution.cov_root
+    if (lost := np.isnan(changes).any(axis=1)).any():
+        warn(
+            f"Without {examples(index[chosen][lost].tolist())}, the model cannot be estimated, so that row is NaN."
+        )
+    table = pd.DataFrame(
+        changes @ root / np.linalg.norm(root, axis=0),
+        index[chosen],
+        [f"dfbetas({n})" for n in fit.names],
+    )
+    table.insert(0, "cooks_d", (changes**2).sum(axis=1) / max(len(fit.names), 1))
+    table.insert(0, "n", counts[chosen])
+    return table
+
+
+@single_threaded_blas()
+@np.errstate(all="ignore")
+def _changes(fit: Fitted, groups: list[Ints]) -> Floats:
+    """β less its estimate without each set of rows, in units that make Cov(β) the identity."""
+    final, changes = fit.solution.final, np.full((len(groups), len(fit.names)), np.nan)
+    unit = inverse_cholesky(fit.problem.products.fixed[None])[0, :-1]
+    for change, positions in zip(changes, groups, strict=True):
+        criterion = _without(fit, positions)
+        if np.linalg.eigvalsh(unit @ criterion.products.fixed @ unit.T).min(initial=1) < _VANISHED:
+            continue
+        descent = descend(criterion.at(fit.solution.optimum.lambdas[None]))
+        if descent.converged[0]:
+            beta = criterion.at(descent.lambdas * ~descent.zero[:, None]).beta[0]
+            change[:] = np.linalg.solve(final.cov_root[0].T, final.beta[0] - beta)
+    return changes
+
+
+def _without(fit: Fitted, positions: Ints) -> Criterion:
+    """The criterion with some rows' cross-products subtracted, on the same pattern."""
+    rows, problem, whole = fit.rows.take(positions), fit.problem, fit.problem.products
+    codes = [rows.codes[group.name] for group in fit.design.groups]
+    edges = {(f, g): problem.edge_numbers(f, g, codes[f], codes[g]) for f, g in whole.edges}
+    columns = working.all_columns(fit, rows) * (
+        1.0 if rows.weights is None else np.sqrt(rows.weights)
+    )
+    own = cross_products(
+        [(slice(None), columns)],
+        Incidence(codes, whole.edges, edges),
+        problem.layout,
+        len(whole.fixed),
+    )
+    rest = CrossProducts(
+        whole.fixed - own.fixed,
+        whole.random_fixed - own.random_fixed,
+        tuple(a - b for a, b in zip(whole.within, own.within, strict=True)),
+        whole.edges,
+        {pair: blocks - own.between[pair] for pair, blocks in whole.between.items()},
+    )
+    return replace(fit.solution.criterion, products=rest, nobs=problem.nobs - len(positions))

@@ -1,0 +1,138 @@
+"""Confidence and prediction intervals for rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mlmshrink.arrays import Floats
+from mlmshrink.effects import predict
+from mlmshrink.effects.errors import row_errors
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.formula.design import Rows
+from mlmshrink.formula.frame import precision_weights
+from mlmshrink.inference.satterthwaite import Satterthwaite
+from mlmshrink.inference.wald import require_alpha
+
+
+@dataclass(frozen=True, repr=False)
+class Prediction:
+    """Predicted means with their errors, named as in statsmodels. Each attribute is a Series.
+
+    Attributes
+    ----------
+    predicted_mean
+        What ``predict`` gives.
+    se_mean, df_mean
+        The standard error and degrees of freedom for the true mean of the row.
+    se_obs, df_obs
+        The same for a new observation in that row.
+    """
+
+    predicted_mean: pd.Series
+    se_mean: pd.Series
+    df_mean: pd.Series
+    se_obs: pd.Series
+    df_obs: pd.Series
+
+    def conf_int(self, obs: bool = False, alpha: float = 0.05) -> pd.DataFrame:
+        """``lower, upper`` for the mean, or with ``obs`` for a new observation."""
+        require_alpha(alpha)
+        se, df = (self.se_obs, self.df_obs) if obs else (self.se_mean, self.df_mean)
+        mean, reach = (
+            self.predicted_mean.to_numpy(),
+            se.to_numpy() * _t_quantile(df.to_numpy(), alpha),
+        )
+        return pd.DataFrame({"lower": mean - reach, "upper": mean + reach}, se.index)
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """``mean, mean_se``, and both intervals as ``mean_ci_…`` and ``obs_ci_…``."""
+        names = [f"{kind}_ci_{end}" for kind in ("mean", "obs") for end in ("lower", "upper")]
+        columns = [
+            self.predicted_mean,
+            self.se_mean,
+            self.conf_int(False, alpha),
+            self.conf_int(True, alpha),
+        ]
+        return pd.DataFrame(
+            np.column_stack(columns), self.se_mean.index, ["mean", "mean_se", *names]
+        )
+
+    def __repr__(self) -> str:
+        return repr(self.summary_frame())
+
+
+def _t_quantile(df: Floats, alpha: float) -> Floats:
+    """The quantile is smooth in 1/df, and costs a microsecond, so many rows interpolate it."""
+    known = 1 / df[~np.isnan(df)]
+    if len(known) < 1000 or known.min() == known.max():
+        return special.stdtrit(df, 1 - alpha / 2)
+    grid = np.linspace(known.min(), known.max(), 1000)
+    with np.errstate(divide="ignore"):
+        return np.exp(np.interp(1 / df, grid, np.log(special.stdtrit(1 / grid, 1 - alpha / 2))))
+
+
+@single_threaded_blas()
+def get_prediction(
+    fit: Fitted, new: Any, random: predict.Random, weights: Any, uncertainty: Satterthwaite
+) -> Prediction:
+    """The predictions of a table's rows, or of the fitted ones."""
+    target = predict.Target.of(fit, new, random, all_slopes=True)
+    rows, mean = target.rows, target.mean(fit)
+    if weights is not None:
+        with np.errstate(divide="ignore"):
+            inverse_weights = 1 / precision_weights(target.table, weights)[target.complete]
+    elif rows.weights is not None:
+        inverse_weights = 1 / rows.weights
+    else:
+        inverse_weights = np.full(len(rows), fit.problem.mean_inverse_weight)
+
+    errors = np.empty((4, len(rows)))
+    for chunk in rows.chunks((len(fit.names) + 2) * len(uncertainty.slopes)):
+        errors[:, chunk] = _errors(
+            fit, rows, chunk, target.factors, inverse_weights[chunk], uncertainty
+        )
+    errors[:, np.isnan(mean)] = np.nan
+    return Prediction(*(target.spread(values) for values in (mean, *errors)))
+
+
+def _errors(
+    fit: Fitted,
+    rows: Rows,
+    chunk: slice,
+    factors: list[int],
+    inverse_weights: Floats,
+    uncertainty: Satterthwaite,
+) -> list[Floats]:
+    """The se and df of the mean and of an observation.
+
+    Each part of a variance is a row of its value and of its slopes along the errors of the
+    variance estimates. The BLUPs' conditional variance is taken to move with σ² alone.
+    """
+    solution, layout = fit.solution, fit.problem.layout
+    through_fixed, conditional = row_errors(fit, rows, chunk, factors)
+    with_scale = np.append(1, uncertainty.scale_slopes)[:, None]
+    of_fixed = np.concatenate([np.eye(len(fit.names))[None], uncertainty.slopes])
+    mean = (of_fixed @ through_fixed * through_fixed).sum(axis=1) + with_scale * conditional
+    extra = with_scale * solution.scale * inverse_weights
+
+    of_random = np.concatenate([(solution.root @ solution.root.T)[None], uncertainty.random_slopes])
+    for f, group in enumerate(fit.design.groups):
+        unseen = rows.codes[group.name][chunk] < 0 if f in factors else np.True_
+        if unseen.any():
+            z = rows.build(group, chunk) * unseen
+            (mean if f in factors else extra)[:] += (layout.corner(of_random, f) @ z * z).sum(
+                axis=1
+            )
+
+    results = []
+    for part in (mean, mean + extra):
+        with np.errstate(divide="ignore", invalid="ignore"):
+            results += [
+                np.sqrt(part[0]),
+                np.where(part[0], part[0] ** 2 / (part[1:] ** 2).sum(axis=0), np.inf),
+            ]
+    return results

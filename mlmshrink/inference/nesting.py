@@ -1,0 +1,85 @@
+"""Whether one model is a special case of another, read from their columns and not their formulas."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.fitting import working
+from mlmshrink.fitting.state import Fitted
+
+# The share of a column that may lie outside a span, by rounding.
+_OUTSIDE = 1e-6
+
+
+def _in_span(chunks: Iterable[Floats]) -> Floats | None:
+    """The weights that make the last column of columns × rows from the others, if there are any."""
+    triangle = np.zeros((0, 0))
+    for chunk in chunks:
+        triangle = np.linalg.qr(np.vstack([triangle, chunk.T]) if triangle.size else chunk.T, "r")
+    sizes = np.maximum(np.linalg.norm(triangle, axis=0), 1e-300)
+    others, last = (triangle / sizes)[:, :-1], triangle[:, -1] / sizes[-1]
+    weights = np.linalg.lstsq(others, last, rcond=1e-12)[0]
+    if np.linalg.norm(others @ weights - last) > _OUTSIDE:
+        return None
+    return weights * sizes[-1] / sizes[:-1]
+
+
+def spans_mean(large: Fitted, mean: Floats) -> bool:
+    """Whether the fixed effects and offsets of a model can give this mean of its rows."""
+    rows = large.rows
+    target = mean - working.offset(large, rows)
+    chunks = rows.chunks(len(large.names))
+    return (
+        _in_span(np.vstack([working.fixed_columns(large, rows, c), target[c]]) for c in chunks)
+        is not None
+    )
+
+
+def random_mean(fit: Fitted) -> Floats:
+    """A mean that the model can give, with every column's part of about the offsets' size."""
+    rows, offset = fit.rows, working.offset(fit, fit.rows)
+    weights = np.random.default_rng(0).normal(size=len(fit.names)) * (offset.std() or 1)
+    if len(weights):
+        weights = weights @ inverse_cholesky(fit.problem.fixed_squares[None])[0]
+    parts = [
+        weights @ working.fixed_columns(fit, rows, chunk) for chunk in rows.chunks(len(weights))
+    ]
+    return offset + np.concatenate(parts)
+
+
+def zero_variances(small: Fitted, large: Fitted) -> int | None:
+    """The rank that the larger model's covariances lose in the smaller, or None if not nested.
+
+    One arbitrary covariance of the smaller model is expressed in the larger one's parameters.
+    The n × n matrices are compared through their products with a few random vectors.
+    """
+    generator, inner, layout = np.random.default_rng(0), small.problem.layout, large.problem.layout
+    root = (np.eye(inner.n_columns) + 0.3 * generator.random(inner.in_block.shape)) * inner.in_block
+    theirs, ours = _products(small, (root @ root.T)[None]), _products(large, layout.directions)
+    probes = generator.normal(size=(max(*inner.widths, *layout.widths) + 1, len(large.rows)))
+    weights = _in_span(np.vstack([ours(probe), theirs(probe)]) for probe in probes)
+    if weights is None:
+        return None
+    values = np.linalg.eigvalsh(layout.to_matrix(weights))
+    if values[0] < -_OUTSIDE * values[-1]:
+        return None
+    return int(np.count_nonzero(values < _OUTSIDE * values[-1]))
+
+
+def _products(fit: Fitted, covariances: Floats) -> Callable[[Floats], Floats]:
+    """A function for ZΣZ'v with each Σ, given for standardised columns."""
+    layout, z = fit.problem.layout, working.random_matrix(fit)
+    unit = inverse_cholesky(fit.problem.mean_squares[None])[0]
+    covariances = unit.T @ covariances @ unit
+
+    def products(vector: Floats) -> Floats:
+        sums, effects = z.T @ vector, np.empty((len(covariances), layout.n_effects))
+        for f in layout.factors:
+            layout.of_factor(effects, f)[:] = layout.corner(covariances, f) @ layout.of_factor(
+                sums, f
+            )
+        return (z @ effects.T).T
+
+    return products

@@ -1,0 +1,179 @@
+"""Profiles of the deviance, and the confidence intervals that they give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import optimize, special
+
+from mlmshrink.effects import parameters, variance
+from mlmshrink.engine import constrained
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.solve import by_method
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.inference.wald import require_alpha
+from mlmshrink.notices import examples
+from mlmshrink.plots.profile import plot_profile
+from mlmshrink.progress import progress
+
+_MOST_DOUBLINGS = 25
+
+
+@dataclass
+class _Curve:
+    """One quantity's profile. ``step`` is roughly its standard error."""
+
+    section: constrained.Section
+    minimum: float
+    estimate: float
+    step: float
+    limits: tuple[float, float]
+    seen: dict[float, float] = field(default_factory=dict)
+
+    def height(self, value: float) -> float:
+        """The root of the rise of the deviance."""
+        if value not in self.seen:
+            with single_threaded_blas(), np.errstate(all="ignore"):
+                self.seen[value] = max(self.section(value) - self.minimum, 0) ** 0.5
+        return self.seen[value]
+
+    def interval(self, alpha: float) -> tuple[float, float]:
+        """Where the profile reaches the normal quantile, or the limits of the parameter."""
+        require_alpha(alpha)
+        target = special.ndtri(1 - alpha / 2)
+        self.seen[self.estimate] = 0.0
+        return self._end(target, -1, self.limits[0]), self._end(target, 1, self.limits[1])
+
+    def _end(self, target: float, sign: int, limit: float) -> float:
+        inside, reach = self.estimate, self.step * target
+        for _ in range(_MOST_DOUBLINGS):
+            if inside == limit:
+                break
+            outside = self.estimate + sign * min(reach, abs(limit - self.estimate))
+            outside = limit if reach >= abs(limit - self.estimate) else outside
+            if (height := self.height(outside)) >= target:
+                xtol = 1e-5 * abs(outside - self.estimate)
+                return float(
+                    optimize.brentq(lambda v: self.height(v) - target, inside, outside, xtol=xtol)
+                )
+            inside, reach = outside, reach * min(1.15 * target / max(height, 1e-9), 3)
+        return limit
+
+
+class Profile:
+    """The ML deviance as a function of each parameter, with the others at their best.
+
+    Points are computed when an interval or a table needs them, and are kept.
+
+    Attributes
+    ----------
+    estimate : Series
+        The maximum likelihood estimates, also for a fit by REML.
+    """
+
+    def __init__(self, fit: Fitted, names: str | Sequence[str] | None = None) -> None:
+        self._fit = by_method(fit, reml=False)
+        everything = parameters.estimates(self._fit)
+        chosen = (
+            list(everything.index)
+            if names is None
+            else [names]
+            if isinstance(names, str)
+            else list(names)
+        )
+        if unknown := [name for name in chosen if name not in everything.index]:
+            raise ValueError(
+                f"There is no parameter {unknown[0]!r}. Choose from {examples(everything.index, 20)}."
+            )
+        self._positions = np.flatnonzero(everything.index.isin(chosen))
+        self.estimate = everything.iloc[self._positions]
+        self._curves: dict[int, _Curve] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_curves": {}}
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Intervals of the level ``1 - alpha``, as ``lower, upper`` by parameter.
+
+        An end that the profile does not reach is the parameter's own limit, such as zero or ±1.
+        """
+        ends = []
+        with progress("Profiling", len(self.estimate)) as advance:
+            for number, name in enumerate(self.estimate.index):
+                ends.append(self._curve(number).interval(alpha))
+                advance(1, name)
+        return pd.DataFrame(ends, self.estimate.index, ["lower", "upper"])
+
+    def table(self, alpha: float = 0.01, points: int = 15) -> pd.DataFrame:
+        """``parameter, value, zeta`` across each interval of the level ``1 - alpha``.
+
+        ``zeta`` is the signed root of the rise of the deviance. It is a straight line if the
+        estimate is normal.
+        """
+        rows = []
+        for number, (name, ends) in enumerate(self.conf_int(alpha).iterrows()):
+            curve = self._curve(number)
+            values = np.union1d(np.linspace(*ends, points), curve.estimate)
+            # Going outwards lets each search start from its neighbour's result.
+            for value in sorted(values, key=lambda value: abs(value - curve.estimate)):
+                curve.height(value)
+            rows += [(name, v, np.sign(v - curve.estimate) * curve.height(v)) for v in values]
+        return pd.DataFrame(rows, columns=["parameter", "value", "zeta"])
+
+    def plot(self, alpha: float = 0.05, fig: Any = None) -> Any:
+        """Draw a panel for each parameter, with its interval, and return the figure.
+
+        Needs the ``plot`` extra. ``fig`` is a matplotlib figure to draw in.
+        """
+        return plot_profile(self.table(alpha / 5), self.conf_int(alpha), alpha, fig)
+
+    def __repr__(self) -> str:
+        return repr(
+            self.conf_int().assign(estimate=self.estimate.array)[["estimate", "lower", "upper"]]
+        )
+
+    def _curve(self, number: int) -> _Curve:
+        if number not in self._curves:
+            with single_threaded_blas():
+                self._curves[number] = _curve(
+                    self._fit, self._positions[number], self.estimate.iloc[number]
+                )
+        return self._curves[number]
+
+
+def _curve(fit: Fitted, position: int, estimate: float) -> _Curve:
+    solution, components, p = fit.solution, parameters.components(fit), len(fit.names)
+    if position < p:
+        section = constrained.hold_fixed_effect(solution, position)
+        step, limits = float(np.linalg.norm(solution.cov_root[:, position])), (-np.inf, np.inf)
+    elif position == p + len(components):
+        section = constrained.hold_sigma(solution)
+        step, limits = estimate / np.sqrt(2 * fit.problem.nobs), (1e-4 * estimate, np.inf)
+    elif (columns := components[position - p].columns)[0] == columns[1]:
+        (section, step), limits = constrained.hold_sd(solution, columns[0]), (0.0, np.inf)
+    else:
+        section, estimate = constrained.hold_correlation(solution, columns), np.nan_to_num(estimate)
+        step = max(1 - estimate**2, 1e-9) / np.sqrt(solution.layout.column_levels[columns[0]])
+        limits = (-1.0, 1.0)
+    return _Curve(section, solution.value, estimate, step, limits)
+
+
+@single_threaded_blas()
+def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
+    """``lower, upper`` for each ICC. The REML profile covers better than ML's with few groups."""
+    fit, layout = by_method(fit, reml=True), fit.problem.layout
+    squares, table, ends = variance.row_squares(fit, at), variance.icc(fit, at), []
+    for f, icc in enumerate(table["icc"]):
+        inside = np.repeat(fit.problem.nesting[f], layout.widths)
+        if not squares[inside].any():
+            ends.append((0.0, 0.0))
+            continue
+        # The profile runs over the root of the odds, which has no upper limit.
+        root_odds, levels = (icc / (1 - icc)) ** 0.5, layout.levels[f]
+        step = (root_odds + (levels / fit.problem.nobs) ** 0.5) / np.sqrt(2 * levels)
+        section = constrained.hold_variance_ratio(fit.solution, squares, inside)
+        curve = _Curve(section, fit.solution.value, root_odds, step, (0.0, 1e5))
+        ends.append(tuple(1 - 1 / (1 + end**2) for end in curve.interval(alpha)))
+    return pd.DataFrame(ends, table.index, ["lower", "upper"])
