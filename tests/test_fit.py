@@ -252,3 +252,27 @@ def test_a_pilot_fit_changes_only_the_start(monkeypatch, first_groups):
     model = mlm.LinearMixedModel(*arguments)
     assert (pilot.pilot_estimate(model.prepared) is None) == (first_groups == "constant")
     assert model.fit().llf == pytest.approx(expected.llf, abs=1e-6)
+
+
+def test_a_fit_is_no_worse_than_that_of_its_submodel():
+    data = {
+        "y": [-0.27, 1.246, -0.132, -2.178, -0.96, 0.877, -0.749],
+        "x": [-0.568, 1.113, 0.945, 0.385, -1.231, 0.846, -1.047],
+        "w": [3.389, 0.266, 0.145, 0.652, 2.507, 0.996, 2.742],
+        "g": [3, 2, 2, 4, 0, 2, 2],
+        "h": [1, 1, 2, 2, 1, 2, 0],
+    }
+    small, large = (mlm.lmer(f"y ~ x + (1 | g){h}", data, weights="w") for h in ("", "+ (1 | h)"))
+    assert large.llf >= small.llf - 1e-7
+
+
+def test_a_tiny_known_scale_leaves_the_variance_to_the_groups():
+    data = {"y": [1, 5, 0.9, 3], "g": list("abcd")}
+    fit = mlm.lmer("y ~ 1 + (1 | g)", data, scale=1e-10)
+    assert fit.cov_re["g"].iloc[0, 0] == pytest.approx(np.var(data["y"], ddof=1), rel=1e-3)
+
+
+def test_a_vanishing_residual_variance_is_singular(sleep):
+    fit = mlm.lmer("Reaction ~ Days + (Days || Subject)", sleep[sleep["Days"].isin([0, 9])])
+    assert fit.singular
+    assert "residual variance tends to zero" in str(fit.summary())

@@ -131,7 +131,7 @@ def test_data_values_are_never_evaluated(data):
         ("y ~ «x z» + (1 | a)", "backticks"),
         ("y ~ «.» + (1 | a)", "all other columns"),
         ("y ~ «`»x + (1 | a)", "never closed"),
-        ("«y + z» ~ x + (1 | a)", "one expression"),
+        ("«y z» ~ x + (1 | a)", "syntax error"),
         ("«~» x + (1 | a)", "needs a response"),
         ("y ~ «X» + (1 | a)", "no column 'X'. Did you mean 'x'"),
         ("y ~ x + (1 | «`school id`»)", "no column 'school id'. Its columns are 'y'"),
@@ -162,3 +162,23 @@ def test_any_text_gives_a_model_or_a_value_error(data):
             mlm.LinearMixedModel(formula, data, eval_env={})
             accepted += 1
     assert 50 < accepted < 1000
+
+
+@pytest.mark.parametrize(
+    ("left", "expected"),
+    [
+        ("y - z", lambda d: d["y"] - d["z"]),
+        ("y^2", lambda d: d["y"] ** 2),
+        ("-1000/w", lambda d: -1000 / d["w"]),
+        ("(x > 0) + (z > 0)", lambda d: 1 * (d["x"] > 0) + 1 * (d["z"] > 0)),
+        ("-(x > 0)", lambda d: -1 * (d["x"] > 0)),
+        ("small - large", lambda d: -d["b"] - 1),
+        ("log(w, 2)", lambda d: np.log2(d["w"])),
+        ("scale(w, center=5, scale=F)", lambda d: d["w"] - 5),
+    ],
+)
+def test_the_response_is_arithmetic_as_in_r(data, left, expected):
+    data = data.assign(
+        small=data["b"].astype(np.uint64), large=(2 * data["b"] + 1).astype(np.uint64)
+    )
+    assert_allclose(model(f"{left} ~ f + (1 | a)", data).endog, expected(data))

@@ -91,3 +91,13 @@ def test_bad_arguments_are_named(pair):
         fit.conf_int(95)
     with pytest.raises(ValueError, match="ddf must be"):
         fit.coef_table(ddf="residual")
+    with pytest.raises(ValueError, match="contradict"):
+        fit.wald_test("x = 1, x = 2")
+
+
+@pytest.mark.parametrize("ddf", ["satterthwaite", "kenward-roger"])
+def test_df_where_the_groups_dwarf_the_residual(ddf):
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(6), 4)
+    x = np.tile([-3.0, -1, 1, 3], 6)
+    data = {"y": rng.normal(size=6)[g] + 3e-6 * rng.normal(size=24), "x": x, "g": g}
+    assert_allclose(mlm.lmer("y ~ x + (1 | g)", data).coef_table(ddf)["df"], [5, 17], rtol=0.01)

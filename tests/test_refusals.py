@@ -43,6 +43,7 @@ ROWS = np.arange(300)
         ("y ~ (d|a)", {"d": pd.to_timedelta(ROWS, unit="D")}, "'d' holds dates"),
         ("y ~ t + (1|a)", {"t": [f"{i},5" for i in ROWS]}, "'t' is text, but 300 of its 300"),
         ("y ~ t + (1|a)", {"t": ["n/a", *map(str, ROWS[1:] % 20)]}, "'t' is text.*'n/a'"),
+        ("y ~ I(x > 0 & x < 1) + (1|a)", {"x": ROWS}, "each in parentheses"),
         ("y ~ log(f) + (1|a)", {}, "Column 'f' is text"),
         ("y ~ x + (1|a)", {"x": ROWS * 1j}, "'x' must hold numbers or labels"),
         ("y ~ x + (1|a)", {"x": lambda d: d["x"] * 1e200}, "too large or too small"),
@@ -91,6 +92,8 @@ def test_bad_options(data, options, message):
 def test_bad_tables(data):
     with pytest.raises(ValueError, match="more than one column named 'x'"):
         mlm.lmer("y ~ x + (1 | a)", data.rename(columns={"z": "x"}))
+    with pytest.raises(ValueError, match="Column 'x': its index .* another order"):
+        mlm.lmer("y ~ x + (1 | a)", dict(data) | {"x": data["x"][::-1]})
     with pytest.raises(ValueError, match="no rows"):
         mlm.lmer("y ~ x + (1 | a)", data[:0])
     with pytest.raises(TypeError, match="not str"):

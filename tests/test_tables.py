@@ -56,6 +56,7 @@ def test_every_kind_of_table(gapped, convert, gaps):
         lambda i: 2**62 + i,
         lambda i: -i * 10**9,
         lambda i: 10**30 + i,
+        lambda i: decimal.Decimal(10**18 + i),
         lambda i: i / 4,
         lambda i: f"id {i}" if i % 2 else i,
         lambda i: (i, "pair"),
@@ -79,6 +80,8 @@ def test_large_ids_with_gaps_stay_distinct(data):
     ids = [None, *(2**60 + int(i) for i in data["a"][1:])]
     for table in (
         data.assign(a=pd.array(ids, "Int64")),
+        dict(data) | {"a": ids},
+        pl.from_pandas(data).with_columns(a=pl.Series(ids).cast(pl.Decimal(22, 0))),
         pl.from_pandas(data).with_columns(a=pl.Series(ids)),
     ):
         assert len(mlm.lmer("y ~ x + (1 | a)", table).ranef()["a"]) == 25
@@ -123,3 +126,32 @@ def test_doubtful_labels_draw_a_warning(data, labels, message, formula):
 def test_few_decimal_commas_draw_a_warning(data):
     with pytest.warns(UserWarning, match="look like numbers"):
         mlm.lmer("y ~ f + (1 | a)", data.assign(f=["0,5", "1,0", "2,0"] * 100))
+
+
+def test_an_ordered_category_keeps_its_order_in_every_library(data):
+    order = ["mid", "top", "lo"]
+    arrow = pa.Table.from_pandas(data.astype({"f": pd.CategoricalDtype(order, ordered=True)}))
+    for table in (
+        arrow,
+        arrow.to_pandas(types_mapper=pd.ArrowDtype),
+        pl.from_pandas(data).cast({"f": pl.Enum(order)}),
+    ):
+        assert list(mlm.lmer("y ~ f + (1 | a)", table).params.index[1:]) == ["f[T.top]", "f[T.lo]"]
+
+
+def test_ids_that_differ_only_in_type_are_noticed(data):
+    with pytest.warns(UserWarning, match=r"\(0, '0'\)"):
+        mlm.lmer(
+            "y ~ x + (1 | a)", data.assign(a=[a if i % 2 else str(a) for i, a in data["a"].items()])
+        )
+    days = pd.to_datetime(data["a"], unit="D")
+    for fitted, new in (
+        (data["a"].map("{:05}".format), data["a"]),
+        (days, days.dt.tz_localize("UTC")),
+    ):
+        with pytest.raises(ValueError, match="another type"):
+            mlm.lmer("y ~ x + (1 | a)", data.assign(a=fitted)).predict(data.assign(a=new))
+
+
+def test_plus_and_minus_are_ordinary_labels(data):
+    assert mlm.lmer("y ~ f + (1 | a)", data.assign(f=["+", "-"] * 150)).converged

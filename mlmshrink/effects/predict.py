@@ -105,6 +105,8 @@ def mean_response(fit: Fitted, rows: Rows, factors: Sequence[int]) -> Floats:
 def _factors(fit: Fitted, random: Random) -> list[int]:
     if isinstance(random, bool | np.bool_):
         return list(fit.solution.layout.factors) if random else []
+    if random is None:
+        raise ValueError("random must be True, False or a list of grouping factors.")
     names = [random] if isinstance(random, str) else random
     return sorted({fit.design.group_number(name) for name in names})
 

@@ -75,7 +75,7 @@ class Basis:
         size = len(self.shift)
         full = np.zeros((size, size))
         for chunk in chunks:
-            full = np.linalg.qr(np.hstack([full.T, chunk]).T, mode="r")
+            full = np.asarray(np.linalg.qr(np.hstack([full.T, chunk]).T, mode="r"))
         tolerance = np.full(size, _ALIASED)
         tolerance[-1] = _FITTED if response else _ALIASED
         ones = np.linalg.norm(full @ self.constant)

@@ -123,6 +123,12 @@ class Evaluation:
         return 16 * np.finfo(float).eps * lost
 
     @property
+    def noise(self) -> float:
+        """The relative rounding error of R's diagonal, and so of the derivatives."""
+        cancelled = diagonals(self.criterion.products.fixed) * diagonals(self.r_inverse) ** 2
+        return float(np.finfo(float).eps * cancelled.max())
+
+    @property
     def beta(self) -> Floats:
         """The fixed effects, in the working basis."""
         return -self.r_inverse[:, -1, :-1] / self.r_inverse[:, -1, -1:]

@@ -63,7 +63,12 @@ def observed_curvature(centre: Evaluation, zero: Flags) -> Curvature:
     hessian, slopes = np.empty((len(units),) * 2), np.empty((len(units), *unroot.shape))
     scales = np.empty(len(units))
     central = criterion.batch_size >= len(units)
-    step = _CENTRAL_STEP if central else _FORWARD_STEP
+    # Groups that dwarf the residual cost the gradient digits, and then longer steps are better.
+    step = (
+        max(_CENTRAL_STEP, centre.noise ** (1 / 3))
+        if central
+        else max(_FORWARD_STEP, centre.noise**0.5)
+    )
     for first in range(0, len(units), criterion.batch_size):
         batch = slice(first, first + criterion.batch_size)
         ahead = derivatives(step * moves[batch])

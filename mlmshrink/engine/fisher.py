@@ -25,6 +25,7 @@ def expected_information(centre: Evaluation) -> tuple[Floats, Floats]:
     # Steps must keep a zero variance's matrix positive semidefinite, and (eᵢ + eⱼ)(eᵢ + eⱼ)' does.
     ends = np.eye(layout.n_columns)[np.array(layout.entries)].max(axis=1)
     steps = ends[:, :, None] * ends[:, None]
+    step = max(_STEP, centre.noise ** (1 / 3) / 2)
 
     def gradients(covariances: Floats) -> Floats:
         roots = np.linalg.cholesky(covariances)
@@ -34,7 +35,7 @@ def expected_information(centre: Evaluation) -> tuple[Floats, Floats]:
         ]
         return np.tensordot(np.concatenate(parts), steps, ((1, 2), (1, 2)))
 
-    here, near, far = gradients(origin), *(gradients(origin + n * _STEP * steps) for n in (1, 2))
-    information = (3 * here - 4 * near + far) / (2 * _STEP)
+    here, near, far = gradients(origin), *(gradients(origin + n * step * steps) for n in (1, 2))
+    information = (3 * here - 4 * near + far) / (2 * step)
     inverse = np.linalg.inv(root)
     return (information + information.T) / 2, inverse @ steps @ inverse.T

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlmshrink.arrays import Floats, consecutive
+from mlmshrink.arrays import Flags, Floats, consecutive
 
 
 class Layout:
@@ -49,7 +49,7 @@ class Layout:
         self.directions = np.zeros((self.n_parameters, self.n_columns, self.n_columns))
         for direction, (i, j) in zip(self.directions, self.entries, strict=True):
             direction[i, j] = direction[j, i] = 1 if i == j else 0.5**0.5
-        self.in_block = self.directions.any(axis=0)
+        self.in_block: Flags = np.abs(self.directions).sum(axis=0) > 0
         block_of = np.searchsorted(self.bounds, [i for i, _ in self.entries], side="right")
         same_block = block_of[:, None] == block_of
         self.block_means = same_block / same_block.sum(axis=0)

@@ -33,6 +33,23 @@ class Solution:
         self.cov_root = final.cov_root[0] @ self.fixed_map.T
         self.root = problem.random_map @ optimum.exact * self.scale**0.5
 
+    @cached_property
+    def no_residual(self) -> bool:
+        """Whether σ is heading for zero, which needs as many effects as rows.
+
+        Λ is relative to σ, so the search stops short of that, where the criterion is flat.
+        """
+        criterion = self.criterion
+        if (
+            criterion.scale is not None
+            or self.layout.n_effects + criterion.n_fixed < criterion.nobs
+        ):
+            return False
+        with single_threaded_blas(), np.errstate(all="ignore"):
+            further = criterion.at(2 * self.optimum.exact[None])
+        dwarfed = self.final.noise > 1e3 * np.finfo(float).eps
+        return bool(dwarfed and further.value[0] <= self.value + further.rounding[0])
+
     def covariance(self, factor: int) -> Floats:
         """The covariance of one level's random effects."""
         root = self.layout.corner(self.root, factor)

@@ -28,6 +28,11 @@ class Starts:
     def __init__(self, problem: Problem, criterion: Criterion) -> None:
         self._criterion, layout = criterion, problem.layout
         typical_weight = np.exp(problem.log_weights / problem.nobs)
+        if criterion.scale is not None:
+            # A known residual variance may be a tiny part of the response's.
+            typical_weight /= max(
+                problem.products.fixed[-1, -1] / problem.nobs / criterion.scale, 1
+            )
         self._unit = inverse_cholesky(problem.mean_squares[None] * typical_weight)[0].T
         few = any(n <= _FEW_LEVELS * k for n, k in zip(layout.levels, layout.widths, strict=True))
         self.many = criterion.pattern.work <= (_AFFORDABLE if few else _CHEAP)
@@ -40,9 +45,9 @@ class Starts:
         """The batch, often empty, to try after the first has led to ``best``."""
         if not self.many:
             return self._scaled(self._rivals(best))
-        if iterations <= _AT_ONCE or len(zero) == 1:
+        if len(zero) == 1 or (iterations <= _AT_ONCE and not zero.any()):
             return self._scaled([])
-        return np.concatenate([self._toggled(lambdas, zero), self._scattered()])
+        return np.concatenate([self._toggled(lambdas, zero), self._alone(), self._scattered()])
 
     def large(self, count: int) -> Floats:
         """A batch that starts far from the boundary."""
@@ -56,6 +61,10 @@ class Starts:
         sizes = np.linalg.norm(np.linalg.solve(self._unit, lambdas), axis=0)
         factors = np.where(zero, 4 * _USUAL, 1e-3 * np.minimum(sizes, 1)) / sizes
         return lambdas * np.where(np.eye(len(zero)), factors, 1)[:, None]
+
+    def _alone(self) -> Floats:
+        """One variance large and the others small, for each."""
+        return self._unit * np.where(np.eye(len(self._unit)), 4 * _USUAL, _SMALL)[:, None]
 
     def _scattered(self) -> Floats:
         """Random axes and sizes, and the huge variances that collinear ``||`` columns can have."""

@@ -16,6 +16,9 @@ from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
 from mlmshrink.notices import examples
 
+# Leading zeros, a whole number's ".0", midnight and a time zone.
+_DECORATION = r"^0+|\.0$|( 00:00:00)?[+-]\d\d:\d\d$| 00:00:00$"
+
 
 def new_rows(
     design: Design,
@@ -97,17 +100,24 @@ def _group_codes(
         results, present = _evaluate_complete(design, [variable], columns, n_rows)
         if results:
             row[present] = labels.look_up(results[0].column.values, levels)
-            if (row < 0).all():
-                _refuse_other_type(variable.expression.name, results[0].column, levels)
+            if (unseen := row[present] < 0).any():
+                new = labels.encode(results[0].column.values[unseen])[1]
+                _refuse_other_type(variable.expression.name, new, levels)
     if len(parts) == 1:
         return codes[0]
     return np.asarray(group.levels.get_indexer(pd.MultiIndex(known, codes, verify_integrity=False)))
 
 
-def _refuse_other_type(name: str, column: Column, levels: pd.Index) -> None:
-    """Ids read as text in one table and as numbers in the other would all count as new."""
-    new = labels.encode(column.values)[1]
-    if new.astype(str).str.removesuffix(".0").isin(levels.astype(str).str.removesuffix(".0")).any():
+def _refuse_other_type(name: str, new: pd.Index, levels: pd.Index) -> None:
+    """Ids read as text in one table and as numbers or dates in the other would all count as new."""
+
+    def loosely(index: pd.Index) -> pd.Index:
+        return index.astype(str).str.replace(_DECORATION, "", regex=True)
+
+    alike = new.inferred_type == levels.inferred_type and getattr(new, "tz", 0) == getattr(
+        levels, "tz", 0
+    )
+    if not alike and loosely(new).isin(loosely(levels)).any():
         raise ValueError(
             f"The labels of {name!r} have another type here ({examples(new.tolist(), 2)}) than "
             f"in the fit ({examples(levels.tolist(), 2)}). Convert them."

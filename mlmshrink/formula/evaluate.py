@@ -1,5 +1,6 @@
 """Evaluating one expression of a formula on columns that have no gaps."""
 
+import ast
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,13 @@ from mlmshrink.notices import examples
 
 _MARKED_CATEGORICAL = type(patsy.builtins.C([]))
 MAKES_CATEGORIES = re.compile(r"(?:C|factor)\((\w+[,)])?")
+
+# What to say instead of some errors of pandas and patsy.
+_HINTS = {
+    "truth value of": "join comparisons with & or |, each in parentheses: I((x > 2) & (x < 8)).",
+    "outermost knots": "some values lie outside the spline's range. Widen it with lower_bound= "
+    "and upper_bound=, or use cr(), which extrapolates.",
+}
 
 TransformStates = list[dict[str, Any]]
 
@@ -54,8 +62,8 @@ def evaluate(
         return Value(columns[expression.column])
 
     calls = iter(range(len(expression.code)))
-    code = compile(expression.code, "<formula>", "eval")
-    namespace = {**FUNCTIONS, **variables}
+    tree = _SafeArithmetic(expression.code).visit(ast.parse(expression.code, mode="eval"))
+    namespace = {**FUNCTIONS, **variables, "_operand": _operand}
     for name, function in namespace.items():
         if transform := getattr(function, "__patsy_stateful_transform__", None):
             namespace[name] = _remembering(transform, states, calls.__next__)
@@ -63,6 +71,7 @@ def evaluate(
         namespace[alias] = _as_series(columns[name], expression.code)
     try:
         with np.errstate(all="ignore"):
+            code = compile(ast.fix_missing_locations(tree), "<formula>", "eval")
             value = _as_value(eval(code, namespace))
     except Exception as error:
         raise ValueError(_failure(expression, columns, error)) from error
@@ -71,6 +80,39 @@ def evaluate(
     if value.column.values.shape[-1:] != (n_rows,):
         raise ValueError(f"{expression.name} must give one value for each row, and does not.")
     return value
+
+
+class _SafeArithmetic(ast.NodeTransformer):
+    """Makes arithmetic mean what it does in R.
+
+    Left to NumPy, ``+`` on booleans is OR, unsigned differences wrap around, and products of
+    integers overflow, all without a word. Integers that become a factor's labels stay integers.
+    """
+
+    def __init__(self, code: str) -> None:
+        self._labels = bool(MAKES_CATEGORIES.match(code))
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        grows = isinstance(node.op, ast.Mult | ast.Pow)
+        if grows or isinstance(node.op, ast.Add | ast.Sub | ast.Div):
+            node.left, node.right = self._wrap(node.left, grows), self._wrap(node.right, grows)
+        return node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.USub):
+            node.operand = self._wrap(node.operand, False)
+        return node
+
+    def _wrap(self, node: ast.expr, grows: bool) -> ast.expr:
+        dtype = ast.Constant("float64" if grows and not self._labels else "int64")
+        return ast.Call(ast.Name("_operand", ast.Load()), [node, dtype], [])
+
+
+def _operand(value: Any, dtype: str) -> Any:
+    whole = isinstance(value, pd.Series | np.ndarray) and value.dtype.kind in "biu"
+    return value.astype(dtype) if whole else value
 
 
 def _remembering(
@@ -93,9 +135,6 @@ def _as_series(column: Column, code: str) -> pd.Series:
     series, categories = pd.Series(column.values), MAKES_CATEGORIES.match(code)
     if column.kind == "text" and not (categories and categories[1]):
         return series.astype(column.values.categories.dtype)
-    # Products and powers of integers overflow without a word.
-    if series.dtype.kind in "iu" and "*" in code and not categories:
-        return series.astype(float)
     return series
 
 
@@ -120,6 +159,9 @@ def _as_value(result: Any) -> Value:
 
 def _failure(expression: Expression, columns: Mapping[str, Column], error: Exception) -> str:
     message = f"{expression.name} could not be evaluated: {type(error).__name__}: {error}"
+    message = next(
+        (f"{expression.name}: {hint}" for sign, hint in _HINTS.items() if sign in message), message
+    )
     for alias, name in expression.columns.items():
         message = message.replace(alias, name)
         if columns[name].kind == "text":

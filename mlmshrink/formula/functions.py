@@ -55,16 +55,23 @@ class Polynomial(_FromAllRows):
 
 
 class Standardize(_FromAllRows):
-    """patsy's ``standardize``, without its Python loop over the rows."""
+    """patsy's ``standardize`` without its Python loop over the rows, and with R's arguments."""
 
-    def learn(self, x: Floats, center: bool = True, rescale: bool = True, ddof: int = 0) -> None:
-        """Find the mean and the standard deviation."""
-        self.mean = x.mean(axis=0) if center else 0.0
-        self.sd = x.std(axis=0, ddof=ddof) if rescale else 1.0
+    def learn(
+        self, x: Floats, center: Any = True, rescale: Any = True, ddof: int = 0, scale: Any = None
+    ) -> None:
+        """Find the mean and the standard deviation, unless numbers are given for them."""
+        rescale = rescale if scale is None else scale
+        self.mean = x.mean(axis=0) if center is True else center + 0.0
+        self.sd = x.std(axis=0, ddof=ddof) if rescale is True else rescale or 1.0
 
     def transform(self, x: Any, *args: Any, **kwargs: Any) -> Floats:
         """Subtract the one and divide by the other."""
         return np.asarray((np.asarray(x, dtype=float) - self.mean) / self.sd)
+
+
+def _log(x: Any, base: float = np.e) -> Any:
+    return np.log(x) / np.log(base)
 
 
 def _factor(values: Any, levels: Any = None) -> Any:
@@ -75,13 +82,14 @@ def _cbind(*columns: Any) -> Floats:
     return np.column_stack(columns)
 
 
-_FROM_NUMPY = ("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs", "sin", "cos", "pi")
+_FROM_NUMPY = ("log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs", "sin", "cos", "pi")
 
 FUNCTIONS: dict[str, Any] = {
     **{name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__ if name != "Q"},
     **{name: getattr(np, name) for name in _FROM_NUMPY},
     **dict.fromkeys(("scale", "standardize"), patsy.stateful_transform(Standardize)),
     "poly": patsy.stateful_transform(Polynomial),
+    "log": _log,
     "factor": _factor,
     "cbind": _cbind,
     "offset": patsy.builtins.I,

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -48,7 +49,7 @@ def refuse_numbers_as_text(name: str, levels: pd.Index) -> None:
         return
     unreadable = np.isnan(pd.to_numeric(pd.Series(labels), errors="coerce").to_numpy(float))
     culprits = sorted(
-        np.array(labels, object)[unreadable], key=lambda label: label in set(numbers[:50])
+        np.array(labels, object)[unreadable], key=lambda v: bool(_NUMBER.fullmatch(v))
     )
     message = (
         f"Column {name!r} is text, but {len(numbers):,} of its {len(labels):,} values look like "
@@ -65,8 +66,8 @@ def question_labels(name: str, levels: pd.Index) -> None:
     """Warn of labels that differ only in case or surrounding spaces, or that mark a gap."""
     if levels.dtype.kind not in "OU":
         return
-    labels = [label for label in levels.tolist() if isinstance(label, str)]
-    plain = [label.strip().casefold() for label in labels]
+    labels = levels.tolist()
+    plain = [normalize("NFKC", str(label)).strip().casefold() for label in labels]
     distinct = set(plain)
     if len(distinct) < len(labels):
         alike = defaultdict(list)
@@ -76,10 +77,10 @@ def question_labels(name: str, levels: pd.Index) -> None:
         warn(
             f"{name!r} has labels that differ only in case or surrounding spaces: "
             f"{examples(twins)}. Each is a level of its own; if they mean the same, "
-            "clean them with .str.strip().str.lower()."
+            "clean them with .astype(str).str.strip().str.lower()."
         )
-    if not distinct.isdisjoint(_GAP_MARKERS):
-        markers = [label for key, label in zip(plain, labels, strict=True) if key in _GAP_MARKERS]
+    if gaps := distinct & _GAP_MARKERS - ({"-", "--"} if "+" in distinct else set()):
+        markers = [label for key, label in zip(plain, labels, strict=True) if key in gaps]
         warn(
             f"{name!r} has labels that look like missing values: {examples(markers)}. "
             "Each is a level of its own; replace them with None to drop those rows."

@@ -5,7 +5,7 @@ import re
 import tokenize as python_tokenize
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
@@ -103,13 +103,7 @@ def parse(text: str, columns: Collection[object]) -> Formula:
             f"The formula must be a string such as 'y ~ x + (1 | g)', not {text!r:.60}."
         )
     outer, bars = _split_off_bars(text, tokenize(text, columns))
-    left, right = _describe(text, outer)
-    if not left:
-        raise formula_error("The formula needs a response: 'y ~ x + (1 | g)'.", text, 0, 1)
-    if len(left) > 1 or len(left[0]) != 1 or _PLACEHOLDER.search(left[0][0].code):
-        end = next(token.start for token in outer if token.code == "~")
-        message = "The response must be one expression. Put arithmetic inside I(): 'I(a - b) ~ x'."
-        raise formula_error(message, text, 0, len(text[:end].rstrip()))
+    response, right = _response(text, outer)
 
     fixed, offsets, added = [], [], set()
     for term in right:
@@ -135,7 +129,27 @@ def parse(text: str, columns: Collection[object]) -> Formula:
             f"The formula {text!r} has no random term. Add one, such as '+ (1 | group)', "
             "or fit it with statsmodels' ols."
         )
-    return Formula(text, left[0][0], fixed, offsets, random)
+    return Formula(text, response, fixed, offsets, random)
+
+
+def _response(text: str, tokens: list[Token]) -> tuple[Expression, list[Term]]:
+    """The left side, which as in R is arithmetic and not a list of terms, and the right side."""
+    tilde = next((i for i, token in enumerate(tokens) if token.code == "~"), 0)
+    left = _stripped(tokens[:tilde])
+    if not left or any(token.kind == "random" for token in left):
+        raise formula_error("The formula needs a response: 'y ~ x + (1 | g)'.", text, 0, 1)
+    right = _describe(text, tokens[tilde:])
+    if len(left) == 1:
+        return _expression(text, left[0].code, left), right
+    start, end = left[0].start, left[-1].end
+    wrapped = [Token("symbol", "I(", start, start), *left, Token("symbol", ")", end, end)]
+    inner = _describe(text, wrapped)[-1][0]
+    return replace(inner, code=inner.code[2:-1], name=inner.name[2:-1]), right
+
+
+def _stripped(tokens: list[Token]) -> list[Token]:
+    solid = [i for i, token in enumerate(tokens) if token.kind != "space"]
+    return tokens[solid[0] : solid[-1] + 1] if solid else []
 
 
 def _split_off_bars(text: str, tokens: list[Token]) -> tuple[list[Token], list[list[Token]]]:
@@ -164,7 +178,9 @@ def _split_off_bars(text: str, tokens: list[Token]) -> tuple[list[Token], list[l
                 message = "A random term needs parentheses around it: '(1 | g)'."
                 raise formula_error(message, text, token.start, token.end)
             outer[-1] = token._replace(kind="bar")
-        elif token.code == "**" and previous.column is not None and not in_python:
+        elif (
+            token.code == "**" and previous.column and not in_python and "~" in text[: token.start]
+        ):
             name = text[previous.start : previous.end]
             warn(f"In a formula, {name}^2 is {name} crossed with itself, which is just {name}. "
                  f"For a power, write I({name}^2).")  # fmt: skip
@@ -182,10 +198,10 @@ def _random_terms(text: str, tokens: list[Token]) -> Iterator[RandomTerm]:
         i for i, token in enumerate(inner) if token.kind in ("bar", "random") or token.code == "~"
     ]
     sides = inner[: marks[0]], inner[marks[0] + 1 :]
-    if len(marks) > 1 or not all(any(token.kind != "space" for token in side) for side in sides):
+    if len(marks) > 1 or not all(map(_stripped, sides)):
         raise formula_error("A random term has the form '(effects | group)'.", text, *whole)
-    terms = _describe(text, sides[0])[1]
-    groups = [group for group in _describe(text, sides[1])[1] if group]
+    terms = _describe(text, sides[0])
+    groups = [group for group in _describe(text, sides[1]) if group]
     if not terms:
         raise formula_error(
             "This term has no effects. Write '(1 | g)' or '(0 + x | g)'.", text, *whole
@@ -197,12 +213,9 @@ def _random_terms(text: str, tokens: list[Token]) -> Iterator[RandomTerm]:
     return (RandomTerm(terms, group, inner[marks[0]].code == "|") for group in groups)
 
 
-def _describe(text: str, tokens: list[Token]) -> tuple[list[Term], list[Term]]:
+def _describe(text: str, tokens: list[Token]) -> list[Term]:
     """Have patsy expand the operators, and tie each factor back to the user's text."""
-    solid = [i for i, token in enumerate(tokens) if token.kind != "space"]
-    if not solid:
-        raise ValueError("The formula is empty. Write one such as 'y ~ x + (1 | g)'.")
-    tokens = tokens[solid[0] : solid[-1] + 1]
+    tokens = _stripped(tokens)
     starts = list(accumulate((len(token.code) for token in tokens[:-1]), initial=0))
 
     def covered(origin: patsy.Origin | None) -> list[Token]:
@@ -210,12 +223,6 @@ def _describe(text: str, tokens: list[Token]) -> tuple[list[Term], list[Term]]:
             return tokens
         first = bisect_right(starts, origin.start) - 1
         return tokens[first : max(bisect_left(starts, origin.end), first + 1)]
-
-    def terms(termlist: list[patsy.Term]) -> list[Term]:
-        return [
-            tuple(_expression(text, factor.code, covered(factor.origin)) for factor in term.factors)
-            for term in termlist
-        ]
 
     try:
         description = _expand("".join(token.code for token in tokens))
@@ -225,7 +232,10 @@ def _describe(text: str, tokens: list[Token]) -> tuple[list[Term], list[Term]]:
             f"The formula has a syntax error: {getattr(error, 'message', 'unexpected symbol')}."
         )
         raise formula_error(message, text, culprit[0].start, culprit[-1].end) from None
-    return terms(description.lhs_termlist), terms(description.rhs_termlist)
+    return [
+        tuple(_expression(text, factor.code, covered(factor.origin)) for factor in term.factors)
+        for term in description.rhs_termlist
+    ]
 
 
 def _expression(text: str, code: str, tokens: list[Token]) -> Expression:
@@ -251,6 +261,6 @@ def _expression(text: str, code: str, tokens: list[Token]) -> Expression:
             alias, written = token.code.partition(".")[0], text[token.start : token.end]
             columns[alias] = token.column
             spellings[alias] = written if token.kind == "quoted" else token.column
-    has_caret = any(text[token.start] == "^" for token in tokens)
+    has_caret = any(text[token.start : token.end] == "^" for token in tokens)
     name = code.replace(" ** ", "^") if has_caret else code
     return Expression(code, ALIAS.sub(lambda m: spellings.get(m[0], m[0]), name), columns, span)

@@ -1,5 +1,6 @@
 """Reading columns out of the user's table, whatever library it comes from."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -48,17 +49,28 @@ class Column:
         if dtype.kind == "c":
             raise TypeError("it holds complex numbers")
 
+        if hasattr(getattr(dtype, "pyarrow_dtype", None), "index_type"):
+            return _from_dictionary(values.__arrow_array__())
+
         content = pd.api.types.infer_dtype(values, skipna=True)
-        series = pd.Series(values, copy=False)
+        series = pd.Series(values, dtype=dtype if dtype.kind == "O" else None, copy=False)
+        if content == "decimal" and all(
+            v == v.to_integral() and v.is_finite() for v in series.dropna()
+        ):
+            # Databases export ids as decimals, with more digits than a float has.
+            content = "integer"
+            values = np.array([None if pd.isna(v) else int(v) for v in series], dtype=object)
         if content in _NUMBERS:
             return cls(series.to_numpy(dtype=float, na_value=np.nan, copy=True), "number")
         if content in _TIMES or dtype.kind in "mM":
             return cls(plain_array(series.infer_objects()).copy(), "date")
         if content in ("integer", "boolean"):
-            gapped = series.convert_dtypes(dtype_backend="numpy_nullable").array
-            if gapped.dtype.kind in "iub":
+            # Integers beyond 64 bits can only be labels.
+            with contextlib.suppress(OverflowError, TypeError):
+                whole = "UInt64" if dtype.kind == "u" and dtype.itemsize == 8 else "Int64"
+                gapped = pd.array(values, dtype="boolean" if content == "boolean" else whole)
                 kind = "boolean" if content == "boolean" else "number"
-                return cls(gapped.copy(), kind) if series.hasnans else cls._complete(gapped)
+                return cls(gapped, kind) if series.hasnans else cls._complete(gapped)
         codes, labels = pd.factorize(values, sort=True)
         labels = pd.Index(labels, tupleize_cols=False)
         return cls(pd.Categorical.from_codes(codes, labels, validate=False), "text")
@@ -90,6 +102,10 @@ class Table:
                 (len(v) for v in data.values() if pd.api.types.is_list_like(v)), default=0
             )
             self.names, self.index = list(data), pd.RangeIndex(longest)
+            labelled = (
+                v.index for v in data.values() if isinstance(v, pd.Series) and len(v) == longest
+            )
+            self.index = next(labelled, self.index).copy()
         elif isinstance(data, pd.DataFrame):
             self.names, self.index = data.columns.tolist(), data.index.copy()
         else:
@@ -109,7 +125,8 @@ class Table:
         """One of the table's columns."""
         if self.names.count(name) > 1:
             raise ValueError(f"The data has more than one column named {name!r}. Rename one.")
-        return self._aligned(self._data[name], f"Column {name!r}")
+        read = self.outside_array if isinstance(self._data, Mapping) else self._aligned
+        return read(self._data[name], f"Column {name!r}")
 
     def outside_array(self, values: Any, what: str) -> Column:
         """An array from outside the table, matched to its rows by position."""
@@ -121,7 +138,7 @@ class Table:
         )
         if reordered:
             raise ValueError(
-                f"The index of {what} has the data's labels in another order, so its rows could be "
+                f"{what}: its index has the data's labels in another order, so its rows could be "
                 "matched by label or by position. Put it in the data's order, or pass .to_numpy()."
             )
         return self._aligned(values, what)
@@ -131,7 +148,7 @@ class Table:
         if not isinstance(values, pd.Series | np.ndarray):
             values = nw.from_native(values, series_only=True, pass_through=True)
         if isinstance(values, list | tuple | np.ma.MaskedArray):
-            values = pd.Series(values)
+            values = pd.Series(values, dtype=None if isinstance(values, np.ndarray) else object)
         shape = np.shape(values) if not isinstance(values, nw.Series) else values.shape
         if shape != (len(self),):
             raise ValueError(
@@ -149,24 +166,30 @@ class Table:
 
 
 def _from_narwhals(series: nw.Series[Any]) -> Column:
-    """Convert without pyarrow, and without making a Python object for each row."""
+    """Convert without needing pyarrow, and mostly without a Python object for each row."""
     dtype, missing = series.dtype, series.is_null().to_numpy()
+    if dtype == nw.Categorical and series.implementation.is_pyarrow():
+        return _from_dictionary(series.to_native())
     if dtype in (nw.String, nw.Categorical, nw.Enum):
-        text = series.cast(nw.String)
-        if dtype != nw.String and nw.is_ordered_categorical(series):
-            labels = series.cat.get_categories().to_list()
-        else:
-            labels = text.drop_nulls().unique().sort().to_list()
+        text = series.cast(nw.String).drop_nulls()
+        labels = list(dtype.categories if isinstance(dtype, nw.Enum) else text.unique().sort())
         codes = np.full(len(series), -1)
-        if labels:
-            numbered = text.drop_nulls().replace_strict(
-                labels, range(len(labels)), return_dtype=nw.Int64
-            )
+        if len(text):
+            numbered = text.replace_strict(labels, range(len(labels)), return_dtype=nw.Int64)
             codes[~missing] = numbered.to_numpy()
         kind = "text" if dtype == nw.String else "category"
         return Column(pd.Categorical.from_codes(codes, labels, validate=False), kind)
+    if dtype in (nw.Decimal, nw.Int128, nw.UInt128):
+        return Column.of(np.array(series.to_list(), dtype=object))
     if missing.any() and (dtype.is_integer() or dtype == nw.Boolean):
         gapped = pd.array(series.fill_null(False if dtype == nw.Boolean else 0).to_numpy())
         gapped[missing] = pd.NA
         return Column.of(gapped)
     return Column.of(series.to_numpy())
+
+
+def _from_dictionary(arrow: Any) -> Column:
+    """An unordered Arrow dictionary lists its values as they came, so they are sorted."""
+    values = arrow.to_pandas().array
+    order = values.categories if values.ordered else values.categories.sort_values()
+    return Column(values.reorder_categories(order), "category")

@@ -17,6 +17,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _CALL, _KEYWORD_ARGUMENT = re.compile(r"\s*\("), re.compile(r"\s*=(?!=)")
+_ARGUMENT_VALUE = re.compile(r"\w\s*=\s*$")
 ALIAS = re.compile(r"_column\d+_")
 
 
@@ -53,6 +54,8 @@ def tokenize(formula: str, columns: Collection[object]) -> list[Token]:
         elif kind == "name" and not _KEYWORD_ARGUMENT.match(formula, end):
             column = _leading_column(text, columns, called=bool(_CALL.match(formula, end)))
             attributes = text[len(column or text) :]
+            if column is None and _ARGUMENT_VALUE.search(formula, 0, start):
+                text = {"T": "True", "F": "False"}.get(text, text)
         elif text in ("`", "'", '"'):
             raise formula_error("This quote is never closed.", formula, start, end)
 

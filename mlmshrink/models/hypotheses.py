@@ -107,6 +107,9 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         rows = wald.independent_rows(spread)
         if not rows:
             raise ValueError("The hypothesis involves none of the coefficients.")
+        implied = np.linalg.lstsq(contrasts[rows].T, contrasts.T, rcond=None)[0].T @ values[rows]
+        if not np.allclose(implied, values, atol=1e-8 * np.abs(values).max()):
+            raise ValueError("The rows of the hypothesis contradict each other.")
         statistic: Any = (
             wald.chi_square(effect[rows], spread[rows])
             if invcov is None

@@ -37,7 +37,7 @@ def load(path: str | PathLike[str] | IO[bytes]) -> LinearMixedResults:
     with Path(path).open("rb") if isinstance(path, str | PathLike) else nullcontext(path) as file:
         try:
             fit = pickle.load(file)
-        except (pickle.UnpicklingError, EOFError) as error:
+        except (pickle.UnpicklingError, EOFError, ImportError, LookupError) as error:
             raise ValueError(f"{path} is not a complete saved fit: {error}.") from None
     if not isinstance(fit, LinearMixedResultsWrapper):
         raise ValueError(f"{path} holds a {type(fit).__name__}, not a saved fit.")

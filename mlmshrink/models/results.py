@@ -59,7 +59,7 @@ class LinearMixedResults(TermTests, Diagnostics):
         self.df_model = len(self.params) - model.k_constant
         self.df_resid = self.nobs - len(self.params)
         self.converged = solution.optimum.converged
-        self.singular = bool(solution.optimum.zero.any())
+        self.singular = bool(solution.optimum.zero.any()) or solution.no_residual
         self.aliased = fit.aliased
 
     @property

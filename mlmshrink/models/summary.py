@@ -129,6 +129,8 @@ def _notes(fit: Fitted) -> list[str]:
             f"Singular fit: for {', '.join(singular)}, the estimate of a variance, or of that of "
             "a combination of effects, is exactly zero."
         )
+    if fit.solution.no_residual:
+        notes.append("Singular fit: the estimate of the residual variance tends to zero.")
     if not optimum.converged:
         notes.append(f"The fit did not converge: the criterion could fall by {optimum.gain:.2g}.")
     return notes

@@ -215,7 +215,7 @@ def _take_pivots(
 def _amalgamated(exact: Elimination, sizes: Ints) -> Elimination:
     """Merge supernodes into their parents where storing some zeros is the faster way."""
     reach = np.diff(exact.below_start)
-    width = np.bincount(exact.supernode, weights=sizes)
+    width = np.bincount(exact.supernode, weights=sizes).astype(float)
     height = np.diff(offsets(sizes[exact.below])[exact.below_start]).astype(float)
     target = np.arange(len(reach))
     target[reach > 0] = np.minimum.reduceat(
