@@ -77,3 +77,28 @@ class Dense:
         hessian = [[(f(a + b) - f(a - b) - f(b - a) + f(-a - b)) / 4 for a in steps] for b in steps]
         slopes = np.array([(variances(a) - variances(-a)) / 2 for a in steps])
         return variances(0) ** 2 / (slopes * (np.linalg.pinv(hessian) @ slopes)).sum(axis=0)
+
+    def kenward_roger(self, covariances, scale):
+        """The adjusted covariance of β and each coefficient's df, by the paper's formulas."""
+        parts = [np.diag(1 / self.w)]
+        for group, Z in self.columns.items():
+            same = self.codes[group][:, None] == self.codes[group]
+            for i, j in zip(*np.tril_indices(Z.shape[1]), strict=True):
+                parts.append((np.outer(Z[:, i], Z[:, j]) + np.outer(Z[:, j], Z[:, i])) * same)
+        precision, _, phi = self.gls(covariances, scale)
+        A = precision @ self.X
+        projected = [(precision - A @ phi @ A.T) @ part for part in parts]
+        W = 2 * np.linalg.inv([[(a * b.T).sum() for a in projected] for b in projected])
+        extra = sum(W[i, j] * A.T @ parts[i] @ projected[j] @ A for i, j in np.ndindex(W.shape))
+        slopes = np.array([np.diag(phi @ A.T @ part @ A @ phi) for part in parts])
+        return phi + 2 * phi @ extra @ phi, 2 * np.diag(phi) ** 2 / (slopes * (W @ slopes)).sum(
+            axis=0
+        )
+
+    def constrained_criterion(self, start, function, value):
+        """The minimum where a function of the covariances and the scale has a value."""
+        constraint = {"type": "eq", "fun": lambda theta: function(*self.unpack(theta)) - value}
+        return optimize.minimize(
+            lambda theta: self.criterion(*self.unpack(theta)),
+            start, method="SLSQP", constraints=constraint, tol=1e-10,
+        ).fun  # fmt: skip

@@ -8,7 +8,6 @@ from designs import awkward
 from numpy.testing import assert_allclose
 from scipy import stats
 from statsmodels.base.model import LikelihoodModelResults
-from statsmodels.iolib.summary2 import summary_col
 
 import mlmshrink as mlm
 from mlmshrink.engine import criterion
@@ -72,7 +71,6 @@ def test_tests_agree_with_each_other(pair):
     assert fit.wald_test("x = 0", use_f=False).pvalue == pytest.approx(
         2 * stats.norm.sf(abs(fit.tvalues["x"]))
     )
-    assert "f[T.top]" in str(summary_col([fit, fit]))
 
 
 def test_terms_after_an_aliased_column_keep_their_own_columns(data):

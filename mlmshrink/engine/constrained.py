@@ -1,40 +1,40 @@
 """The criterion's minimum with one quantity held fixed, as profiles need it.
 
 Holding β or σ gives another criterion of the usual kind, which Newton's method minimises. Holding
-a function of the covariances does not. For those a chart builds the constraint into a root of
-the covariance, and a quasi-Newton method searches over what remains.
+a function of the covariances does not, and needs a `Chart`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-from scipy import linalg, optimize
+from scipy import linalg
 
-from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.arrays import Flags, Floats
+from mlmshrink.engine.charts import Chart
 from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.newton import descend
 from mlmshrink.engine.solution import Solution
-from mlmshrink.engine.step import in_coordinates, move, natural_coordinates
+from mlmshrink.engine.starts import Starts
+from mlmshrink.engine.step import natural_coordinates
 
-# The criterion's minimum as a function of the value that is held.
-Section = Callable[[float], float]
-
-# A root's zero diagonal is a stationary point, so a search never starts nearer to one than this.
-_OFF_BOUNDARY = 0.03
+# The criterion's minimum as a function of the held value, and of whether to try many starts.
+Section = Callable[[float, bool], float]
 
 
-def _minimum(criterion: Criterion, start: Floats) -> float:
-    descent = descend(criterion.at(start[None]))
-    return float(descent.value[0] - descent.gain[0])
+def _minimum(solution: Solution, criterion: Criterion, start: Floats, thorough: bool) -> float:
+    others = Starts(solution.problem, criterion).first() if thorough else start[None][:0]
+    descent = descend(criterion.at(np.concatenate([start[None], others])))
+    best = descent.value.argmin()
+    return float(descent.value[best] - descent.gain[best] * descent.converged[best])
 
 
 def hold_sigma(solution: Solution) -> Section:
     """Fix the residual standard deviation."""
 
-    def section(sigma: float) -> float:
+    def section(sigma: float, thorough: bool) -> float:
         start = solution.optimum.lambdas * solution.scale**0.5 / sigma
-        return _minimum(replace(solution.criterion, scale=sigma**2), start)
+        return _minimum(solution, replace(solution.criterion, scale=sigma**2), start, thorough)
 
     return section
 
@@ -46,7 +46,7 @@ def hold_fixed_effect(solution: Solution, index: int) -> Section:
     root, along = solution.final.cov_root[0], solution.cov_root[:, index]
     others = linalg.null_space(along[None]).T @ root
 
-    def section(value: float) -> float:
+    def section(value: float, thorough: bool) -> float:
         beta = solution.final.beta[0] + (value - solution.beta[index]) * along @ root / (
             along @ along
         )
@@ -54,87 +54,11 @@ def hold_fixed_effect(solution: Solution, index: int) -> Section:
         held = replace(
             products, fixed=mix @ products.fixed @ mix.T, random_fixed=mix @ products.random_fixed
         )
-        return _minimum(replace(criterion, products=held), solution.optimum.lambdas)
+        return _minimum(
+            solution, replace(criterion, products=held), solution.optimum.lambdas, thorough
+        )
 
     return section
-
-
-@dataclass(frozen=True)
-class _Chart:
-    """A search over lower triangular A and σ, with the working covariance (basis A)(basis A)'.
-
-    ``place`` puts a batch of A, given σ² and the held value, onto the constraint. The entries
-    that are ``held`` do not matter to it, and those that are ``positive`` must stay so.
-    """
-
-    solution: Solution
-    basis: Floats
-    start: Floats
-    place: Callable[[Floats, Floats, float], Floats]
-    held: Flags
-    positive: Flags
-
-    def section(self) -> Section:
-        """Each search starts from the end of the nearest earlier one."""
-        layout, known = self.solution.layout, self.solution.criterion.scale is not None
-        free = np.tril(layout.in_block) & ~self.held
-        rows, columns = np.nonzero(free)
-        # One unit of each variable changes the criterion by about one.
-        units = (
-            np.append(layout.column_levels[rows], [self.solution.criterion.df] * (not known))
-            ** -0.5
-            / 2
-        )
-        bounds = [(0 if p else None, None) for p in self.positive[free]] + [(None, None)] * (
-            not known
-        )
-        diagonal = np.append(rows == columns, [False] * (not known)).astype(bool)
-        ends = {np.inf: np.append(self.start[free], [0.0] * (not known))}
-
-        def at(variables: Floats, value: float) -> tuple[Floats, Floats]:
-            roots = np.repeat(self.start[None], len(variables), axis=0)
-            roots[:, free] = variables[:, : len(rows)]
-            log_ratio = np.zeros(len(variables)) if known else 2 * variables[:, -1]
-            roots = self.place(roots, self.solution.scale * np.exp(log_ratio), value)
-            return roots @ transposed(roots), log_ratio
-
-        def objective(scaled: Floats, value: float) -> tuple[float, Floats]:
-            # The chart is cheap, so central differences carry the gradient through it.
-            steps = 1e-5 * np.eye(len(scaled))
-            points = (scaled + np.vstack([np.zeros(len(scaled)), steps, -steps])) * units
-            covariances, log_ratios = at(points, value)
-            criterion, gradient, in_scale = self._derivatives(covariances[0], log_ratios[0])
-            linear = np.tensordot(covariances[1:], gradient) + log_ratios[1:] * in_scale
-            return criterion, np.subtract(*linear.reshape(2, -1)) / 2e-5
-
-        def section(value: float) -> float:
-            start = ends[min(ends, key=lambda held: abs(held - value))]
-            start = (
-                np.where(diagonal & (np.abs(start) < _OFF_BOUNDARY), _OFF_BOUNDARY, start) / units
-            )
-            if not len(start):
-                return objective(start, value)[0]
-            options = {"ftol": 1e-15, "gtol": 2e-4, "maxcor": 30}
-            found = optimize.minimize(
-                objective, start, (value,), "L-BFGS-B", True, bounds=bounds, options=options
-            )
-            ends[value] = found.x * units
-            return float(found.fun)
-
-        return section
-
-    def _derivatives(self, covariance: Floats, log_ratio: float) -> tuple[float, Floats, float]:
-        """The criterion, and its gradient in AA' and in log σ², where σ² is e^log_ratio estimates."""
-        scale = self.solution.scale * np.exp(log_ratio)
-        criterion = replace(self.solution.criterion, scale=scale)
-        root = move(criterion.layout, np.eye(len(covariance)), covariance[None])[0]
-        point = criterion.at(self.basis @ root / scale**0.5)
-        moments = np.subtract(*point.moments())
-        gradient = in_coordinates(moments, root)[0]
-        value = point.value[0] + np.vdot(gradient, covariance - root[0] @ root[0].T)
-        if not np.isfinite(value):
-            return self.solution.value + 1e6, np.zeros_like(gradient), 0.0
-        return value, gradient, criterion.df - point.rss[0] / scale - moments[0].trace()
 
 
 def _turned(solution: Solution, leading: list[int]) -> tuple[Floats, Floats, int]:
@@ -169,7 +93,7 @@ def hold_sd(solution: Solution, column: int) -> tuple[Section, float]:
 
     levels = solution.layout.column_levels[column]
     step = size / np.sqrt(2 * levels) / max(start[first, first], levels**-0.25)
-    return _Chart(solution, basis, start, place, held, positive).section(), step
+    return Chart(solution, basis, start, place, held, positive), step
 
 
 def hold_correlation(solution: Solution, columns: tuple[int, int]) -> Section:
@@ -186,7 +110,7 @@ def hold_correlation(solution: Solution, columns: tuple[int, int]) -> Section:
         roots[:, b, b] *= np.sqrt(1 - correlation**2)
         return roots
 
-    return _Chart(solution, basis, start, place, held, positive).section()
+    return Chart(solution, basis, start, place, held, positive)
 
 
 def hold_variance_ratio(solution: Solution, squares: Floats, inside: Flags) -> Section:
@@ -205,4 +129,4 @@ def hold_variance_ratio(solution: Solution, squares: Floats, inside: Flags) -> S
         roots[:, inside] *= ratio * np.sqrt(rest / variances[:, inside].sum(axis=1))[:, None, None]
         return roots
 
-    return _Chart(solution, basis, start, place, held, positive).section()
+    return Chart(solution, basis, start, place, held, positive)

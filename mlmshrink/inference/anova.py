@@ -10,6 +10,7 @@ from scipy import linalg, special
 
 from mlmshrink.arrays import Floats, consecutive
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.formula.matrix import Ingredient
 from mlmshrink.inference import wald
 from mlmshrink.inference.denominator import Denominator
 from mlmshrink.notices import examples, warn
@@ -50,13 +51,49 @@ def _test(
     return f, len(rows), df, float(special.fdtrc(len(rows), min(df, wald.HUGE_DF), f))
 
 
+def _runs(fit: Fitted) -> list[tuple[list[Ingredient], slice]]:
+    """The ingredients of each run of X's columns, and where it is."""
+    products, variables = fit.design.fixed.products, fit.design.variables
+    sizes = (
+        math.prod(variables[code].width if c is None else len(c) for code, c in p) for p in products
+    )
+    return list(zip(products, consecutive(sizes), strict=True))
+
+
+def _differences(contrast: Floats) -> Floats:
+    """From a factor's coefficients to each later level's effect less the first one's."""
+    return (contrast[:, 1:] - contrast[:, :1]).T
+
+
+def _as_treatment(fit: Fitted) -> Floats:
+    """From each term's coefficients to those of treatment coding, leaving out lower terms' parts.
+
+    Satterthwaite's df depend on the rows that state a hypothesis, so all codings use the same.
+    """
+    kept, blocks = fit.problem.kept, [np.zeros((0, 0))]
+    for ingredients, place in _runs(fit):
+        block = np.eye(np.count_nonzero((kept >= place.start) & (kept < place.stop)))
+        if len(block) == place.stop - place.start:
+            block = np.ones((1, 1))
+            for code, c in ingredients:
+                size = fit.design.variables[code].width if c is None else len(c)
+                reduced = c is not None and c.shape[1] == size + 1
+                block = np.kron(
+                    _differences(c) if c is not None and reduced else np.eye(size), block
+                )
+        blocks.append(block)
+    return linalg.block_diag(*blocks)
+
+
 def _adjusted(fit: Fitted, order: list[str]) -> dict[str, Floats]:
     """Each term's columns adjusted for those before it, by the unweighted X'X."""
-    columns = wald.term_positions(fit)
+    columns, recoding = wald.term_positions(fit), _as_treatment(fit)
     chosen = np.concatenate([np.zeros(0, int), *(columns[name] for name in order)])
-    root = np.linalg.cholesky(fit.problem.fixed_squares).T @ np.linalg.inv(fit.solution.fixed_map)
+    root = np.linalg.cholesky(fit.problem.fixed_squares).T @ np.linalg.inv(
+        recoding @ fit.solution.fixed_map
+    )
     triangle = np.linalg.qr(root[:, chosen], mode="r")
-    contrasts = (triangle / triangle.diagonal()[:, None])[:, np.argsort(chosen)]
+    contrasts = (triangle / triangle.diagonal()[:, None])[:, np.argsort(chosen)] @ recoding
     places = consecutive(len(columns[name]) for name in order)
     return {name: contrasts[place] for name, place in zip(order, places, strict=True)}
 
@@ -67,7 +104,8 @@ def _marginal(fit: Fitted, terms: list[str]) -> dict[str, Floats]:
     factors = {
         code for code, variable in fit.design.variables.items() if variable.levels is not None
     }
-    hypotheses = wald.term_contrasts(fit)
+    recoding = _as_treatment(fit)
+    hypotheses = {name: recoding[own] for name, own in wald.term_positions(fit).items()}
     for name in terms:
         above = [t for t in terms if codes[t] > codes[name] and codes[t] - codes[name] <= factors]
         if above:
@@ -86,15 +124,11 @@ def _equal_weights(fit: Fitted, terms: list[str]) -> dict[str, Floats]:
     fixed, variables = fit.design.fixed, fit.design.variables
     owners = [name for name, (_, width) in fixed.terms.items() for _ in range(width)]
     parts: dict[frozenset[str], tuple[str, Floats]] = {}
-    places = consecutive(
-        math.prod(variables[code].width if c is None else len(c) for code, c in ingredients)
-        for ingredients in fixed.products
-    )
-    for ingredients, place in zip(fixed.products, places, strict=True):
+    for ingredients, place in _runs(fit):
         options = [
             [(code, np.eye(variables[code].width))]
             if c is None
-            else [(None, c.mean(axis=1)[None]), (code, (c[:, 1:] - c[:, :1]).T)]
+            else [(None, c.mean(axis=1)[None]), (code, _differences(c))]
             for code, c in ingredients
         ]
         for choice in product(*options):

@@ -10,6 +10,7 @@ from scipy import optimize, special
 
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine import constrained
+from mlmshrink.engine.starts import Starts
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted
@@ -18,47 +19,67 @@ from mlmshrink.notices import examples
 from mlmshrink.plots.profile import plot_profile
 from mlmshrink.progress import progress
 
-_MOST_DOUBLINGS = 25
+_MOST_STEPS = 60
+_SAME_HEIGHT = 2e-3
 
 
 @dataclass
 class _Curve:
     """One quantity's profile. ``step`` is roughly its standard error."""
 
+    fit: Fitted
     section: constrained.Section
-    minimum: float
     estimate: float
     step: float
     limits: tuple[float, float]
+    thorough: bool = False
     seen: dict[float, float] = field(default_factory=dict)
+    ends: dict[float, tuple[float, float]] = field(default_factory=dict)
 
     def height(self, value: float) -> float:
         """The root of the rise of the deviance."""
         if value not in self.seen:
-            with single_threaded_blas(), np.errstate(all="ignore"):
-                self.seen[value] = max(self.section(value) - self.minimum, 0) ** 0.5
+            self.seen[value] = self._height(value, self.thorough)
         return self.seen[value]
+
+    @single_threaded_blas()
+    def _height(self, value: float, thorough: bool) -> float:
+        with np.errstate(all="ignore"):
+            return max(self.section(value, thorough) - self.fit.solution.value, 0) ** 0.5
 
     def interval(self, alpha: float) -> tuple[float, float]:
         """Where the profile reaches the normal quantile, or the limits of the parameter."""
         require_alpha(alpha)
-        target = special.ndtri(1 - alpha / 2)
-        self.seen[self.estimate] = 0.0
-        return self._end(target, -1, self.limits[0]), self._end(target, 1, self.limits[1])
+        if alpha not in self.ends:
+            target, self.seen[self.estimate] = special.ndtri(1 - alpha / 2), 0.0
+            self.ends[alpha] = self._end(target, self.limits[0]), self._end(target, self.limits[1])
+        return self.ends[alpha]
 
-    def _end(self, target: float, sign: int, limit: float) -> float:
-        inside, reach = self.estimate, self.step * target
-        for _ in range(_MOST_DOUBLINGS):
+    def _end(self, target: float, limit: float) -> float:
+        """Following one peak stops short where another takes over. Then every point tries all."""
+        end = self._crossing(target, self.estimate, limit)
+        affordable = Starts(self.fit.problem, self.fit.solution.criterion).many
+        if end == limit or not affordable or self.thorough:
+            return end
+        if (height := self._height(end, thorough=True)) > target - _SAME_HEIGHT:
+            return end
+        self.thorough, self.seen = True, {self.estimate: 0.0, end: height}
+        return self._crossing(target, end, limit)
+
+    def _crossing(self, target: float, inside: float, limit: float) -> float:
+        direction = np.sign(limit - self.estimate)
+        reach = abs(inside - self.estimate) + self.step * (target - self.height(inside))
+        for _ in range(_MOST_STEPS):
             if inside == limit:
                 break
-            outside = self.estimate + sign * min(reach, abs(limit - self.estimate))
+            outside = self.estimate + direction * reach
             outside = limit if reach >= abs(limit - self.estimate) else outside
             if (height := self.height(outside)) >= target:
                 xtol = 1e-5 * abs(outside - self.estimate)
-                return float(
-                    optimize.brentq(lambda v: self.height(v) - target, inside, outside, xtol=xtol)
+                return optimize.brentq(
+                    lambda v: self.height(v) - target, inside, outside, xtol=xtol
                 )
-            inside, reach = outside, reach * min(1.15 * target / max(height, 1e-9), 3)
+            inside, reach = outside, reach * min(1.15 * target / max(height, 1e-9), 4)
         return limit
 
 
@@ -155,9 +176,11 @@ def _curve(fit: Fitted, position: int, estimate: float) -> _Curve:
         (section, step), limits = constrained.hold_sd(solution, columns[0]), (0.0, np.inf)
     else:
         section, estimate = constrained.hold_correlation(solution, columns), np.nan_to_num(estimate)
-        step = max(1 - estimate**2, 1e-9) / np.sqrt(solution.layout.column_levels[columns[0]])
+        step = (1 - estimate**2 if abs(estimate) < 1 - 1e-12 else 0.01) / np.sqrt(
+            solution.layout.column_levels[columns[0]]
+        )
         limits = (-1.0, 1.0)
-    return _Curve(section, solution.value, estimate, step, limits)
+    return _Curve(fit, section, estimate, step, limits)
 
 
 @single_threaded_blas()
@@ -174,6 +197,6 @@ def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
         root_odds, levels = (icc / (1 - icc)) ** 0.5, layout.levels[f]
         step = (root_odds + (levels / fit.problem.nobs) ** 0.5) / np.sqrt(2 * levels)
         section = constrained.hold_variance_ratio(fit.solution, squares, inside)
-        curve = _Curve(section, fit.solution.value, root_odds, step, (0.0, 1e5))
+        curve = _Curve(fit, section, root_odds, step, (0.0, 1e5))
         ends.append(tuple(1 - 1 / (1 + end**2) for end in curve.interval(alpha)))
     return pd.DataFrame(ends, table.index, ["lower", "upper"])

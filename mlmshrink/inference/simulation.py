@@ -1,6 +1,5 @@
 """Drawing new responses from a fit, and fitting them in batches."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -42,8 +41,7 @@ class Simulator:
 
     def batches(self, count: int, seed: Any, fitted: Fitted | None = None) -> list[Batch]:
         """Cut ``count`` replicates into batches that depend only on the design that is fitted."""
-        if not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"The number of replicates must be a positive integer, not {count!r}.")
+        _require_count(count)
         criterion = (fitted or self.fit).solution.criterion
         size = max(min(_REPLICATES, criterion.batch_size, _VALUES // criterion.nobs), 1)
         sizes = [min(size, count - first) for first in range(0, count, size)]
@@ -76,18 +74,24 @@ class Simulator:
         starts = Starts(fit.problem, fit.solution.criterion)
         return fit_replicates(criterion, fit.solution.optimum.lambdas, starts)
 
-    def responses(self, count: int, seed: Any) -> Iterator[Floats]:
-        """Rows × replicates of new responses, batch by batch."""
-        return (self.mean[:, None] + self.deviations(batch) for batch in self.batches(count, seed))
-
 
 @single_threaded_blas()
 def simulate(fit: Fitted, count: int, seed: Any) -> pd.DataFrame:
     """A column for each new response."""
-    batches = Simulator(fit).responses(count, seed)
+    _require_count(count)
     what = f"Simulating {count:,} responses of {len(fit.rows):,} rows"
     require_memory(16 * count * len(fit.rows), what, "Draw fewer at a time, or use bootstrap().")
-    return pd.DataFrame(np.hstack(list(batches)), fit.rows.index, copy=False)
+    simulator = Simulator(fit)
+    deviations = np.hstack(
+        [simulator.deviations(batch) for batch in simulator.batches(count, seed)]
+    )
+    deviations += simulator.mean[:, None]
+    return pd.DataFrame(deviations, fit.rows.index, copy=False)
+
+
+def _require_count(count: int) -> None:
+    if not isinstance(count, Integral) or count < 1:
+        raise ValueError(f"The number of replicates must be a positive integer, not {count!r}.")
 
 
 def new_response(fit: Fitted, values: Any) -> Floats:
