@@ -28,20 +28,25 @@ def run(name: str, packages: list[str], options: argparse.Namespace) -> pd.DataF
     return table
 
 
-def verdict(name: str, table: pd.DataFrame) -> dict[str, object]:
+def verdict(name: str, table: pd.DataFrame, cap: float) -> dict[str, object]:
     """The comparison with the fastest peer that reached the optimum."""
     peers, target = table.drop("mlmshrink"), WORKLOADS[name].target
     exact = peers[peers["gap"] <= WORSE]
     if name == "sleepstudy":
         exact = exact[exact.index == "lme4"]
     row: dict[str, object] = {"workload": name, "seconds": table.loc["mlmshrink", "seconds"]}
+    if exact.empty and peers["failure"].str.startswith("over").any():
+        # Starting a process and reading its table take less than the five seconds allowed here.
+        bound = (cap - 5) / table.loc["mlmshrink", "seconds"]
+        met = "yes" if bound >= target else "unknown"
+        return row | {"peer": "all over the cap", "ratio": bound, "target": target, "met": met}
     if exact.empty:
         return row | {"peer": "none", "target": target}
     ratio = exact["ratio"].min()
     rounding = 1e-6 + 1e-11 * abs(table.loc["mlmshrink", "criterion"])
-    met = ratio >= target and exact["gap"].min() > -rounding
+    met = "yes" if ratio >= target and exact["gap"].min() > -rounding else "NO"
     peer = exact["ratio"].idxmin()
-    return row | {"peer": peer, "ratio": ratio, "target": target, "met": "yes" if met else "NO"}
+    return row | {"peer": peer, "ratio": ratio, "target": target, "met": met}
 
 
 def main() -> None:
@@ -70,7 +75,7 @@ def main() -> None:
                 f"  {package:<14}{'  ' + row.failure if row.failure else figures + note}",
                 flush=True,
             )
-    verdicts = pd.DataFrame([verdict(name, table) for name, table in tables.items()])
+    verdicts = pd.DataFrame([verdict(name, table, options.cap) for name, table in tables.items()])
     print(f"\n{verdicts.to_string(index=False, float_format='{:.3g}'.format, na_rep='')}")
     if options.chart:
         from benchmarks.chart import draw

@@ -22,6 +22,8 @@ FLOOR = 1e-8
 _NEGLIGIBLE = 10 * FLOOR
 # One step lets σ² fall to this share of its value at most.
 _MAX_FALL = 0.01
+# A squared gradient this small, as a balanced design has after one step, needs no Hessian.
+_STATIONARY = 1e-12
 _LENGTHS = np.array([2, 1, 0.4, 0.1, 0.02])
 
 
@@ -90,10 +92,13 @@ def newton_step(point: Evaluation, near: Flags) -> Step:
     origin = unwhiten * free[:, None] @ transposed(unwhiten)
     surprise = whiten @ (observed / levels) @ transposed(whiten)
     gradient = layout.to_vector((identity - surprise) * levels)
+    basis = point.lambdas @ transposed(whiten)
+    if (((identity - surprise) ** 2 * levels).sum(axis=(1, 2)) < _STATIONARY).all():
+        return Step(basis, origin, np.zeros_like(origin), value, 0 * value, 0 * value)
 
     ratios, axes = block_eigh(surprise, layout.bounds)
     wanted = np.where(near[:, None], np.maximum(2 * ratios - 1, 0.1), 1)
-    rescale = axes * np.sqrt(wanted / (ratios + 1e-9))[:, None] @ transposed(axes)
+    rescale = axes * np.sqrt(wanted / np.maximum(ratios, 1e-9))[:, None] @ transposed(axes)
     maps = transposed(whiten)[:, None] @ layout.directions @ (rescale @ whiten)[:, None]
     hessian = point.information(maps, point.modes)
 
@@ -106,7 +111,6 @@ def newton_step(point: Evaluation, near: Flags) -> Step:
     else:
         change, gain = minimise_on_cone(layout, start, gradient, hessian)
     slope = (gradient * change).sum(axis=1)
-    basis = point.lambdas @ transposed(whiten)
     return Step(basis, origin, layout.to_matrix(change), value, slope, gain)
 
 

@@ -1,5 +1,7 @@
 """Handing a design's rows to the engine."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from mlmshrink.arrays import Floats
@@ -7,10 +9,14 @@ from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.problem import Problem, RowSource, reduce_rows
 from mlmshrink.formula.design import Design, Rows
 
+# Simulations fit one shape many times.
+_layout = lru_cache(maxsize=4)(Layout)
+
 
 def layout_of(design: Design) -> Layout:
     """The shape of a design's random effects."""
-    return Layout([len(g.levels) for g in design.groups], [g.block_sizes for g in design.groups])
+    levels = tuple(len(group.levels) for group in design.groups)
+    return _layout(levels, tuple(tuple(group.block_sizes) for group in design.groups))
 
 
 def reduce_design(design: Design, rows: Rows) -> Problem:

@@ -73,8 +73,8 @@ class LinearMixedModel(PreparedModel):
         start_params : optional
             Not used, since the fixed effects are solved for exactly. statsmodels' MICE passes it.
         """
-        prepared = self.prepared if reml is None else self.prepared.with_options(reml=_flag(reml))
-        return LinearMixedResultsWrapper.of(self.of(prepared), solve(prepared).solution)
+        model = self if reml is None else self.of(self.prepared.with_options(reml=_flag(reml)))
+        return LinearMixedResultsWrapper.of(model, solve(model.prepared).solution)
 
 
 def _flag(reml: object) -> bool:
