@@ -92,7 +92,7 @@ def test_bad_options(data, options, message):
 def test_bad_tables(data):
     with pytest.raises(ValueError, match="more than one column named 'x'"):
         mlm.lmer("y ~ x + (1 | a)", data.rename(columns={"z": "x"}))
-    with pytest.raises(ValueError, match="Column 'x': its index .* another order"):
+    with pytest.raises(ValueError, match=r"Column 'x': its index .* another order"):
         mlm.lmer("y ~ x + (1 | a)", dict(data) | {"x": data["x"][::-1]})
     with pytest.raises(ValueError, match="no rows"):
         mlm.lmer("y ~ x + (1 | a)", data[:0])

@@ -51,7 +51,7 @@ def _form(left: Floats, blocks: Floats, right: Floats) -> Floats:
 
 
 def _between(fit: Fitted, f: int, g: int, left: Ints, right: Ints) -> Floats:
-    """The blocks of (LL')⁻¹ between pairs of levels, from the selected inverse if they share a row."""
+    """The blocks of (LL')⁻¹ between pairs of levels. The selected inverse has those of edges."""
     layout, cholesky = fit.problem.layout, fit.solution.final.cholesky
     edges = fit.problem.edge_numbers(f, g, left, right)
     blocks = cholesky.inverse_between[f, g][0][..., edges]

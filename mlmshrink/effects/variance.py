@@ -61,7 +61,7 @@ def _variances(fit: Fitted, squares: Floats, roots: Floats) -> Floats:
 
 
 def row_squares(fit: Fitted, at: Any) -> Floats:
-    """The mean products of each block's working columns, over the fitted rows or those of ``at``."""
+    """The mean products of each block's working columns, in the fitted rows or in ``at``."""
     if at is None:
         return fit.problem.mean_squares
     if isinstance(at, Mapping) and at:

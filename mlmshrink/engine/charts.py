@@ -58,7 +58,7 @@ class Chart:
         self._ends = {np.inf: np.append(estimate[self._free], 0)}
 
     def __call__(self, value: float, thorough: bool) -> float:
-        """Search from the end of the nearest earlier search, or if ``thorough`` from many points."""
+        """Search from the end of the nearest earlier search, and if ``thorough`` from afar."""
         starts = [self._ends[min(self._ends, key=lambda held: abs(held - value))]]
         if thorough:
             starts += self._distant(starts[0])

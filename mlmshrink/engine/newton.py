@@ -108,7 +108,7 @@ def descend(
     for iteration in range(1, _MAX_ITERATIONS + 1):
         paths.judge(active, newton_step(point, step.gain[active] < _NEAR), point.rounding)
         del point  # Frees its factor before the next is made.
-        report(min(step.value.min(), to_beat))
+        report(min(float(step.value.min()), to_beat))
 
         stuck = paths.length < _SHORTEST
         converged = step.gain < np.where(stuck, _ROUNDING_GAIN, _TOLERANCE)

@@ -55,13 +55,14 @@ class Prepared:
 
     def with_options(self, **changes: Any) -> "Prepared":
         """A copy with some fields changed, and without a solution."""
-        return Prepared(**self._fields() | changes)
+        return Prepared(**self.fields() | changes)
 
     def with_solution(self, solution: Solution) -> "Fitted":
         """The fitted state."""
-        return Fitted(**self._fields(), solution=solution)
+        return Fitted(**self.fields(), solution=solution)
 
-    def _fields(self) -> dict[str, Any]:
+    def fields(self) -> dict[str, Any]:
+        """What the model is made of, by name."""
         return {field.name: getattr(self, field.name) for field in fields(Prepared)}
 
 

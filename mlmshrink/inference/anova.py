@@ -1,7 +1,6 @@
 """The hypotheses of ANOVA tables of types I, II and III, as lmerTest states them."""
 
 import math
-from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -70,9 +69,9 @@ def _as_treatment(fit: Fitted) -> Floats:
 
     Satterthwaite's df depend on the rows that state a hypothesis, so all codings use the same.
     """
-    kept, blocks = fit.problem.kept, [np.zeros((0, 0))]
+    kept, blocks = fit.problem.kept, list[Floats]([np.zeros((0, 0))])
     for ingredients, place in _runs(fit):
-        block = np.eye(np.count_nonzero((kept >= place.start) & (kept < place.stop)))
+        block: Floats = np.eye(np.count_nonzero((kept >= place.start) & (kept < place.stop)))
         if len(block) == place.stop - place.start:
             block = np.ones((1, 1))
             for code, c in ingredients:
@@ -148,7 +147,9 @@ def _equal_weights(fit: Fitted, terms: list[str]) -> dict[str, Floats]:
 
 def _in_order_of_codes(choice: tuple[tuple[str | None, Floats], ...]) -> Floats:
     """The Kronecker product, with rows in an order that ``a:b`` and ``b:a`` share."""
-    block = reduce(np.kron, [rows for _, rows in choice[::-1]], np.ones((1, 1)))
+    block: Floats = np.ones((1, 1))
+    for _, rows in choice:
+        block = np.kron(rows, block)
     order = np.argsort([code or "" for code, _ in choice[::-1]], kind="stable")
     shape = [len(rows) for _, rows in choice[::-1]]
     return block.reshape(*shape, -1).transpose(*order, len(order)).reshape(block.shape)

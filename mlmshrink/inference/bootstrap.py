@@ -110,13 +110,14 @@ def report_failures(reasons: list[str], count: int) -> None:
     if reasons:
         reason, times = Counter(reasons).most_common(1)[0]
         warn(
-            f"{len(reasons):,} of {count:,} replicates failed and are left out; {times:,} with: {reason}"
+            f"{len(reasons):,} of {count:,} replicates failed and are left out; "
+            f"{times:,} with: {reason}"
         )
 
 
 def _as_series(value: Any) -> pd.Series:
     if isinstance(value, pd.DataFrame):
-        value = pd.concat({name: column for name, column in value.items()})
+        value = pd.concat(dict(value.items()))
     elif np.ndim(value) > 1:
         value = np.ravel(value)
     series = pd.Series([value], ["statistic"]) if np.isscalar(value) else pd.Series(value)

@@ -11,6 +11,7 @@ from scipy import special
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.least_squares import LeastSquares
 from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import nesting
@@ -33,7 +34,7 @@ def compare_fits(
     reml = all(fit.reml and _same_fixed_effects(fits[0], fit) for fit in fits)
     if not reml and any(fit.reml for fit in fits):
         warn("Refitted by maximum likelihood, since REML compares only equal fixed effects.")
-    fits = sorted((by_method(fit, reml=reml) for fit in fits), key=lambda fit: fit.n_parameters)
+    fits = sorted((_by_method(fit, reml) for fit in fits), key=lambda fit: fit.n_parameters)
 
     generators = np.random.default_rng(seed).spawn(len(fits) - 1)
     tests = [
@@ -50,6 +51,12 @@ def compare_fits(
     )
     table.attrs["method"] = table.columns.name = "REML" if reml else "ML"
     return table
+
+
+def _by_method(fit: Fitted, reml: bool) -> Fitted:
+    if isinstance(fit, LeastSquares):
+        return LeastSquares.solved(fit.with_options(reml=reml))
+    return by_method(fit, reml=reml)
 
 
 def _require_same_rows(a: Fitted, b: Fitted) -> None:
@@ -101,7 +108,9 @@ def _zero_variances(small: Fitted, large: Fitted) -> int | None:
     )
     if not same_errors or not nesting.spans_mean(large, nesting.random_mean(small)):
         return None
-    return nesting.zero_variances(small, large)
+    if isinstance(small, LeastSquares):
+        return 0 if isinstance(large, LeastSquares) else large.problem.layout.n_columns
+    return None if isinstance(large, LeastSquares) else nesting.zero_variances(small, large)
 
 
 def _test(
@@ -147,6 +156,11 @@ def _bootstrap_p(
 @single_threaded_blas()
 def _ratios(null: Simulator, alternative: Simulator, batch: Batch) -> Floats:
     deviations = null.deviations(batch)
-    small, large = null.refit(deviations), alternative.refit(deviations)
-    ratios = np.maximum(small.final.value - large.final.value, 0)
-    return np.where(small.converged & large.converged, ratios, np.nan)
+    return np.maximum(_minima(null, deviations) - _minima(alternative, deviations), 0)
+
+
+def _minima(simulator: Simulator, deviations: Floats) -> Floats:
+    if isinstance(simulator.fit, LeastSquares):
+        return simulator.criterion(deviations).at(np.zeros((deviations.shape[1], 1, 1))).value
+    found = simulator.refit(deviations)
+    return np.where(found.converged, found.final.value, np.nan)

@@ -56,7 +56,8 @@ def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: in
     changes, root = np.vstack(parts), fit.solution.cov_root
     if (lost := np.isnan(changes).any(axis=1)).any():
         warn(
-            f"Without {examples(index[chosen][lost].tolist())}, the model cannot be estimated, so that row is NaN."
+            f"Without {examples(index[chosen][lost].tolist())}, the model cannot be "
+            "estimated, so that row is NaN."
         )
     table = pd.DataFrame(
         changes @ root / np.linalg.norm(root, axis=0),

@@ -59,8 +59,8 @@ class Grid:
             places[tuple(others)].append(place)
         cells = math.prod(len(values[name]) for name in inner + outer)
         rows = np.empty((0, 0))
-        for others, own in places.items():
-            means = _evaluate(fit, values, [*outer, *inner, *others]).reshape(
+        for averaged, own in places.items():
+            means = _evaluate(fit, values, [*outer, *inner, *averaged]).reshape(
                 cells, -1, len(design.fixed.names) + 1
             )
             rows = rows if rows.size else np.empty_like(means[:, 0])

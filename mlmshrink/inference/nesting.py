@@ -1,4 +1,4 @@
-"""Whether one model is a special case of another, read from their columns and not their formulas."""
+"""Whether one model is a special case of another, read from their columns, not their formulas."""
 
 from collections.abc import Callable, Iterable
 
@@ -15,7 +15,7 @@ _OUTSIDE = 1e-6
 
 def _in_span(chunks: Iterable[Floats]) -> Floats | None:
     """The weights that make the last column of columns × rows from the others, if there are any."""
-    triangle = np.zeros((0, 0))
+    triangle: Floats = np.zeros((0, 0))
     for chunk in chunks:
         triangle = np.linalg.qr(np.vstack([triangle, chunk.T]) if triangle.size else chunk.T, "r")
     sizes = np.maximum(np.linalg.norm(triangle, axis=0), 1e-300)

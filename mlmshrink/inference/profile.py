@@ -106,7 +106,8 @@ class Profile:
         )
         if unknown := [name for name in chosen if name not in everything.index]:
             raise ValueError(
-                f"There is no parameter {unknown[0]!r}. Choose from {examples(everything.index, 20)}."
+                f"There is no parameter {unknown[0]!r}. "
+                f"Choose from {examples(everything.index, 20)}."
             )
         self._positions = np.flatnonzero(everything.index.isin(chosen))
         self.estimate = everything.iloc[self._positions]
@@ -136,7 +137,7 @@ class Profile:
         rows = []
         for number, (name, ends) in enumerate(self.conf_int(alpha).iterrows()):
             curve = self._curve(number)
-            values = np.union1d(np.linspace(*ends, points), curve.estimate)
+            values = np.union1d(np.linspace(ends["lower"], ends["upper"], points), curve.estimate)
             # Going outwards lets each search start from its neighbour's result.
             for value in sorted(values, key=lambda value: abs(value - curve.estimate)):
                 curve.height(value)
@@ -198,5 +199,6 @@ def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
         step = (root_odds + (levels / fit.problem.nobs) ** 0.5) / np.sqrt(2 * levels)
         section = constrained.hold_variance_ratio(fit.solution, squares, inside)
         curve = _Curve(fit, section, root_odds, step, (0.0, 1e5))
-        ends.append(tuple(1 - 1 / (1 + end**2) for end in curve.interval(alpha)))
+        lower, upper = (1 - 1 / (1 + end**2) for end in curve.interval(alpha))
+        ends.append((lower, upper))
     return pd.DataFrame(ends, table.index, ["lower", "upper"])

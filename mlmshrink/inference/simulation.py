@@ -9,6 +9,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.predict import mean_response
+from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.replicates import Replicates, fit_replicates, with_responses
 from mlmshrink.engine.starts import Starts
 from mlmshrink.engine.threads import single_threaded_blas
@@ -62,17 +63,19 @@ class Simulator:
         """Xβ and the offsets."""
         return mean_response(self.fit, self.fit.rows, [])
 
+    def criterion(self, deviations: Floats) -> Criterion:
+        """The model's criterion with each column as one member's response."""
+        fit, weighted = self.fit, deviations * self._weights[:, None]
+        fixed = np.zeros((len(fit.names), deviations.shape[1]))
+        for chunk in fit.rows.chunks(len(fit.names)):
+            fixed += working.fixed_columns(fit, fit.rows, chunk) @ weighted[chunk]
+        own = np.einsum("ij,ij->j", weighted, deviations)
+        return with_responses(fit.solution.criterion, (self._z.T @ weighted).T, fixed.T, own)
+
     def refit(self, deviations: Floats) -> Replicates:
         """Fit the model to each column."""
-        fit, weighted = self.fit, deviations * self._weights[:, None]
-        fixed = sum(
-            working.fixed_columns(fit, fit.rows, chunk) @ weighted[chunk]
-            for chunk in fit.rows.chunks(len(fit.names))
-        )
-        own = np.einsum("ij,ij->j", weighted, deviations)
-        criterion = with_responses(fit.solution.criterion, (self._z.T @ weighted).T, fixed.T, own)
-        starts = Starts(fit.problem, fit.solution.criterion)
-        return fit_replicates(criterion, fit.solution.optimum.lambdas, starts)
+        starts = Starts(self.fit.problem, self.fit.solution.criterion)
+        return fit_replicates(self.criterion(deviations), self.fit.solution.optimum.lambdas, starts)
 
 
 @single_threaded_blas()

@@ -10,7 +10,7 @@ _AT_A_TIME = 100
 
 
 def range_sf(q: Floats, means: float, df: Floats) -> Floats:
-    """The chance that the range of some standard normals exceeds q times an estimate of their sd."""
+    """The chance that the range of some normals exceeds q times an estimate of their sd."""
     parts = [
         _range_sf(q[first : first + _AT_A_TIME, None], means, df[first : first + _AT_A_TIME, None])
         for first in range(0, len(q), _AT_A_TIME)

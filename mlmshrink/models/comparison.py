@@ -3,13 +3,14 @@
 from typing import Any
 
 import pandas as pd
+from statsmodels.regression.linear_model import WLS
 
+from mlmshrink.fitting.least_squares import LeastSquares
 from mlmshrink.inference.compare import compare_fits
-from mlmshrink.models.results import LinearMixedResults
 
 
 def compare(
-    *fits: LinearMixedResults, bootstrap: int | None = None, seed: Any = None, n_jobs: int = 1
+    *fits: Any, bootstrap: int | None = None, seed: Any = None, n_jobs: int = 1
 ) -> pd.DataFrame:
     """Compare fits of one response by likelihood-ratio tests.
 
@@ -19,7 +20,8 @@ def compare(
     Parameters
     ----------
     *fits
-        Two or more results of `lmer`, in any order.
+        Two or more results of `lmer`, in any order. To test a model's only random effect, give
+        the result of statsmodels' OLS or WLS as one of them.
     bootstrap : int, optional
         Take the p-values from this many responses simulated from the smaller model.
     seed, n_jobs
@@ -38,6 +40,16 @@ def compare(
     ValueError
         If the fits differ in their rows or their response.
     """
-    if len(fits) < 2 or not all(hasattr(fit, "_fit") for fit in fits):
+    mixed = [fit._fit for fit in fits if hasattr(fit, "_fit")]
+    if len(fits) < 2 or not mixed:
         raise ValueError("compare takes two or more results of lmer: compare(fit0, fit1).")
-    return compare_fits([fit._fit for fit in fits], bootstrap, seed, n_jobs)
+    reml = all(fit.reml for fit in mixed)
+    states = [fit._fit if hasattr(fit, "_fit") else _least_squares(fit, reml) for fit in fits]
+    return compare_fits(states, bootstrap, seed, n_jobs)
+
+
+def _least_squares(fit: Any, reml: bool) -> LeastSquares:
+    if not isinstance(model := getattr(fit, "model", None), WLS):
+        raise ValueError(f"compare takes results of lmer, OLS or WLS, not a {type(fit).__name__}.")
+    name = getattr(model, "formula", type(model).__name__)
+    return LeastSquares.of(name, model.endog, model.exog, model.weights, reml=reml)

@@ -270,8 +270,11 @@ class LinearMixedResults(TermTests, Diagnostics):
             With ``draws``, ``failed``, ``conf_int(alpha)``, ``summary()`` and ``icc()``.
         """
         model_class = type(self.model)
-        of_state = statistic and (lambda fit: statistic(_wrapped(model_class, fit)))
-        return bootstrap(self._fit, n, of_state, seed, n_jobs)
+        if statistic is None:
+            return bootstrap(self._fit, n, None, seed, n_jobs)
+        return bootstrap(
+            self._fit, n, lambda fit: statistic(_wrapped(model_class, fit)), seed, n_jobs
+        )
 
     def summary(self) -> Summary:
         """The fit in lmer's layout, with ``as_text()``, ``as_html()`` and ``as_latex()``."""

@@ -40,7 +40,7 @@ class TermTests(FixedEffectTests):
     ) -> pd.DataFrame:
         """The mean response at each level of some factors, as in emmeans.
 
-        The other factors' levels are averaged with equal weights, and covariates are at their means.
+        The other factors' levels are averaged with equal weights. Covariates are at their means.
 
         Parameters
         ----------

@@ -10,7 +10,7 @@ from mlmshrink.plots.figure import figure
 
 
 def plot_profile(points: pd.DataFrame, intervals: pd.DataFrame, alpha: float, fig: Any) -> Any:
-    """A panel for each parameter: |ζ|, the level that it must reach, and the interval below that."""
+    """A panel for each parameter: |ζ|, the level that it must reach, and the interval."""
     across = min(len(intervals), max(3, math.isqrt(len(intervals))))
     down, level = math.ceil(len(intervals) / across), special.ndtri(1 - alpha / 2)
     fig = figure(fig, (3 * across, 2.3 * down))

@@ -113,7 +113,8 @@ def sweep_core(
 
     With ``gathered`` empty, subtract the leaves' outer products from the core. Otherwise the
     core holds S: give each entry its column of S, below the diagonal and half of the diagonal,
-    times its leaf's entries, or with ``whole`` all of that column. Going by the core's columns keeps the one in use in cache.
+    times its leaf's entries, or with ``whole`` all of that column. Going by the core's columns
+    keeps the one in use in cache.
     """
     _, column_of, column_start, by_column, ends = coupling
     panel_start, row_start, value_start, rows, owner = panels
