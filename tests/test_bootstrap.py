@@ -95,3 +95,16 @@ def test_bad_requests_are_refused(fit):
         fit.bootstrap(5, lambda again: "text")
     with pytest.raises(ValueError, match="GB of memory"):
         fit.simulate(10**12)
+
+
+def test_a_statistic_is_matched_by_its_labels(fit):
+    def effects(again):
+        return again.ranef()["a"]["x"]
+
+    plain = fit.bootstrap(10, effects, seed=np.random.RandomState(0)).draws
+    ranked = fit.bootstrap(
+        10, lambda r: effects(r).sort_values(), seed=np.random.RandomState(0)
+    ).draws
+    pd.testing.assert_frame_equal(ranked[plain.columns], plain)
+    with pytest.warns(UserWarning, match="labels differ"):
+        fit.bootstrap(10, lambda r: effects(r).nlargest(1), seed=0)

@@ -6,10 +6,12 @@ import pickle
 import pickletools
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from designs import crossed
 from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
@@ -103,3 +105,21 @@ def test_foreign_damaged_and_newer_files_are_refused(fit):
         mlm.restore(plain | {"format": saved.FORMAT + 1})
     with pytest.raises(ValueError, match="damaged"):
         mlm.restore(plain | {"criterion": 0.0})
+
+
+def test_a_file_in_format_1_opens_whole():
+    """The file is never rewritten: it stands for those that users have."""
+    saved_fit = mlm.load(Path(__file__).parent / "data" / "format1.pkl")
+    data = crossed(4, n=60, levels=(8, 4))
+    data.loc[3, "z"] = np.nan
+    fit = mlm.lmer(saved_fit.model.formula, data, weights="w")
+    for part in (
+        lambda f: f.predict(data),
+        lambda f: f.resid,
+        lambda f: f.anova(),
+        lambda f: f.marginal_means("f"),
+        lambda f: f.shrinkage("a"),
+        lambda f: f.r2(),
+    ):
+        assert_allclose(part(saved_fit), part(fit), rtol=1e-3, atol=1e-4)
+    assert "1 with missing values" in str(saved_fit.summary())

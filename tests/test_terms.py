@@ -121,3 +121,15 @@ def test_studentized_range_matches_scipy(means):
     assert_allclose(
         stats.studentized_range.sf(tukey.range_isf(0.05, means, df), means, df), 0.05, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("term", "column"), [("C(x > 1)", "high"), ("I(x > 1)", "high"), ("factor(b * 10)", "C(ten)")]
+)
+def test_a_factor_made_in_the_formula_is_like_a_stored_one(data, term, column):
+    data = data.assign(high=data["x"] > 1, ten=data["b"] * 10)
+    made, stored = (mlm.lmer(f"y ~ f + {name} + (1 | a)", data) for name in (term, column))
+    assert_allclose(made.marginal_means("f"), stored.marginal_means("f"), rtol=1e-6)
+    pd.testing.assert_frame_equal(
+        made.marginal_means(term), stored.marginal_means(column), check_names=False
+    )

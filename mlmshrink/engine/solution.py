@@ -83,7 +83,7 @@ class Solution:
 
     @single_threaded_blas()
     def fixed_loadings(self, factor: int) -> Floats:
-        """P × k × levels: with z standard normal, errors of F'z in β go with -(this)'z in b."""
+        """As p × k × levels, the G for which an error F'z in β goes with one of -G'z in b."""
         loadings = self.layout.of_factor(self.final.loadings[0, :-1], factor)
         return self.layout.corner(self.root, factor) @ loadings
 

@@ -63,7 +63,7 @@ def learn(
     design = Design(
         formula=text,
         variables={e.code: _variable(e, states[e], shapes.get(e, (1, None))[0]) for e in states},
-        typical=typical_values(formula, frame.columns, {e: encoded[e][1] for e in categorical}),
+        typical=typical_values(formula, frame.columns, {e: encoded[e] for e in categorical}),
         captured=Captured.of(variables),
         response=formula.response.code,
         offsets=[offset.code for offset in formula.offsets],

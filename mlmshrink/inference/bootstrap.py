@@ -127,6 +127,14 @@ def _as_series(value: Any) -> pd.Series:
         raise ValueError(f"The statistic must return numbers, not {value!r:.80}.") from None
 
 
+def _aligned(values: pd.Series, names: pd.Index) -> pd.Series:
+    if values.index.equals(names):
+        return values
+    if len(values) != len(names) or not names.is_unique or not names.isin(values.index).all():
+        raise ValueError("the statistic's labels differ from those that it has for the fit")
+    return values.reindex(names)
+
+
 @single_threaded_blas()
 def _run(
     simulator: Simulator, statistic: Statistic | None, names: pd.Index, batch: Batch
@@ -145,7 +153,7 @@ def _run(
     for member in np.flatnonzero(found.converged):
         try:
             replicate = _as_fit(fit, simulator.mean + deviations[:, member], found, int(member))
-            values[member] = _as_series(statistic(replicate))
+            values[member] = _aligned(_as_series(statistic(replicate)), names)
         except Exception as error:
             failures[member] = f"{type(error).__name__}: {error}"
     return _Outcome(values, icc, failures)

@@ -16,7 +16,7 @@ from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import nesting
 from mlmshrink.inference.bootstrap import report_failures
-from mlmshrink.inference.simulation import Batch, Simulator
+from mlmshrink.inference.simulation import Batch, Simulator, streams
 from mlmshrink.notices import warn
 from mlmshrink.progress import in_parallel
 
@@ -36,7 +36,7 @@ def compare_fits(
         warn("Refitted by maximum likelihood, since REML compares only equal fixed effects.")
     fits = sorted((_by_method(fit, reml) for fit in fits), key=lambda fit: fit.n_parameters)
 
-    generators = np.random.default_rng(seed).spawn(len(fits) - 1)
+    generators = streams(seed, len(fits) - 1)
     tests = [
         _test(small, large, replicates, generator, n_jobs)
         for (small, large), generator in zip(pairwise(fits), generators, strict=True)
@@ -63,16 +63,15 @@ def _require_same_rows(a: Fitted, b: Fitted) -> None:
     names = f"{a.design.formula!r} and {b.design.formula!r}"
     left, right = _by_name(a), _by_name(b)
     gone = a.dropped.positions, b.dropped.positions
-    same = (
-        len(a.rows) == len(b.rows)
-        and (len(gone[0]) != len(gone[1]) or np.array_equal(*gone))
-        and all(np.array_equal(left[name], right[name]) for name in left.keys() & right.keys())
-    )
-    if not same:
+    remedy = "Drop the rows that either model lacks a value for, and fit both to that one table."
+    if len(a.rows) != len(b.rows) or (len(gone[0]) == len(gone[1]) and not np.array_equal(*gone)):
         raise ValueError(
-            f"{names} were fitted to different rows ({len(a.rows):,} and {len(b.rows):,}), or to "
-            "rows in another order. Drop the rows that either model lacks a value for, and fit "
-            "both to that one table."
+            f"{names} were fitted to different rows ({len(a.rows):,} and {len(b.rows):,}). {remedy}"
+        )
+    if changed := [n for n in left if n in right and not np.array_equal(left[n], right[n])]:
+        raise ValueError(
+            f"{names} were fitted to different rows, to rows in another order, or to other values "
+            f"of {changed[0]!r}. {remedy}"
         )
     if not np.array_equal(a.rows.values[a.design.response], b.rows.values[b.design.response]):
         raise ValueError(f"{names} have different responses, so their likelihoods do not compare.")

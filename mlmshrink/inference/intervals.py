@@ -41,12 +41,13 @@ class Prediction:
     def conf_int(self, obs: bool = False, alpha: float = 0.05) -> pd.DataFrame:
         """``lower, upper`` for the mean, or with ``obs`` for a new observation."""
         require_alpha(alpha)
-        se, df = (self.se_obs, self.df_obs) if obs else (self.se_mean, self.df_mean)
-        mean, reach = (
-            self.predicted_mean.to_numpy(),
-            se.to_numpy() * _t_quantile(df.to_numpy(), alpha),
-        )
-        return pd.DataFrame({"lower": mean - reach, "upper": mean + reach}, se.index)
+        mean = self.predicted_mean.to_numpy()
+        reach = self.se_obs.to_numpy() * _t_quantile(self.df_obs.to_numpy(), alpha)
+        if not obs:
+            # What holds an observation holds its mean too, however few df the mean's variance has.
+            own = self.se_mean.to_numpy() * _t_quantile(self.df_mean.to_numpy(), alpha)
+            reach = np.minimum(reach, own)
+        return pd.DataFrame({"lower": mean - reach, "upper": mean + reach}, self.se_mean.index)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """``mean, mean_se``, and both intervals as ``mean_ci_…`` and ``obs_ci_…``."""
@@ -131,8 +132,6 @@ def _errors(
     results = []
     for part in (mean, mean + extra):
         with np.errstate(divide="ignore", invalid="ignore"):
-            results += [
-                np.sqrt(part[0]),
-                np.where(part[0], part[0] ** 2 / (part[1:] ** 2).sum(axis=0), np.inf),
-            ]
+            df = np.where(part[0], part[0] ** 2 / (part[1:] ** 2).sum(axis=0), np.inf)
+        results += [np.sqrt(part[0]), np.maximum(df, 1)]
     return results

@@ -38,6 +38,8 @@ class Grid:
         """Average each term over the levels of its other factors, with equal weights."""
         values = dict(fit.design.typical)
         for name, chosen in (at or {}).items():
+            if not np.size(chosen):
+                raise ValueError(f"at= has no value for {name!r}.")
             values[_column(fit, name)] = pd.Index(np.atleast_1d(chosen))
         inner, outer = ([_column(fit, name) for name in _listed(names)] for names in (factors, by))
         if not inner or len({*inner, *outer}) < len(inner + outer):
@@ -66,7 +68,8 @@ class Grid:
             rows = rows if rows.size else np.empty_like(means[:, 0])
             for place in own:
                 rows[:, place] = means[:, :, place].mean(axis=1)
-        return cls(_cells(values, inner), _cells(values, outer) if outer else None, rows)
+        shown = values | _level_labels(fit, [*_listed(factors), *_listed(by)], values)
+        return cls(_cells(shown, inner), _cells(shown, outer) if outer else None, rows)
 
     def index(self, inner: pd.Index) -> pd.Index:
         """Labels for rows that run through ``inner`` within each cell of ``by``."""
@@ -96,6 +99,21 @@ def _column(fit: Fitted, name: str) -> str:
             f"{name!r} is not among the fixed terms' columns: {examples(design.typical, 12)}."
         )
     return column
+
+
+def _level_labels(
+    fit: Fitted, names: list[str], values: dict[str, pd.Index]
+) -> dict[str, pd.Index]:
+    """A factor such as ``C(x > 2)`` shows its own levels, not the x that stands for each."""
+    labels = {}
+    for variable in fit.design.variables.values():
+        if variable.expression.name in names and variable.levels is not None:
+            column = _column(fit, variable.expression.name)
+            if values[column] is fit.design.typical[column] and len(values[column]) == len(
+                variable.levels
+            ):
+                labels[column] = variable.levels
+    return labels
 
 
 def _cells(values: dict[str, pd.Index], names: list[str]) -> pd.MultiIndex:

@@ -11,6 +11,8 @@ from mlmshrink.fitting.state import Fitted
 
 # The share of a column that may lie outside a span, by rounding.
 _OUTSIDE = 1e-6
+# Uncorrelated effects of 1 and a calendar year have eigenvalues a million times apart.
+_ZERO = 1e-10
 
 
 def _in_span(chunks: Iterable[Floats]) -> Floats | None:
@@ -65,7 +67,7 @@ def zero_variances(small: Fitted, large: Fitted) -> int | None:
     values = np.linalg.eigvalsh(layout.to_matrix(weights))
     if values[0] < -_OUTSIDE * values[-1]:
         return None
-    return int(np.count_nonzero(values < _OUTSIDE * values[-1]))
+    return int(np.count_nonzero(values < _ZERO * values[-1]))
 
 
 def _products(fit: Fitted, covariances: Floats) -> Callable[[Floats], Floats]:

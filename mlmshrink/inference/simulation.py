@@ -29,6 +29,11 @@ class Batch(NamedTuple):
     generator: np.random.Generator
 
 
+def streams(seed: Any, count: int) -> list[np.random.Generator]:
+    """Independent generators, also from a seed that cannot spawn them itself."""
+    return np.random.default_rng(np.random.default_rng(seed).integers(2**62, size=2)).spawn(count)
+
+
 class Simulator:
     """Simulates a fit's deviations from Xβ, and fits such deviations.
 
@@ -46,7 +51,7 @@ class Simulator:
         criterion = (fitted or self.fit).solution.criterion
         size = max(min(_REPLICATES, criterion.batch_size, _VALUES // criterion.nobs), 1)
         sizes = [min(size, count - first) for first in range(0, count, size)]
-        return list(map(Batch, sizes, np.random.default_rng(seed).spawn(len(sizes))))
+        return list(map(Batch, sizes, streams(seed, len(sizes))))
 
     def deviations(self, batch: Batch) -> Floats:
         """Rows × replicates of Zb + ε, with new random effects."""
