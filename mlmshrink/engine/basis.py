@@ -12,7 +12,7 @@ import numpy as np
 from scipy import linalg
 
 from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.dense import inverse_cholesky, triangular_root
 
 # Squaring loses four digits at most when no column is explained beyond this by the earlier ones.
 _MAX_INFLATION = 1e4
@@ -73,9 +73,9 @@ class Basis:
         With ``response``, the last column keeps its units and becomes a least-squares residual.
         """
         size = len(self.shift)
-        full = np.zeros((size, size))
+        full: Floats = np.zeros((size, size))
         for chunk in chunks:
-            full = np.asarray(np.linalg.qr(np.hstack([full.T, chunk]).T, mode="r"))
+            full = triangular_root(np.hstack([full.T, chunk]).T)
         tolerance = np.full(size, _ALIASED)
         tolerance[-1] = _FITTED if response else _ALIASED
         ones = np.linalg.norm(full @ self.constant)

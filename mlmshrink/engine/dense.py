@@ -16,6 +16,11 @@ def inverse_cholesky(stack: Floats) -> Floats:
     return result
 
 
+def triangular_root(matrix: Floats) -> Floats:
+    """The R of a QR decomposition, for which R'R = A'A."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
+
+
 def block_eigh(stack: Floats, bounds: Ints) -> tuple[Floats, Floats]:
     """Eigenvalues, ascending within each diagonal block, and block-diagonal eigenvectors."""
     rows = np.array(stack, order="C")

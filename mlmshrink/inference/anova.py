@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import linalg, special
 
 from mlmshrink.arrays import Floats, consecutive
+from mlmshrink.engine.dense import triangular_root
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.matrix import Ingredient
 from mlmshrink.inference import wald
@@ -71,7 +72,7 @@ def _as_treatment(fit: Fitted) -> Floats:
     """
     kept, blocks = fit.problem.kept, list[Floats]([np.zeros((0, 0))])
     for ingredients, place in _runs(fit):
-        block: Floats = np.eye(np.count_nonzero((kept >= place.start) & (kept < place.stop)))
+        block: Floats = np.eye(len(kept[(kept >= place.start) & (kept < place.stop)]))
         if len(block) == place.stop - place.start:
             block = np.ones((1, 1))
             for code, c in ingredients:
@@ -91,7 +92,7 @@ def _adjusted(fit: Fitted, order: list[str]) -> dict[str, Floats]:
     root = np.linalg.cholesky(fit.problem.fixed_squares).T @ np.linalg.inv(
         recoding @ fit.solution.fixed_map
     )
-    triangle = np.linalg.qr(root[:, chosen], mode="r")
+    triangle = triangular_root(root[:, chosen])
     contrasts = (triangle / triangle.diagonal()[:, None])[:, np.argsort(chosen)] @ recoding
     places = consecutive(len(columns[name]) for name in order)
     return {name: contrasts[place] for name, place in zip(order, places, strict=True)}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.dense import inverse_cholesky, triangular_root
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
 
@@ -19,7 +19,7 @@ def _in_span(chunks: Iterable[Floats]) -> Floats | None:
     """The weights that make the last column of columns × rows from the others, if there are any."""
     triangle: Floats = np.zeros((0, 0))
     for chunk in chunks:
-        triangle = np.linalg.qr(np.vstack([triangle, chunk.T]) if triangle.size else chunk.T, "r")
+        triangle = triangular_root(np.vstack([triangle, chunk.T]) if triangle.size else chunk.T)
     sizes = np.maximum(np.linalg.norm(triangle, axis=0), 1e-300)
     others, last = (triangle / sizes)[:, :-1], triangle[:, -1] / sizes[-1]
     weights = np.linalg.lstsq(others, last, rcond=1e-12)[0]

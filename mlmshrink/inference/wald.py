@@ -9,6 +9,7 @@ import patsy
 from scipy import linalg, special
 
 from mlmshrink.arrays import Floats, Ints
+from mlmshrink.engine.dense import triangular_root
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.notices import examples
 
@@ -55,7 +56,7 @@ def independent_rows(spread: Floats) -> list[int]:
 
 def chi_square(effect: Floats, spread: Floats) -> float:
     """Wald's statistic for effects whose covariance is ``spread @ spread.T``."""
-    triangle = np.linalg.qr(spread.T, mode="r")
+    triangle = triangular_root(spread.T)
     return float((linalg.solve_triangular(triangle, effect, trans="T") ** 2).sum())
 
 
