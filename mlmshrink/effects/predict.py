@@ -10,6 +10,7 @@ import pandas as pd
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.working import offset
 from mlmshrink.formula.apply import new_rows
 from mlmshrink.formula.design import Rows
 from mlmshrink.formula.table import Table
@@ -90,11 +91,9 @@ def mean_response(fit: Fitted, rows: Rows, factors: Sequence[int]) -> Floats:
     beta[fit.problem.kept] = fit.solution.beta
     # The code -1, of a level that was not seen, picks the column of zeros at the end.
     effects = {f: np.pad(fit.solution.effects[f], ((0, 0), (0, 1))) for f in factors}
-    result = np.empty(len(rows))
+    result = offset(fit, rows)
     for chunk in rows.chunks(len(beta) + fit.solution.layout.n_columns):
-        result[chunk] = beta @ rows.build(design.fixed, chunk)
-        for offset in design.offsets:
-            result[chunk] += rows.values[offset][0, chunk]
+        result[chunk] += beta @ rows.build(design.fixed, chunk)
         for f, padded in effects.items():
             group = design.groups[f]
             own = padded.take(rows.codes[group.name][chunk], axis=1)

@@ -43,7 +43,7 @@ class LinearMixedResults(TermTests, Diagnostics):
     converged : bool
         Whether the last Newton step predicted no further gain, also out of the boundary.
     singular : bool
-        Whether a variance is exactly zero or a covariance matrix lacks full rank.
+        Whether a variance is zero or a covariance matrix lacks full rank.
     aliased : list of str
         The fixed-effect columns that were dropped as combinations of earlier ones.
     """
