@@ -18,8 +18,13 @@ def _someone_is_watching() -> bool:
 
 
 @contextmanager
-def progress(what: str, total: int | None = None) -> Iterator[Callable[[int, str], None]]:
-    """Give a function to call with the number of steps just done and a remark."""
+def progress(
+    what: str, total: int | None = None, *, long: bool = False
+) -> Iterator[Callable[[int, str], None]]:
+    """Give a function to call with the number of steps just done and a remark.
+
+    A job that is known to be ``long`` shows its line before the first step.
+    """
     started, done = time.monotonic(), 0
     bars: list[tqdm] = []
 
@@ -30,10 +35,11 @@ def progress(what: str, total: int | None = None) -> Iterator[Callable[[int, str
         if bars:
             bars[0].set_postfix_str(remark, refresh=False)
             bars[0].update(steps)
-        elif time.monotonic() - started >= _QUIET_SECONDS and _someone_is_watching():
+        elif (long or time.monotonic() - started >= _QUIET_SECONDS) and _someone_is_watching():
             bars.append(tqdm(desc=what, total=total, initial=done, postfix=remark, leave=False))
 
     try:
+        advance(0, "")
         yield advance
     finally:
         for bar in bars:

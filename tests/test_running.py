@@ -1,7 +1,9 @@
 """Progress, interruption, failure to converge, and fits side by side."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from designs import crossed
@@ -10,6 +12,7 @@ from threadpoolctl import threadpool_info
 import mlmshrink as mlm
 from mlmshrink import progress
 from mlmshrink.engine import newton
+from mlmshrink.fitting import solve
 
 FORMULA = "y ~ x + (x | a) + (1 | b)"
 
@@ -19,7 +22,18 @@ def test_long_fits_show_progress_only_to_a_person(data, capsys, monkeypatch, ter
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     mlm.lmer(FORMULA, data)
-    assert (", criterion 1" in capsys.readouterr().err) == terminal
+    assert ("Fitting: 0it" in capsys.readouterr().err) == terminal
+
+
+def test_a_huge_fit_shows_progress_before_its_first_iteration(data, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", float("inf"))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    mlm.lmer(FORMULA, data)
+    assert "Fitting" not in capsys.readouterr().err
+    monkeypatch.setattr(solve, "_LONG_WORK", 0)
+    monkeypatch.setattr(progress, "tqdm", partial(progress.tqdm, mininterval=0))
+    mlm.lmer(FORMULA, data)
+    assert re.search(r"Fitting: 0it.*criterion \d", capsys.readouterr().err, re.DOTALL)
 
 
 def test_an_interrupt_passes_through_and_restores_the_threads(data, monkeypatch):

@@ -15,6 +15,9 @@ from mlmshrink.formula.design import Design, Rows
 from mlmshrink.notices import warn
 from mlmshrink.progress import progress
 
+# With this much work in a factorisation, the first iteration alone takes seconds.
+_LONG_WORK = 5e10
+
 
 @single_threaded_blas()
 def prepare(design: Design, rows: Rows) -> Problem:
@@ -26,7 +29,11 @@ def prepare(design: Design, rows: Rows) -> Problem:
 @single_threaded_blas()
 def solve(prepared: Prepared) -> Fitted:
     """Find the optimum."""
-    with named_refusals(prepared.design, prepared.kept_rows), progress("Fitting") as advance:
+    long = prepared.problem.pattern.work > _LONG_WORK
+    with (
+        named_refusals(prepared.design, prepared.kept_rows),
+        progress("Fitting", long=long) as advance,
+    ):
 
         def report(criterion: float) -> None:
             advance(1, f"criterion {criterion:.4f}")

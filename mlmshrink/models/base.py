@@ -21,7 +21,7 @@ class _Labels(PandasData):  # type: ignore[misc]
 
     @cached_property
     def _index(self) -> pd.Index:
-        return pd.Index(self.xnames, dtype=object)
+        return pd.Index(self.xnames)
 
     def attach_columns(self, result: Floats) -> pd.Series | pd.DataFrame:
         """Label a copy, and keep a single row of intervals a row, as the inherited one does not."""
