@@ -78,9 +78,7 @@ def residuals(fit: Fitted) -> pd.Series:
 
 def pearson_residuals(fit: Fitted) -> pd.Series:
     """The residuals times the roots of their weights."""
-    return (
-        residuals(fit) if fit.rows.weights is None else residuals(fit) * np.sqrt(fit.rows.weights)
-    )
+    return residuals(fit) * np.sqrt(fit.rows.precisions)
 
 
 @single_threaded_blas()

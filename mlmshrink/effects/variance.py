@@ -112,8 +112,7 @@ def marginal_cov(fit: Fitted, positions: Any) -> pd.DataFrame:
         25 * len(chosen) ** 2, f"The covariance of {len(chosen):,} rows", "Ask for fewer rows."
     )
     rows = fit.rows.take(chosen)
-    weights = 1.0 if rows.weights is None else rows.weights
-    covariance = (chosen[:, None] == chosen) * (fit.solution.scale / weights)
+    covariance = (chosen[:, None] == chosen) * (fit.solution.scale / rows.precisions)
     for group, loads in zip(fit.design.groups, _loads(fit, rows), strict=True):
         codes = rows.codes[group.name]
         covariance += loads.T @ loads * (codes[:, None] == codes)

@@ -53,13 +53,13 @@ class Criterion:
     def batch_size(self) -> int:
         """How many members make a batch that is still small enough for the cache."""
         columns = self.n_fixed + 1 + self.layout.n_parameters
-        return (
-            int(
-                _WORK_PER_BATCH
-                // (self.pattern.work + 4 * columns * (self.layout.n_effects + columns))
-            )
-            + 1
-        )
+        work = self.pattern.work + 4 * columns * (self.layout.n_effects + columns)
+        return int(_WORK_PER_BATCH // work) + 1
+
+    @property
+    def one_response(self) -> bool:
+        """Whether all members of a batch share their response."""
+        return self.products.fixed.ndim == 2
 
     def batches(self, lambdas: Floats) -> list[Floats]:
         """Cut a stack into batches of that size."""
@@ -69,7 +69,7 @@ class Criterion:
     def members(self, chosen: Ints) -> "Criterion":
         """The criterion of some members, where each has a response of its own."""
         products = self.products
-        if products.fixed.ndim == 2:
+        if self.one_response:
             return self
         own = replace(
             products, fixed=products.fixed[chosen], random_fixed=products.random_fixed[chosen]

@@ -66,6 +66,14 @@ class Layout:
         columns = self.columns[factor]
         return matrices[..., columns, columns]
 
+    def multiply(self, matrices: Floats, vectors: Floats) -> Floats:
+        """Each level's effects times its factor's block, with leading axes broadcast."""
+        leading = np.broadcast_shapes(matrices.shape[:-2], vectors.shape[:-1])
+        result = np.empty((*leading, self.n_effects))
+        for f in self.factors:
+            self.of_factor(result, f)[:] = self.corner(matrices, f) @ self.of_factor(vectors, f)
+        return result
+
     def to_vector(self, matrices: Floats) -> Floats:
         """The coordinates of symmetric K × K matrices along ``directions``."""
         flat = matrices.reshape(*matrices.shape[:-2], self.n_columns**2)

@@ -115,7 +115,7 @@ def descend(
         if hasty:
             converged |= (step.gain < _SMALL_GAIN) & (step.gain * paths.rate < leftover(criterion))
         searching = ~(converged | stuck) & (step.value < np.inf) & (iteration < _MAX_ITERATIONS)
-        if searching.any() and criterion.products.fixed.ndim == 2:
+        if searching.any() and criterion.one_response:
             searching &= ~_outclassed(step, to_beat)
         if iteration >= _PATIENCE:
             crawling = (paths.rate > _SLOW) & (step.gain < _NEAR) & (paths.length == 1)

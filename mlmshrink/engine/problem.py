@@ -110,10 +110,14 @@ class Problem:
         sizes = np.abs(contrasts) @ np.abs(self.null_space)
         return (np.abs(contrasts @ self.null_space) <= 1e-6 * sizes).all(axis=1)
 
+    @property
+    def log_rescaling(self) -> float:
+        """The log determinant of the map from the user's columns of X to the working ones."""
+        return float(np.log(np.abs(self.fixed_map.diagonal())).sum())
+
     def criterion(self, *, reml: bool, scale: float | None) -> Criterion:
         """The criterion as it would be on the user's own columns."""
-        rescaling = np.log(np.abs(self.fixed_map.diagonal())).sum()
-        constant = -self.log_weights - 2 * reml * rescaling
+        constant = -self.log_weights - 2 * reml * self.log_rescaling
         return Criterion(self.products, self.pattern, self.nobs, reml, scale, constant)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.newton import descend
-from mlmshrink.engine.search import Optimum
+from mlmshrink.engine.search import SAME_CRITERION, Optimum
 from mlmshrink.engine.starts import Starts
 
 
@@ -50,7 +50,9 @@ def fit_replicates(criterion: Criterion, start: Floats, starts: Starts) -> Repli
     found = first.lambdas, first.zero, first.converged, first.gain
     if len(doubtful := np.flatnonzero(first.zero.any(axis=1) | ~first.converged)):
         again = descend(criterion.members(doubtful).at(starts.large(len(doubtful))))
-        better = again.value < np.where(first.converged, first.value - 1e-6, np.inf)[doubtful]
+        better = (
+            again.value < np.where(first.converged, first.value - SAME_CRITERION, np.inf)[doubtful]
+        )
         for kept, new in zip(
             found, (again.lambdas, again.zero, again.converged, again.gain), strict=True
         ):

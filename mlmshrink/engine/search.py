@@ -13,7 +13,7 @@ from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.starts import Starts
 
 # Criteria closer than this are taken to be one optimum.
-_SAME = 1e-6
+SAME_CRITERION = 1e-6
 # With less than this share of the response's variation left, r² has three digits or fewer.
 _NO_RESIDUAL = 1e-13
 
@@ -70,7 +70,7 @@ def search(
     more = starts.more(final, optimum.lambdas, optimum.zero, optimum.iterations)
     for batch in [more] if starts.many and len(more) else more[:, None]:
         descent = descend(criterion.at(batch), report, to_beat=final.value[0])
-        if descent.value.min() < final.value[0] - _SAME:
+        if descent.value.min() < final.value[0] - SAME_CRITERION:
             optimum, final = _best(criterion, descent)
     if criterion.scale is None and not final.rss[0] > _NO_RESIDUAL * problem.products.fixed[-1, -1]:
         raise PerfectFit("random")
@@ -79,7 +79,7 @@ def search(
 
 def _best(criterion: Criterion, descent: Descent) -> tuple[Optimum, Evaluation]:
     # Among starts that reached one optimum, prefer one that knows it.
-    best = int(np.argmin(descent.value + _SAME * ~descent.converged))
+    best = int(np.argmin(descent.value + SAME_CRITERION * ~descent.converged))
     optimum = Optimum(
         lambdas=descent.lambdas[best],
         zero=descent.zero[best],

@@ -22,11 +22,18 @@ _AT_ONCE = 3
 _RANDOM_STARTS = 4
 
 
+def affords_many(criterion: Criterion) -> bool:
+    """Whether a design is small enough to be searched from several starts."""
+    layout = criterion.layout
+    few = any(n <= _FEW_LEVELS * k for n, k in zip(layout.levels, layout.widths, strict=True))
+    return criterion.pattern.work <= (_AFFORDABLE if few else _CHEAP)
+
+
 class Starts:
     """The starting values for one criterion. They depend on its size, never on the clock."""
 
     def __init__(self, problem: Problem, criterion: Criterion) -> None:
-        self._criterion, layout = criterion, problem.layout
+        self._criterion = criterion
         typical_weight = np.exp(problem.log_weights / problem.nobs)
         if criterion.scale is not None:
             # A known residual variance may be a tiny part of the response's.
@@ -34,8 +41,7 @@ class Starts:
                 problem.products.fixed[-1, -1] / problem.nobs / criterion.scale, 1
             )
         self._unit = inverse_cholesky(problem.mean_squares[None] * typical_weight)[0].T
-        few = any(n <= _FEW_LEVELS * k for n, k in zip(layout.levels, layout.widths, strict=True))
-        self.many = criterion.pattern.work <= (_AFFORDABLE if few else _CHEAP)
+        self.many = affords_many(criterion)
 
     def first(self) -> Floats:
         """The batch to begin with."""

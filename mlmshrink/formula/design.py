@@ -116,6 +116,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def precisions(self) -> Floats:
+        """Each row's weight, which is one if there are none."""
+        return np.ones(len(self)) if self.weights is None else self.weights
+
     def chunks(self, width: int) -> list[slice]:
         """Runs of rows, each of which fills a small array of this many columns."""
         size = max(_CHUNK_VALUES // max(width, 1), 500)

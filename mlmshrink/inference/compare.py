@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import special
 
 from mlmshrink.arrays import Floats
+from mlmshrink.engine.search import SAME_CRITERION
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.least_squares import LeastSquares
 from mlmshrink.fitting.solve import by_method
@@ -19,9 +20,6 @@ from mlmshrink.inference.bootstrap import report_failures
 from mlmshrink.inference.simulation import Batch, Simulator, streams
 from mlmshrink.notices import warn
 from mlmshrink.progress import in_parallel
-
-# Two searches that end at one optimum differ by less than this.
-_NO_DIFFERENCE = 1e-6
 
 
 @single_threaded_blas()
@@ -90,17 +88,15 @@ def _same_fixed_effects(a: Fitted, b: Fitted) -> bool:
     """Whether X spans the same space in the same units, on which the REML criterion depends."""
 
     def volume(fit: Fitted) -> float:
-        stretch = np.log(np.abs(fit.problem.fixed_map.diagonal())).sum()
-        return np.linalg.slogdet(fit.problem.fixed_squares)[1] - 2 * stretch
+        return np.linalg.slogdet(fit.problem.fixed_squares)[1] - 2 * fit.problem.log_rescaling
 
-    if len(a.names) != len(b.names) or abs(volume(a) - volume(b)) > _NO_DIFFERENCE:
+    if len(a.names) != len(b.names) or abs(volume(a) - volume(b)) > SAME_CRITERION:
         return False
     return a is b or nesting.spans_mean(a, nesting.random_mean(b))
 
 
 def _zero_variances(small: Fitted, large: Fitted) -> int | None:
-    weights = [1.0 if fit.rows.weights is None else fit.rows.weights for fit in (small, large)]
-    ratio = np.atleast_1d(weights[0] / weights[1])
+    ratio = small.rows.precisions / large.rows.precisions
     same_errors = np.allclose(ratio, ratio[0], rtol=1e-10, atol=0) and (
         large.known_scale is None
         or np.isclose((small.known_scale or 0) / ratio[0], large.known_scale, atol=0)
@@ -122,18 +118,14 @@ def _test(
     if df == 0:
         return 0.0, 0, np.nan, "same model"
     chi2 = small.solution.value - large.solution.value
-    chi2 = chi2 if chi2 > _NO_DIFFERENCE else 0.0
+    chi2 = chi2 if chi2 > SAME_CRITERION else 0.0
     if replicates is not None:
         return chi2, df, *_bootstrap_p(small, large, chi2, replicates, seed, n_jobs)
     p = special.chdtrc(df, chi2)
     if zeros == 1:
         # Half of the time the added variance is estimated at zero (Stram and Lee 1994).
-        return (
-            chi2,
-            df,
-            (p + (special.chdtrc(df - 1, chi2) if df > 1 else chi2 == 0)) / 2,
-            "mixture",
-        )
+        without = special.chdtrc(df - 1, chi2) if df > 1 else chi2 == 0
+        return chi2, df, (p + without) / 2, "mixture"
     return chi2, df, p, "conservative" if zeros else "chi2"
 
 
@@ -148,7 +140,7 @@ def _bootstrap_p(
     )
     ratios = ratios[~np.isnan(ratios)]
     report_failures(["no convergence"] * (count - len(ratios)), count)
-    beyond = np.count_nonzero(ratios >= observed - _NO_DIFFERENCE)
+    beyond = np.count_nonzero(ratios >= observed - SAME_CRITERION)
     return (1 + beyond) / (1 + len(ratios)), f"bootstrap({len(ratios)})"
 
 

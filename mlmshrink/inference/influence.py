@@ -32,8 +32,7 @@ def leverage(fit: Fitted) -> pd.Series:
     for chunk in rows.chunks((len(fit.names) + 1) * max(fit.problem.layout.widths)):
         through_fixed, conditional = row_errors(fit, rows, chunk, fit.problem.layout.factors)
         values[chunk] = (through_fixed**2).sum(axis=0) + conditional
-    weights = 1.0 if rows.weights is None else rows.weights
-    return pd.Series(values * weights / fit.solution.scale, rows.index, copy=False)
+    return pd.Series(values * rows.precisions / fit.solution.scale, rows.index, copy=False)
 
 
 def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: int) -> pd.DataFrame:
@@ -95,9 +94,7 @@ def _without(fit: Fitted, positions: Ints) -> Criterion:
     rows, problem, whole = fit.rows.take(positions), fit.problem, fit.problem.products
     codes = [rows.codes[group.name] for group in fit.design.groups]
     edges = {(f, g): problem.edge_numbers(f, g, codes[f], codes[g]) for f, g in whole.edges}
-    columns = working.all_columns(fit, rows) * (
-        1.0 if rows.weights is None else np.sqrt(rows.weights)
-    )
+    columns = working.all_columns(fit, rows) * np.sqrt(rows.precisions)
     own = cross_products(
         [(slice(None), columns)],
         Incidence(codes, whole.edges, edges),

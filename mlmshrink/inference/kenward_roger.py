@@ -34,11 +34,7 @@ class KenwardRoger(Denominator):
         loadings, identity = point.loadings[0, :-1], np.eye(criterion.n_fixed)
         slopes, inflation = [], identity.copy()
         for weights in independent:
-            change, moved = np.tensordot(weights, changes, 1), np.empty_like(loadings)
-            for f in layout.factors:
-                layout.of_factor(moved, f)[:] = layout.corner(change, f) @ layout.of_factor(
-                    loadings, f
-                )
+            moved = layout.multiply(np.tensordot(weights, changes, 1), loadings)
             slopes.append(moved @ loadings.T + weights @ multiples * identity)
             inflation += 4 * point.explained_products(moved[None])[0]
         adjusted = np.linalg.cholesky(inflation).T @ solution.cov_root

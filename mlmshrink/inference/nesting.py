@@ -75,13 +75,4 @@ def _products(fit: Fitted, covariances: Floats) -> Callable[[Floats], Floats]:
     layout, z = fit.problem.layout, working.random_matrix(fit)
     unit = inverse_cholesky(fit.problem.mean_squares[None])[0]
     covariances = unit.T @ covariances @ unit
-
-    def products(vector: Floats) -> Floats:
-        sums, effects = z.T @ vector, np.empty((len(covariances), layout.n_effects))
-        for f in layout.factors:
-            layout.of_factor(effects, f)[:] = layout.corner(covariances, f) @ layout.of_factor(
-                sums, f
-            )
-        return (z @ effects.T).T
-
-    return products
+    return lambda vector: (z @ layout.multiply(covariances, z.T @ vector).T).T

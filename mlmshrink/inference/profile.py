@@ -10,7 +10,7 @@ from scipy import optimize, special
 
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine import constrained
-from mlmshrink.engine.starts import Starts
+from mlmshrink.engine.starts import affords_many
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted
@@ -58,7 +58,7 @@ class _Curve:
     def _end(self, target: float, limit: float) -> float:
         """Following one peak stops short where another takes over. Then every point tries all."""
         end = self._crossing(target, self.estimate, limit)
-        affordable = Starts(self.fit.problem, self.fit.solution.criterion).many
+        affordable = affords_many(self.fit.solution.criterion)
         if end == limit or not affordable or self.thorough:
             return end
         if (height := self._height(end, thorough=True)) > target - _SAME_HEIGHT:

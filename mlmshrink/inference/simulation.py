@@ -43,7 +43,7 @@ class Simulator:
     def __init__(self, fit: Fitted) -> None:
         self.fit = fit
         self._z = working.random_matrix(fit)
-        self._weights = np.ones(len(fit.rows)) if fit.rows.weights is None else fit.rows.weights
+        self._weights = fit.rows.precisions
 
     def batches(self, count: int, seed: Any, fitted: Fitted | None = None) -> list[Batch]:
         """Cut ``count`` replicates into batches that depend only on the design that is fitted."""
@@ -57,10 +57,8 @@ class Simulator:
         """Rows × replicates of Zb + ε, with new random effects."""
         solution, layout = self.fit.solution, self.fit.solution.layout
         draws = batch.generator.standard_normal((batch.size, layout.n_effects + len(self._weights)))
-        effects, errors = draws[:, : layout.n_effects].copy(), draws[:, layout.n_effects :]
-        for f in layout.factors:
-            own = layout.of_factor(effects, f)
-            own[:] = layout.corner(solution.optimum.exact, f) @ own
+        effects = layout.multiply(solution.optimum.exact, draws[:, : layout.n_effects])
+        errors = draws[:, layout.n_effects :]
         return (self._z @ effects.T + (errors / np.sqrt(self._weights)).T) * solution.scale**0.5
 
     @cached_property
