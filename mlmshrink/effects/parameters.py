@@ -1,13 +1,15 @@
 """A model's parameters under their public names."""
 
+from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, consecutive, diagonals, transposed
+from mlmshrink.arrays import Floats, Ints, consecutive, diagonals, transposed
 from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.notices import examples
 
 
 class Component(NamedTuple):
@@ -47,6 +49,16 @@ def parameter_table(model: Prepared, beta: Floats, roots: Floats, scale: Floats)
     unknown = model.known_scale is None
     names = [*model.names, *(component.name for component in listed), *["sigma"] * unknown]
     return pd.DataFrame(np.column_stack([beta, random, *[np.sqrt(scale)] * unknown]), columns=names)
+
+
+def positions_of(names: str | Sequence[str], parameters: pd.Index) -> Ints:
+    """Where the parameters that the user named are, in the model's order."""
+    chosen = [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in chosen if name not in parameters] if chosen else [chosen]:
+        raise ValueError(
+            f"There is no parameter {unknown[0]!r}. Choose from {examples(parameters, 20)}."
+        )
+    return np.flatnonzero(parameters.isin(chosen))
 
 
 def estimates(fit: Fitted) -> pd.Series:

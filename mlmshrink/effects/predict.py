@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Flags, Floats
+from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.fitting.working import offset
-from mlmshrink.formula.apply import new_rows
+from mlmshrink.formula.apply import new_rows, own_codes
 from mlmshrink.formula.design import Rows
+from mlmshrink.formula.frame import precision_weights
 from mlmshrink.formula.table import Table
 from mlmshrink.notices import examples, warn
 
@@ -56,6 +56,25 @@ class Target:
             )
         return values
 
+    def inverse_weights(self, fit: Fitted, weights: Any) -> Floats:
+        """Each complete row's residual variance over σ², by default the fitted rows' mean."""
+        if weights is not None:
+            with np.errstate(divide="ignore"):
+                return 1 / precision_weights(self.table, weights)[self.complete]
+        if self.rows.weights is not None:
+            return 1 / self.rows.weights
+        return np.full(len(self.rows), fit.problem.mean_inverse_weight)
+
+    def all_codes(self, fit: Fitted, f: int) -> Ints:
+        """Each row's level, with those whose effects are not known numbered after the rest."""
+        group = fit.design.groups[f]
+        known = self.rows.codes[group.name] if f in self.factors else np.full(len(self.rows), -1)
+        if self.rows is fit.kept_rows:
+            own = self.rows.codes[group.name]
+        else:
+            own = own_codes(fit.design, group, self.table)[self.complete]
+        return np.where(known < 0, len(group.levels) + own, known)
+
     def spread(self, values: Floats) -> pd.Series:
         """Values of the complete rows on the table's index, with NaN for the other rows."""
         if len(values) < len(self.table):
@@ -89,7 +108,7 @@ def mean_response(fit: Fitted, rows: Rows, factors: Sequence[int]) -> Floats:
     beta[fit.problem.kept] = fit.solution.beta
     # The code -1, of a level that was not seen, picks the column of zeros at the end.
     effects = {f: np.pad(fit.solution.effects[f], ((0, 0), (0, 1))) for f in factors}
-    result = offset(fit, rows)
+    result = rows.offset(fit.design)
     for chunk in rows.chunks(len(beta) + fit.solution.layout.n_columns):
         result[chunk] += beta @ rows.build(design.fixed, chunk)
         for f, padded in effects.items():

@@ -17,11 +17,8 @@ _CANCELLED = 1e-7
 @single_threaded_blas()
 def shrinkage(fit: Fitted, factor: str, term: str, alpha: float) -> pd.DataFrame:
     """A row for each level: its own, the pooled and the partially pooled coefficient."""
-    solution, f = fit.solution, fit.design.group_number(factor)
+    solution, (f, column) = fit.solution, fit.design.effect_position(factor, term)
     group = fit.design.groups[f]
-    if term not in group.columns:
-        raise ValueError(f"{factor!r} has no random {term!r}. Choose term= from {group.columns}.")
-    column = group.columns.index(term)
     root = solution.layout.corner(solution.root, f)[column]
     precision, score, basis = solution.own_evidence(f)
 

@@ -42,22 +42,21 @@ def icc(fit: Fitted, at: Any) -> pd.DataFrame:
     """Each factor's share of the variance, and the correlation of two rows in one of its groups."""
     squares, scale = row_squares(fit, at), np.array(fit.solution.scale)
     root = fit.solution.optimum.exact * scale**0.5
-    share = shares(fit, squares, root, scale)
-    columns = {"variance": _variances(fit, squares, root), "share": share}
-    index = pd.Index([group.name for group in fit.design.groups], name="factor")
-    return pd.DataFrame(columns | {"icc": fit.problem.nesting @ share}, index)
+    return pd.DataFrame(icc_columns(fit, squares, root, scale), factor_index(fit))
 
 
-def shares(fit: Fitted, squares: Floats, roots: Floats, scales: Floats) -> Floats:
-    """Each factor's share, for roots of the working covariance and σ², with any batch axis."""
-    variances = _variances(fit, squares, roots)
-    total = variances.sum(axis=-1) + scales * fit.problem.mean_inverse_weight
-    return variances / total[..., None]
+def factor_index(fit: Fitted) -> pd.Index:
+    """The index of a table with a row for each factor."""
+    return pd.Index([group.name for group in fit.design.groups], name="factor")
 
 
-def _variances(fit: Fitted, squares: Floats, roots: Floats) -> Floats:
+def icc_columns(fit: Fitted, squares: Floats, roots: Floats, scales: Floats) -> dict[str, Floats]:
+    """That table's columns, for roots of the working covariance and σ², with any batch axis."""
     firsts = [columns.start for columns in fit.problem.layout.columns]
-    return np.add.reduceat((squares @ roots * roots).sum(axis=-2), firsts, axis=-1)
+    variances = np.add.reduceat((squares @ roots * roots).sum(axis=-2), firsts, axis=-1)
+    total = variances.sum(axis=-1) + scales * fit.problem.mean_inverse_weight
+    share = variances / total[..., None]
+    return {"variance": variances, "share": share, "icc": share @ fit.problem.nesting.T}
 
 
 def row_squares(fit: Fitted, at: Any) -> Floats:

@@ -7,12 +7,13 @@ that is almost fitted) are orthonormalised by a QR decomposition of the rows.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from scipy import linalg
 
 from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.engine.dense import inverse_cholesky, triangular_root
+from mlmshrink.engine.dense import inverse_cholesky, stacked_root
 
 # Squaring loses four digits at most when no column is explained beyond this by the earlier ones.
 _MAX_INFLATION = 1e4
@@ -73,9 +74,7 @@ class Basis:
         With ``response``, the last column keeps its units and becomes a least-squares residual.
         """
         size = len(self.shift)
-        full: Floats = np.zeros((size, size))
-        for chunk in chunks:
-            full = triangular_root(np.hstack([full.T, chunk]).T)
+        full = stacked_root(chain([np.zeros((size, size))], chunks))
         tolerance = np.full(size, _ALIASED)
         tolerance[-1] = _FITTED if response else _ALIASED
         ones = np.linalg.norm(full @ self.constant)

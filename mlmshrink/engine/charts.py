@@ -111,4 +111,4 @@ class Chart:
         gradient = in_coordinates(moments, root)[0]
         # `move` puts a floor under the variances, and the gradient takes it out again.
         value = point.value[0] + np.vdot(gradient, covariance - root[0] @ root[0].T)
-        return value, gradient, criterion.df - point.rss[0] / scale - moments[0].trace()
+        return value, gradient, point.scale_slope(moments)[0]

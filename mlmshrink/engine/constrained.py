@@ -51,9 +51,7 @@ def hold_fixed_effect(solution: Solution, index: int) -> Section:
             along @ along
         )
         mix = np.block([[others, np.zeros((len(others), 1))], [-beta, 1]])
-        held = replace(
-            products, fixed=mix @ products.fixed @ mix.T, random_fixed=mix @ products.random_fixed
-        )
+        held = products.mixed(mix)
         return _minimum(
             solution, replace(criterion, products=held), solution.optimum.lambdas, thorough
         )

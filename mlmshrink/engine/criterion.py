@@ -22,7 +22,7 @@ class Criterion:
     Attributes
     ----------
     scale
-        The residual variance if it is known.
+        The residual variance if it is known, for all members or for each.
     constant
         What the weights and the working basis add to the criterion.
     """
@@ -31,7 +31,7 @@ class Criterion:
     pattern: Pattern
     nobs: int
     reml: bool
-    scale: float | None
+    scale: float | Floats | None
     constant: float
 
     @property
@@ -168,6 +168,17 @@ class Evaluation:
             layout.corner(observed, f)[:] = squares[:, -1]
         observed *= (self.rss / self.scale)[:, None, None]
         return expected * layout.in_block, observed * layout.in_block
+
+    def scale_slope(self, moments: Floats) -> Floats:
+        """The derivative in log σ² with the covariance held, from the difference of the moments."""
+        return self.criterion.df - self.rss / self.scale - moments.trace(0, 1, 2)
+
+    @property
+    def fixed_sensitivity(self) -> Floats:
+        """F such that adding D to ``[X y]'W[X y]`` changes the value by tr(FDF')."""
+        sizes = np.full(self.r_inverse.shape[:2], float(self.criterion.reml))
+        sizes[:, -1] = np.sqrt(self.rss / self.scale)
+        return self.r_inverse * sizes[:, :, None]
 
     def information(self, maps: Floats, modes: Floats) -> Floats:
         """The average information (Eu)'(I - S)(Fu) at a fixed σ, for each pair of maps E and F.

@@ -1,7 +1,7 @@
 """The pass over the rows. Everything after it needs only the cross-products of [Z X y]."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -39,6 +39,10 @@ class CrossProducts:
     within: tuple[Floats, ...]
     edges: dict[Pair, Ints]
     between: dict[Pair, Floats]
+
+    def mixed(self, mix: Floats) -> "CrossProducts":
+        """With the combinations in the rows of ``mix`` in place of the columns of [X y]."""
+        return replace(self, fixed=mix @ self.fixed @ mix.T, random_fixed=mix @ self.random_fixed)
 
     def random_gram(self, layout: Layout) -> Floats:
         """The K × K cross-products of each block's columns over all rows."""

@@ -1,5 +1,7 @@
 """Stacks of dense matrices, where one that fails gives NaN instead of stopping the others."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
@@ -19,6 +21,14 @@ def inverse_cholesky(stack: Floats) -> Floats:
 def triangular_root(matrix: Floats) -> Floats:
     """The R of a QR decomposition, for which R'R = A'A."""
     return np.asarray(np.linalg.qr(matrix, mode="r"))
+
+
+def stacked_root(chunks: Iterable[Floats]) -> Floats:
+    """The same for a matrix whose rows come in chunks, each as columns × rows."""
+    root: Floats = np.zeros((0, 0))
+    for chunk in chunks:
+        root = triangular_root(np.vstack([root, chunk.T]) if root.size else chunk.T)
+    return root
 
 
 def block_eigh(stack: Floats, bounds: Ints) -> tuple[Floats, Floats]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,14 @@ class RowSource:
     weights: Floats | None
 
 
+class Spread(NamedTuple):
+    """Unweighted: the means of the K working columns, the response's sd and the mean weight."""
+
+    random_means: Floats
+    response_sd: float
+    mean_weight: float
+
+
 @dataclass(frozen=True)
 class Problem:
     """All that a linear mixed model needs of its rows.
@@ -57,6 +66,8 @@ class Problem:
         The same means of X's working columns and of their products.
     log_weights, mean_inverse_weight
         The sum of log w and the mean of 1/w.
+    spread
+        What the default priors are scaled by. A fit saved in format 1 without its rows has none.
     """
 
     layout: Layout
@@ -72,6 +83,7 @@ class Problem:
     nobs: int
     log_weights: float
     mean_inverse_weight: float
+    spread: Spread | None
 
     @cached_property
     def pattern(self) -> Pattern:
@@ -129,14 +141,17 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
     sample = source.build(source.chunks[0])
     bases = [Basis.centring(sample[part], source.constant[part]) for part in parts]
     squares, sums = np.zeros((fixed.stop, fixed.stop)), np.zeros(fixed.stop)
+    response, centre = np.zeros(2), sample[-1, 0]
 
     def working_chunks() -> Iterator[tuple[slice, Floats]]:
-        squares[:] = sums[:] = 0
+        squares[:] = sums[:] = response[:] = 0
         for rows in source.chunks:
             columns = source.build(rows)
+            gaps = columns[-1] - centre
+            response[:] += gaps.sum(), gaps @ gaps
             for part, basis in zip(parts, bases, strict=True):
                 basis.apply(columns[part])
-            sums[fixed] += columns[fixed].sum(axis=1)
+            sums[:] += columns.sum(axis=1)
             if weights is not None:
                 squares[:] += row_products(columns[None], columns[None])[0]
                 columns *= np.sqrt(weights[rows])
@@ -181,6 +196,11 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
         nobs=nobs,
         log_weights=0.0 if weights is None else float(np.log(weights).sum()),
         mean_inverse_weight=1.0 if weights is None else float((1 / weights).mean()),
+        spread=Spread(
+            random_means=sums[:width] / nobs,
+            response_sd=float((response[1] - response[0] ** 2 / nobs) / (nobs - 1)) ** 0.5,
+            mean_weight=1.0 if weights is None else float(weights.mean()),
+        ),
     )
 
 

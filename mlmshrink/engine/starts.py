@@ -59,6 +59,15 @@ class Starts:
         """A batch that starts far from the boundary."""
         return self._scaled([_LARGE] * count)
 
+    def everywhere(self) -> Floats:
+        """All the starts that do not depend on an optimum."""
+        return np.concatenate([self.first(), self._alone(), self._scattered()])
+
+    @property
+    def small(self) -> Floats:
+        """A Λ that makes next to no difference."""
+        return _SMALL * self._unit
+
     def _scaled(self, sizes: list[float]) -> Floats:
         return np.reshape(sizes, (-1, 1, 1)) * self._unit
 

@@ -59,6 +59,18 @@ def new_rows(
     return Rows(table.index[complete], values, codes), complete
 
 
+def own_codes(design: Design, group: Group, table: Table) -> Ints:
+    """Number the levels that a table has, whatever the fit saw. A gap is a level of its own."""
+    codes = np.tile(-1 - np.arange(len(table)), (len(group.parts), 1))
+    for row, variable in zip(codes, (design.variables[code] for code in group.parts), strict=True):
+        names = variable.expression.columns.values()
+        if all(name in table.names for name in names):
+            columns = {name: table.column(name) for name in names}
+            results, present = _evaluate_complete(design, [variable], columns, len(table))
+            row[present] = labels.encode(results[0].column.values)[0] if results else 0
+    return np.unique(codes, axis=1, return_inverse=True)[1].ravel()
+
+
 def _evaluate_complete(
     design: Design, variables: list[Variable], columns: dict[str, Column], n_rows: int
 ) -> tuple[list[Value], Flags]:

@@ -1,6 +1,6 @@
 """What a formula learnt from its data, and the rows that it applies to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from mlmshrink.formula.evaluate import TransformStates
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.scope import Captured
+from mlmshrink.notices import examples
 
 # Values in a chunk of rows: small enough for the second-level cache.
 _CHUNK_VALUES = 100_000
@@ -58,6 +59,18 @@ class Group:
             for size in ([len(matrix.names)] if correlated else [1] * len(matrix.names))
         ]
 
+    def positions(self, levels: Sequence[Any] | None) -> Ints:
+        """Where the levels that the user named are, or all of them."""
+        if levels is None:
+            return np.arange(len(self.levels))
+        chosen = self.levels.get_indexer([levels] if np.isscalar(levels) else list(levels))
+        if (chosen < 0).any() or not len(chosen):
+            raise ValueError(
+                f"levels= must name levels of {self.name!r}, "
+                f"such as {examples(self.levels[:2].tolist())}."
+            )
+        return chosen
+
     def fill(self, out: Floats, values: Mapping[str, Any], rows: Any) -> Floats:
         """Write the columns × rows that one level's random effects multiply."""
         places = consecutive(len(matrix.names) for matrix, _ in self.terms)
@@ -95,6 +108,13 @@ class Design:
             raise ValueError(f"There is no grouping factor {name!r}. Choose from {names}.")
         return names.index(name)
 
+    def effect_position(self, factor: str, term: str) -> tuple[int, int]:
+        """The position of a grouping factor, and of one of its random effects among its own."""
+        f = self.group_number(factor)
+        if term not in (columns := self.groups[f].columns):
+            raise ValueError(f"{factor!r} has no random {term!r}. Choose term= from {columns}.")
+        return f, columns.index(term)
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -120,6 +140,10 @@ class Rows:
     def precisions(self) -> Floats:
         """Each row's weight, which is one if there are none."""
         return np.ones(len(self)) if self.weights is None else self.weights
+
+    def offset(self, design: Design) -> Floats:
+        """The sum of the offsets."""
+        return sum((self.values[code][0] for code in design.offsets), np.zeros(len(self)))
 
     def chunks(self, width: int) -> list[slice]:
         """Runs of rows, each of which fills a small array of this many columns."""

@@ -150,8 +150,8 @@ def _groups(
             groups[key] = Group(name, [part.code for part in term.group], levels, [])
         groups[key].terms.append((matrix, term.correlated))
 
-    widest = max(groups.values(), key=lambda group: len(group.columns))
     if (total := sum(len(group.columns) for group in groups.values())) > MAX_RANDOM_COLUMNS:
+        widest = max(groups.values(), key=lambda group: len(group.columns))
         raise ValueError(
             f"The random terms have {total:,} columns, {len(widest.columns):,} of them on "
             f"{widest.name!r}, and the limit is {MAX_RANDOM_COLUMNS}. For a factor f with many "

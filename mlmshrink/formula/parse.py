@@ -124,11 +124,6 @@ def parse(text: str, columns: Collection[object]) -> Formula:
                 "This can only be added, with '+'.", text, bar[0].start, bar[-1].end
             )
         random += _random_terms(text, bar)
-    if not random:
-        raise ValueError(
-            f"The formula {text!r} has no random term. Add one, such as '+ (1 | group)', "
-            "or fit it with statsmodels' ols."
-        )
     return Formula(text, response, fixed, offsets, random)
 
 

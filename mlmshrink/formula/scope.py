@@ -8,6 +8,7 @@ from typing import Any
 
 import cloudpickle
 import pandas as pd
+import patsy
 
 from mlmshrink.formula.functions import FUNCTIONS
 from mlmshrink.formula.parse import Expression, Formula, parse
@@ -48,6 +49,13 @@ class Captured(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.pickled)
+
+
+def environment(eval_env: Any) -> patsy.EvalEnvironment:
+    """The scope that ``eval_env`` stands for, counted from whoever called our caller."""
+    if isinstance(eval_env, Mapping):
+        return patsy.EvalEnvironment([eval_env])
+    return patsy.EvalEnvironment.capture(eval_env, reference=2)
 
 
 def unknown_column(name: str, columns: list[Any]) -> str:

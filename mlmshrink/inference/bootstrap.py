@@ -52,7 +52,7 @@ class Bootstrap:
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Percentile intervals of the level ``1 - alpha``, as ``lower, upper``."""
-        return _percentiles(self.draws, alpha)
+        return percentiles(self.draws, alpha)
 
     def summary(self, alpha: float = 0.05) -> pd.DataFrame:
         """Each value's ``estimate``, the ``mean`` and ``sd`` of its draws, and `conf_int`."""
@@ -66,13 +66,14 @@ class Bootstrap:
 
         With few groups these cover too seldom, and the fit's own ``icc(alpha=)`` is better.
         """
-        return self._icc.join(_percentiles(self._icc_draws, alpha))
+        return self._icc.join(percentiles(self._icc_draws, alpha))
 
     def __repr__(self) -> str:
         return repr(self.summary())
 
 
-def _percentiles(draws: pd.DataFrame, alpha: float) -> pd.DataFrame:
+def percentiles(draws: pd.DataFrame, alpha: float) -> pd.DataFrame:
+    """The equal-tailed interval of each column, as ``lower, upper``."""
     require_alpha(alpha)
     return draws.quantile([alpha / 2, 1 - alpha / 2]).set_axis(["lower", "upper"]).T
 
@@ -143,7 +144,7 @@ def _run(
     found = simulator.refit(deviations)
     final, failures = found.final, np.where(found.converged, "", "no convergence").tolist()
     roots = final.lambdas * np.sqrt(final.scale)[:, None, None]
-    icc = variance.shares(fit, fit.problem.mean_squares, roots, final.scale) @ fit.problem.nesting.T
+    icc = variance.icc_columns(fit, fit.problem.mean_squares, roots, final.scale)["icc"]
     if statistic is None:
         beta = fit.solution.beta + final.beta @ fit.solution.fixed_map.T
         table = parameters.parameter_table(fit, beta, fit.problem.random_map @ roots, final.scale)

@@ -39,15 +39,7 @@ def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: in
     """Cook's distance and each coefficient's standardised change, for leaving out each level."""
     f = fit.design.group_number(factor)
     index, counts = fit.design.groups[f].levels, fit.problem.counts[f]
-    chosen = (
-        np.arange(len(index))
-        if levels is None
-        else index.get_indexer([levels] if np.isscalar(levels) else list(levels))
-    )
-    if (chosen < 0).any() or not len(chosen):
-        raise ValueError(
-            f"levels= must name levels of {factor!r}, such as {examples(index[:2].tolist())}."
-        )
+    chosen = fit.design.groups[f].positions(levels)
     order, starts = np.argsort(fit.rows.codes[factor], kind="stable"), offsets(counts)
     groups = [order[starts[level] : starts[level + 1]] for level in chosen]
     jobs = [

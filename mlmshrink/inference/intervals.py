@@ -13,7 +13,6 @@ from mlmshrink.effects.errors import row_errors
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows
-from mlmshrink.formula.frame import precision_weights
 from mlmshrink.inference.satterthwaite import Satterthwaite
 from mlmshrink.inference.wald import require_alpha
 
@@ -83,14 +82,7 @@ def get_prediction(
     """The predictions of a table's rows, or of the fitted ones."""
     target = predict.Target.of(fit, new, random, all_slopes=True)
     rows, mean = target.rows, target.mean(fit)
-    if weights is not None:
-        with np.errstate(divide="ignore"):
-            inverse_weights = 1 / precision_weights(target.table, weights)[target.complete]
-    elif rows.weights is not None:
-        inverse_weights = 1 / rows.weights
-    else:
-        inverse_weights = np.full(len(rows), fit.problem.mean_inverse_weight)
-
+    inverse_weights = target.inverse_weights(fit, weights)
     errors = np.empty((4, len(rows)))
     for chunk in rows.chunks((len(fit.names) + 2) * len(uncertainty.slopes)):
         errors[:, chunk] = _errors(

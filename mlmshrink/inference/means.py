@@ -14,7 +14,6 @@ from statsmodels.stats.multitest import multipletests
 
 from mlmshrink.arrays import Floats
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.fitting.working import offset
 from mlmshrink.formula.apply import new_rows
 from mlmshrink.formula.table import Table
 from mlmshrink.inference import tukey, wald
@@ -134,7 +133,7 @@ def _evaluate(fit: Fitted, values: dict[str, pd.Index], varied: list[str]) -> Fl
     rows, complete = new_rows(fit.design, Table(pd.DataFrame(table)), [], fixed=True)
     if not complete.all():
         raise ValueError("at= must not hold missing values.")
-    return np.vstack([rows.build(fit.design.fixed, slice(0, count)), offset(fit, rows)]).T
+    return np.vstack([rows.build(fit.design.fixed, slice(0, count)), rows.offset(fit.design)]).T
 
 
 def _table(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.dense import inverse_cholesky, triangular_root
+from mlmshrink.engine.dense import inverse_cholesky, stacked_root
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
 
@@ -17,9 +17,7 @@ _ZERO = 1e-10
 
 def _in_span(chunks: Iterable[Floats]) -> Floats | None:
     """The weights that make the last column of columns × rows from the others, if there are any."""
-    triangle: Floats = np.zeros((0, 0))
-    for chunk in chunks:
-        triangle = triangular_root(np.vstack([triangle, chunk.T]) if triangle.size else chunk.T)
+    triangle = stacked_root(chunks)
     sizes = np.maximum(np.linalg.norm(triangle, axis=0), 1e-300)
     others, last = (triangle / sizes)[:, :-1], triangle[:, -1] / sizes[-1]
     weights = np.linalg.lstsq(others, last, rcond=1e-12)[0]
@@ -31,7 +29,7 @@ def _in_span(chunks: Iterable[Floats]) -> Floats | None:
 def spans_mean(large: Fitted, mean: Floats) -> bool:
     """Whether the fixed effects and offsets of a model can give this mean of its rows."""
     rows = large.rows
-    target = mean - working.offset(large, rows)
+    target = mean - rows.offset(large.design)
     chunks = rows.chunks(len(large.names))
     return (
         _in_span(np.vstack([working.fixed_columns(large, rows, c), target[c]]) for c in chunks)
@@ -41,7 +39,7 @@ def spans_mean(large: Fitted, mean: Floats) -> bool:
 
 def random_mean(fit: Fitted) -> Floats:
     """A mean that the model can give, with every column's part of about the offsets' size."""
-    rows, offset = fit.rows, working.offset(fit, fit.rows)
+    rows, offset = fit.rows, fit.rows.offset(fit.design)
     weights = np.random.default_rng(0).normal(size=len(fit.names)) * (offset.std() or 1)
     if len(weights):
         weights = weights @ inverse_cholesky(fit.problem.fixed_squares[None])[0]

@@ -15,7 +15,6 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.wald import require_alpha
-from mlmshrink.notices import examples
 from mlmshrink.plots.profile import plot_profile
 from mlmshrink.progress import progress
 
@@ -97,19 +96,9 @@ class Profile:
     def __init__(self, fit: Fitted, names: str | Sequence[str] | None = None) -> None:
         self._fit = by_method(fit, reml=False)
         everything = parameters.estimates(self._fit)
-        chosen = (
-            list(everything.index)
-            if names is None
-            else [names]
-            if isinstance(names, str)
-            else list(names)
+        self._positions = parameters.positions_of(
+            everything.index if names is None else names, everything.index
         )
-        if unknown := [name for name in chosen if name not in everything.index]:
-            raise ValueError(
-                f"There is no parameter {unknown[0]!r}. "
-                f"Choose from {examples(everything.index, 20)}."
-            )
-        self._positions = np.flatnonzero(everything.index.isin(chosen))
         self.estimate = everything.iloc[self._positions]
         self._curves: dict[int, _Curve] = {}
 

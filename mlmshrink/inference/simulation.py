@@ -47,7 +47,7 @@ class Simulator:
 
     def batches(self, count: int, seed: Any, fitted: Fitted | None = None) -> list[Batch]:
         """Cut ``count`` replicates into batches that depend only on the design that is fitted."""
-        _require_count(count)
+        require_count(count)
         criterion = (fitted or self.fit).solution.criterion
         size = max(min(_REPLICATES, criterion.batch_size, _VALUES // criterion.nobs), 1)
         sizes = [min(size, count - first) for first in range(0, count, size)]
@@ -84,7 +84,7 @@ class Simulator:
 @single_threaded_blas()
 def simulate(fit: Fitted, count: int, seed: Any) -> pd.DataFrame:
     """A column for each new response."""
-    _require_count(count)
+    require_count(count)
     what = f"Simulating {count:,} responses of {len(fit.rows):,} rows"
     require_memory(16 * count * len(fit.rows), what, "Draw fewer at a time, or use bootstrap().")
     simulator = Simulator(fit)
@@ -95,7 +95,8 @@ def simulate(fit: Fitted, count: int, seed: Any) -> pd.DataFrame:
     return pd.DataFrame(deviations, fit.rows.index, copy=False)
 
 
-def _require_count(count: int) -> None:
+def require_count(count: int) -> None:
+    """Refuse a number of replicates that is not one."""
     if not isinstance(count, Integral) or count < 1:
         raise ValueError(f"The number of replicates must be a positive integer, not {count!r}.")
 

@@ -1,26 +1,18 @@
 """The linear mixed model."""
 
-from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
-import patsy
 
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.solve import prepare, solve
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.learn import learn
+from mlmshrink.formula.scope import environment
 from mlmshrink.models.base import PreparedModel
 from mlmshrink.models.results import LinearMixedResults, LinearMixedResultsWrapper
 from mlmshrink.notices import examples, warn
-
-
-def _environment(eval_env: Any) -> patsy.EvalEnvironment:
-    """The scope that ``eval_env`` stands for, counted from whoever called our caller."""
-    if isinstance(eval_env, Mapping):
-        return patsy.EvalEnvironment([eval_env])
-    return patsy.EvalEnvironment.capture(eval_env, reference=2)
 
 
 class LinearMixedModel(PreparedModel):
@@ -44,9 +36,14 @@ class LinearMixedModel(PreparedModel):
                 f"scale is the known residual variance and must be one positive number, not "
                 f"{scale!r:.60}. For a variance per row, pass weights=1/variance and scale=1."
             )
-        caller = _environment(eval_env).namespace
+        caller = environment(eval_env).namespace
         with single_threaded_blas():
             design, rows, dropped = learn(formula, data, weights, caller)
+            if not design.groups:
+                raise ValueError(
+                    f"The formula {formula!r} has no random term. Add one, such as "
+                    "'+ (1 | group)', or fit it with statsmodels' ols."
+                )
             problem = prepare(design, rows)
         known = None if scale is None else float(scale)
         super().__init__(Prepared(design, problem, dropped, rows, _flag(reml), known))
@@ -61,7 +58,7 @@ class LinearMixedModel(PreparedModel):
         cls, formula: str, data: Any, *, eval_env: Any = 0, **options: Any
     ) -> "LinearMixedModel":
         """Make the model, as statsmodels spells it. The options are those of `lmer`."""
-        return cls(formula, data, eval_env=_environment(eval_env), **options)
+        return cls(formula, data, eval_env=environment(eval_env), **options)
 
     def fit(self, reml: bool | None = None, start_params: Any = None) -> LinearMixedResults:
         """Estimate the model.
@@ -130,5 +127,5 @@ def lmer(
     >>> print(round(fit.params["Days"], 3))
     10.467
     """
-    options = {"reml": reml, "weights": weights, "scale": scale, "eval_env": _environment(eval_env)}
+    options = {"reml": reml, "weights": weights, "scale": scale, "eval_env": environment(eval_env)}
     return LinearMixedModel(formula, data, **options).fit()

@@ -1,6 +1,6 @@
 """The results of a linear mixed model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import IO, Any, cast
@@ -11,6 +11,7 @@ from statsmodels.base import wrapper
 from statsmodels.base.model import LikelihoodResultsWrapper
 
 from mlmshrink.arrays import Floats
+from mlmshrink.bayes.posterior import Posterior
 from mlmshrink.effects import blups, predict, shrinkage, variance
 from mlmshrink.effects.predict import Random
 from mlmshrink.engine.solution import Solution
@@ -275,6 +276,36 @@ class LinearMixedResults(TermTests, Diagnostics):
         return bootstrap(
             self._fit, n, lambda fit: statistic(_wrapped(model_class, fit)), seed, n_jobs
         )
+
+    def sample(
+        self,
+        draws: int = 1000,
+        chains: int = 4,
+        prior: Mapping[str, Any] | None = None,
+        *,
+        seed: Any = None,
+    ) -> Posterior:
+        """Sample the joint posterior of all parameters and random effects.
+
+        Parameters
+        ----------
+        draws, chains : int
+            Each chain keeps ``draws`` draws after its warm-up.
+        prior : dict, optional
+            By a parameter's name, or by "fixed", "sd" or "cor" for all of that kind: a frozen
+            ``scipy.stats.norm`` for a fixed effect, any frozen continuous distribution for an sd
+            or "sigma", and `mlmshrink.bayes.LKJ` for a term's correlations. The defaults are flat,
+            half-Student-t(3) on the scale of the data, and LKJ(1).
+        seed : optional
+            Anything that ``numpy.random.default_rng`` takes.
+
+        Returns
+        -------
+        Posterior
+            With ``draws``, ``summary()``, ``conf_int()``, ``icc()``, ``shrinkage()``, ``ranks()``,
+            ``ranef_draws()``, ``simulate()``, ``to_datatree()`` and plots.
+        """
+        return Posterior(self._fit, draws, chains, prior, seed)
 
     def summary(self) -> Summary:
         """The fit in lmer's layout, with ``as_text()``, ``as_html()`` and ``as_latex()``."""

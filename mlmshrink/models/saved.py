@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.engine.crossproducts import CrossProducts
-from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.problem import Problem, Spread
 from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
@@ -22,7 +22,7 @@ from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.scope import Captured
 
-FORMAT = 1
+FORMAT = 2
 # The one name that a pickle needs from this package.
 _LOADER = "mlmshrink:restore"
 
@@ -57,6 +57,7 @@ def to_state(fit: Fitted) -> State:
         "design": _design_state(fit.design),
         "products": _fields(fit.problem.products, _PRODUCTS),
         "problem": _fields(fit.problem, _PROBLEM),
+        "spread": fit.problem.spread and tuple(fit.problem.spread),
         "optimum": _fields(fit.solution.optimum, _OPTIMUM),
         "criterion": fit.solution.value,
         "dropped": (fit.dropped.missing, fit.dropped.zero_weight),
@@ -72,9 +73,14 @@ def from_state(state: State) -> tuple[Prepared, Solution]:
             f"format {FORMAT}. Upgrade mlmshrink."
         )
     design, rows, options = _design(state["design"]), state["rows"], state["options"]
-    problem = Problem(layout_of(design), CrossProducts(**state["products"]), **state["problem"])
     if rows is not None:
         rows = Rows(_index(rows["index"]), rows["values"], rows["codes"], rows["weights"])
+    if state["format"] == 1:
+        state = _from_format_1(state, design, rows)
+    products, spread = CrossProducts(**state["products"]), state["spread"]
+    problem = Problem(
+        layout_of(design), products, **state["problem"], spread=spread and Spread(*spread)
+    )
     dropped, optimum = Dropped(*state["dropped"]), Optimum(**state["optimum"])
     prepared = Prepared(design, problem, dropped, rows, options["reml"], options["scale"])
     with single_threaded_blas():
@@ -84,6 +90,16 @@ def from_state(state: State) -> tuple[Prepared, Solution]:
             "This saved fit is damaged: it no longer gives its criterion. Fit it again."
         )
     return prepared, Solution(problem, optimum, final)
+
+
+def _from_format_1(state: State, design: Design, rows: Rows | None) -> State:
+    """Format 2 added what the default priors need, which only the rows can give."""
+    if rows is None:
+        return state | {"spread": None}
+    means = [rows.build(group, slice(0, len(rows))).mean(axis=1) for group in design.groups]
+    response = rows.values[design.response][0] - rows.offset(design)
+    working = np.concatenate(means) @ state["problem"]["random_map"]
+    return state | {"spread": (working, response.std(ddof=1), rows.precisions.mean())}
 
 
 def _fields(value: object, names: tuple[str, ...]) -> State:

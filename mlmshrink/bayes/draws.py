@@ -1,0 +1,115 @@
+"""What any posterior sample offers: summaries, diagnostics, plots and export."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.effects.parameters import positions_of
+from mlmshrink.inference.bootstrap import percentiles
+from mlmshrink.notices import examples, warn
+from mlmshrink.plots import posterior
+
+# The limits that Vehtari et al. (2021) recommend.
+_MOST_RHAT, _LEAST_ESS_PER_CHAIN = 1.01, 100
+_MOST_PANELS = 8
+
+
+class Draws:
+    """A sample from a posterior.
+
+    Attributes
+    ----------
+    draws : DataFrame
+        A row for each ``chain`` and ``draw``, and a column for each parameter.
+    """
+
+    def __init__(self, table: pd.DataFrame, chains: int) -> None:
+        self._shape = chains, len(table) // chains
+        index = pd.MultiIndex.from_product(map(range, self._shape), names=["chain", "draw"])
+        self.draws = table.set_axis(index)
+
+    def summary(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Each parameter's posterior, with a warning if the chains have not mixed.
+
+        Returns
+        -------
+        DataFrame
+            ``mean, sd``, the `conf_int`, and ArviZ's ``r_hat, ess_bulk, ess_tail``.
+        """
+        moments = pd.DataFrame({"mean": self.draws.mean(), "sd": self.draws.std()})
+        return pd.concat([moments, self.conf_int(alpha), self._diagnostics], axis=1)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Equal-tailed credible intervals of the level ``1 - alpha``, as ``lower, upper``."""
+        self._warn_unless_mixed()
+        return percentiles(self.draws, alpha)
+
+    @cached_property
+    def _diagnostics(self) -> pd.DataFrame:
+        # With xarray installed this import takes a second, which a plain fit should not pay.
+        from arviz_stats.base.array import array_stats
+
+        values = self.draws.to_numpy().T.reshape(-1, *self._shape)
+        # ArviZ takes a range below 1e-15 for a constant, whatever the units.
+        values = values / np.abs(values).max(axis=(1, 2), keepdims=True)
+        half = self._shape[1] // 2
+        chains = (
+            values if self._shape[0] > 1 else values[:, 0, : 2 * half].reshape(len(values), 2, half)
+        )
+        columns = {
+            "r_hat": array_stats.rhat(chains),
+            "ess_bulk": array_stats.ess(values, method="bulk"),
+            "ess_tail": array_stats.ess(values, method="tail", prob=(0.05, 0.95)),
+        }
+        return pd.DataFrame(columns, self.draws.columns)
+
+    def _warn_unless_mixed(self) -> None:
+        table = self._diagnostics
+        ess = table[["ess_bulk", "ess_tail"]].min(axis=1)
+        mixed = (table["r_hat"] <= _MOST_RHAT) & (ess >= _LEAST_ESS_PER_CHAIN * self._shape[0])
+        if not mixed.all():
+            warn(
+                f"The chains have not mixed for {examples(table.index[~mixed])}: R-hat is up to "
+                f"{table['r_hat'].max():.3f}, and the effective sample size as low as "
+                f"{ess.min():.0f}. Take more draws, or give tighter priors."
+            )
+
+    def to_datatree(self) -> Any:
+        """The draws as an ``xarray.DataTree`` for ArviZ. Needs xarray."""
+        return self._datatree({})
+
+    def _datatree(self, more: dict[str, Any], coordinates: dict[str, Any] | None = None) -> Any:
+        try:
+            import xarray
+        except ImportError as error:
+            raise ImportError("to_datatree() needs xarray. Install it, or ArviZ.") from error
+        # A slash would separate the nodes of the tree.
+        variables = {
+            name.replace("/", "÷"): (("chain", "draw"), values.to_numpy().reshape(self._shape))
+            for name, values in self.draws.items()
+        }
+        own = {"chain": np.arange(self._shape[0]), "draw": np.arange(self._shape[1])}
+        dataset = xarray.Dataset(variables | more, own | (coordinates or {}))
+        return xarray.DataTree.from_dict({"posterior": dataset.copy(deep=True)})
+
+    def plot_trace(self, parameters: str | Sequence[str] | None = None, fig: Any = None) -> Any:
+        """Draw each chain's histogram and path, and return the figure.
+
+        By default for all parameters, or for the last eight, which are the variances.
+        """
+        return posterior.plot_trace(self._chosen(parameters), fig)
+
+    def plot_pairs(self, parameters: str | Sequence[str] | None = None, fig: Any = None) -> Any:
+        """Draw each pair of parameters, chosen as in `plot_trace`, and return the figure."""
+        return posterior.plot_pairs(self._chosen(parameters), fig)
+
+    def _chosen(self, parameters: str | Sequence[str] | None) -> pd.DataFrame:
+        if parameters is None:
+            return self.draws.iloc[:, -_MOST_PANELS:]
+        return self.draws.iloc[:, positions_of(parameters, self.draws.columns)]
+
+    def __repr__(self) -> str:
+        return repr(self.summary())

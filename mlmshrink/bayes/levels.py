@@ -1,0 +1,90 @@
+"""Each level's coefficient and rank, with the uncertainty of the variances in them."""
+
+from numbers import Integral
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats
+from mlmshrink.bayes.effects import Batch, EffectDraws
+from mlmshrink.bayes.tally import Tally
+from mlmshrink.effects import shrinkage as at_estimates
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.limits import require_memory
+
+
+@single_threaded_blas()
+def shrinkage(
+    draws: EffectDraws, beta: Floats, factor: str, term: str, alpha: float
+) -> pd.DataFrame:
+    """The fit's table, with posterior means, standard deviations and quantiles in it."""
+    fit, layout = draws.fit, draws.fit.problem.layout
+    f, column = fit.design.effect_position(factor, term)
+    pooled = beta[:, fit.names.index(term)] if term in fit.names else np.zeros(len(draws))
+    tally, reliability = Tally(len(draws), layout.levels[f], alpha), np.zeros(layout.levels[f])
+    for batch in draws.batches():
+        tally.add(layout.of_factor(batch.effects, f)[:, column] + pooled[batch.numbers, None])
+        reliability += _reliabilities(batch, f, column).sum(axis=0) / len(draws)
+    (shrunk, se), (lower, upper) = tally.moments(), tally.interval()
+    return at_estimates.shrinkage(fit, factor, term, alpha).assign(
+        pooled=pooled.mean(),
+        shrunk=shrunk,
+        reliability=reliability,
+        se=se,
+        lower=lower,
+        upper=upper,
+    )
+
+
+def _reliabilities(batch: Batch, f: int, column: int) -> Floats:
+    """A diagonal element of Λ(I - S)Λ⁻¹ for each draw and level."""
+    root = batch.point.criterion.layout.corner(batch.lambdas, f)
+    blocks = batch.point.cholesky.inverse_blocks[f]
+    return 1 - np.einsum(
+        "da,dabl,db->dl", root[:, column], blocks, np.linalg.inv(root)[..., column]
+    )
+
+
+@single_threaded_blas()
+def ranks(
+    draws: EffectDraws, factor: str, term: str, top: int, ascending: bool, alpha: float
+) -> pd.DataFrame:
+    """A row for each level, from the best mean rank to the worst."""
+    layout = draws.fit.problem.layout
+    f, column = draws.fit.design.effect_position(factor, term)
+    count = layout.levels[f]
+    if not isinstance(top, Integral) or not 1 <= top <= count:
+        raise ValueError(
+            f"top must be a whole number from 1 to {count:,}, the number of levels of "
+            f"{factor!r}, not {top!r:.60}."
+        )
+    tally, inside = Tally(len(draws), count, alpha), np.zeros(count)
+    for batch in draws.batches():
+        values = layout.of_factor(batch.effects, f)[:, column]
+        order, places = np.argsort(values if ascending else -values), np.empty_like(values)
+        np.put_along_axis(places, order, np.arange(1.0, count + 1), axis=1)
+        tally.add(places)
+        inside += (places <= top).sum(axis=0)
+    lower, upper = (end.astype(int) for end in tally.interval(interpolate=False))
+    columns = {"n": draws.fit.problem.counts[f], "rank": tally.moments()[0]}
+    columns |= {"lower": lower, "upper": upper, "p_top": inside / len(draws)}
+    table = pd.DataFrame(columns, draws.fit.design.groups[f].levels.copy())
+    return table.sort_values("rank", kind="stable")
+
+
+@single_threaded_blas()
+def effect_draws(draws: EffectDraws, f: int, levels: pd.Index) -> Floats:
+    """Draws × columns × some levels of one factor."""
+    layout = draws.fit.problem.layout
+    chosen, shape = (
+        draws.fit.design.groups[f].levels.get_indexer(levels),
+        (layout.widths[f], len(levels)),
+    )
+    what = f"Keeping {len(draws):,} draws of {len(levels):,} levels"
+    require_memory(
+        16 * len(draws) * shape[0] * shape[1], what, "Name some levels, or use shrinkage()."
+    )
+    values = np.empty((len(draws), *shape))
+    for batch in draws.batches():
+        values[batch.numbers] = layout.of_factor(batch.effects, f)[..., chosen]
+    return values

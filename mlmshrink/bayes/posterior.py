@@ -1,0 +1,168 @@
+"""The joint posterior of a linear mixed model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.bayes import levels as by_level
+from mlmshrink.bayes.draws import Draws
+from mlmshrink.bayes.effects import EffectDraws
+from mlmshrink.bayes.marginal import Marginal
+from mlmshrink.bayes.predictive import predictive
+from mlmshrink.bayes.priors import priors
+from mlmshrink.bayes.sampler.chains import require_counts, run_chains
+from mlmshrink.effects import parameters, variance
+from mlmshrink.effects.predict import Random
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.inference.bootstrap import percentiles
+from mlmshrink.limits import require_memory
+
+
+class Posterior(Draws):
+    """Draws of the fixed effects, the variance parameters and, on request, the random effects.
+
+    Attributes
+    ----------
+    draws : DataFrame
+        A row for each ``chain`` and ``draw``, and a column for each parameter.
+    """
+
+    @single_threaded_blas()
+    def __init__(
+        self, fit: Fitted, draws: int, chains: int, prior: Mapping[str, Any] | None, seed: Any
+    ) -> None:
+        require_counts(draws, chains)
+        width = 10 * fit.n_parameters + 5 * fit.problem.layout.n_columns**2
+        require_memory(8 * draws * chains * width, f"A sample of {draws:,} draws", "Take fewer.")
+        generator = np.random.default_rng(seed)
+        with np.errstate(all="ignore"):
+            marginal = Marginal(fit, priors(fit, prior))
+        positions, carried = run_chains(marginal, draws, chains, generator)
+        self._fit, (self._beta, errors) = fit, np.hsplit(carried, 2)
+        self._effects = EffectDraws(
+            fit, marginal, positions, errors, int(generator.integers(2**62))
+        )
+        roots, scales = marginal.variances(positions)
+        table = parameters.parameter_table(fit, self._beta, fit.problem.random_map @ roots, scales)
+        super().__init__(table, chains)
+
+    def icc(self, alpha: float = 0.05, *, at: Any = None) -> pd.DataFrame:
+        """The posterior means of the fit's ``icc()`` table, and credible intervals for ``icc``."""
+        self._warn_unless_mixed()
+        fit, (roots, scales) = self._fit, self._effects.marginal.variances(self._effects.positions)
+        each = variance.icc_columns(fit, variance.row_squares(fit, at), roots, scales)
+        index = variance.factor_index(fit)
+        table = pd.DataFrame({name: values.mean(axis=0) for name, values in each.items()}, index)
+        return table.join(percentiles(pd.DataFrame(each["icc"], columns=index), alpha))
+
+    def shrinkage(
+        self, factor: str | None = None, term: str | None = None, alpha: float = 0.05
+    ) -> pd.DataFrame:
+        """The fit's ``shrinkage`` table, with the uncertainty of the variances in it.
+
+        ``pooled``, ``shrunk`` and ``reliability`` are posterior means, ``se`` is the posterior sd
+        of ``shrunk``, and ``lower, upper`` its credible interval. ``unpooled`` is the fit's.
+        By default it is for the first factor's first effect.
+        """
+        self._warn_unless_mixed()
+        return by_level.shrinkage(self._effects, self._beta, *self._effect(factor, term), alpha)
+
+    def ranks(
+        self,
+        factor: str | None = None,
+        term: str | None = None,
+        top: int = 1,
+        *,
+        ascending: bool = False,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """A league table of a factor's levels, by one of their random effects.
+
+        Parameters
+        ----------
+        factor, term : str, optional
+            By default, the first factor and its first effect.
+        top : int
+            How many places count as the top.
+        ascending : bool
+            Give rank 1 to the lowest effect instead of the highest.
+        alpha : float
+            The intervals have at least the level ``1 - alpha``.
+
+        Returns
+        -------
+        DataFrame
+            A row for each level, best first: its rows ``n``, its mean ``rank``, that rank's
+            interval ``lower, upper``, and the probability ``p_top`` of being in the top.
+        """
+        self._warn_unless_mixed()
+        return by_level.ranks(self._effects, *self._effect(factor, term), top, ascending, alpha)
+
+    def ranef_draws(
+        self, factor: str | None = None, levels: Sequence[Any] | None = None
+    ) -> pd.DataFrame:
+        """The random effects that go with each row of ``draws``, for all levels or for some.
+
+        The columns are by term and then by level, so ``["Intercept"]`` picks one term.
+        """
+        f = self._fit.design.group_number(self._effect(factor, None)[0])
+        group = self._fit.design.groups[f]
+        chosen = group.levels[group.positions(levels)]
+        values = by_level.effect_draws(self._effects, f, chosen)
+        parts = [pd.DataFrame(own, self.draws.index, chosen) for own in values.swapaxes(0, 1)]
+        return pd.concat(parts, axis=1, keys=group.columns)
+
+    def simulate(
+        self,
+        n: int = 100,
+        new: Any = None,
+        random: Random = True,
+        *,
+        weights: Any = None,
+        seed: Any = None,
+    ) -> pd.DataFrame:
+        """Posterior predictive draws: ``n`` columns of new observations.
+
+        Parameters
+        ----------
+        n : int
+            Each column comes from one of the draws.
+        new : table, optional
+            By default, the rows that were fitted.
+        random : bool or list of str
+            The factors whose levels keep their own effects. The others' levels, and levels that
+            the fit has not seen, get new ones.
+        weights, seed
+            As in the fit's ``get_prediction`` and ``simulate``.
+        """
+        return predictive(self._effects, self._beta, n, new, random, weights, seed)
+
+    def to_datatree(self, random: str | Sequence[str] = ()) -> Any:
+        """The draws as an ``xarray.DataTree`` for ArviZ. Needs xarray.
+
+        The random effects of the factors in ``random`` are added, named like ``Days|Subject``.
+        """
+        variables, coordinates = {}, {}
+        for factor in [random] if isinstance(random, str) else random:
+            f = self._fit.design.group_number(factor)
+            group, axis = self._fit.design.groups[f], f"{factor} level"
+            coordinates[axis] = (
+                [":".join(map(str, np.atleast_1d(level))) for level in group.levels]
+                if group.levels.nlevels > 1
+                else group.levels.to_numpy()
+            )
+            values = by_level.effect_draws(self._effects, f, group.levels)
+            for term, own in zip(group.columns, values.swapaxes(0, 1), strict=True):
+                variables[f"{term}|{factor}"] = (
+                    ("chain", "draw", axis),
+                    own.reshape(*self._shape, -1),
+                )
+        return self._datatree(variables, coordinates)
+
+    def _effect(self, factor: str | None, term: str | None) -> tuple[str, str]:
+        design = self._fit.design
+        group = design.groups[0 if factor is None else design.group_number(factor)]
+        return group.name, group.columns[0] if term is None else term

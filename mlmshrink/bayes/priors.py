@@ -1,0 +1,165 @@
+"""The priors of a linear mixed model: the user's, and defaults that ignore units and origins."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from mlmshrink.arrays import Floats
+from mlmshrink.effects.parameters import components
+from mlmshrink.fitting.state import Prepared
+from mlmshrink.notices import examples
+
+
+@dataclass(frozen=True)
+class LKJ:
+    """The prior of a correlation matrix R whose density is proportional to ``det(R)^(eta - 1)``.
+
+    ``eta=1`` is uniform over such matrices, and larger values favour weak correlations.
+    """
+
+    eta: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.eta, Real) and 0 < self.eta < np.inf):
+            raise ValueError(f"LKJ's eta must be a positive number, not {self.eta!r:.60}.")
+
+
+class SdPrior(NamedTuple):
+    """A standard deviation's log density, up to a constant, and where it is positive."""
+
+    log_density: Callable[[Floats], Floats]
+    lowest: float = 0.0
+    highest: float = np.inf
+
+    @classmethod
+    def half_t(cls, scale: float) -> "SdPrior":
+        """The default: half of a Student's t with three degrees of freedom."""
+        return cls(_HalfT(scale))
+
+    @classmethod
+    def of(cls, name: str, given: Any) -> "SdPrior":
+        """A frozen SciPy distribution, cut off at zero."""
+        if not isinstance(getattr(given, "dist", None), stats.rv_continuous):
+            raise ValueError(
+                f"The prior of {name} must be a frozen continuous SciPy distribution, "
+                f"such as stats.halfnorm(scale=10), not {given!r:.60}."
+            )
+        lowest, highest = given.support()
+        if np.ndim(highest) or not highest > 0:
+            raise ValueError(
+                f"The prior of {name} must be one distribution that allows positive values. "
+                "Check its arguments."
+            )
+        return cls(given.logpdf, max(float(lowest), 0.0), float(highest))
+
+
+@dataclass(frozen=True)
+class _HalfT:
+    """SciPy's own takes longer to call than a small batch takes to evaluate."""
+
+    scale: float
+
+    def __call__(self, sd: Floats) -> Floats:
+        return -2 * np.log1p((sd / self.scale) ** 2 / 3)
+
+
+@dataclass(frozen=True)
+class Priors:
+    """Independent priors.
+
+    Attributes
+    ----------
+    fixed
+        A row (c, m) for each normal prior, which says that c'β - m is standard normal.
+    sds
+        For each of the K columns, and then for σ unless it is known.
+    etas
+        The LKJ parameter of each column's block.
+    to_working
+        Takes the effects that ``sds`` and ``etas`` are about to those of the working columns.
+    """
+
+    fixed: Floats
+    sds: list[SdPrior]
+    etas: Floats
+    to_working: Floats
+
+
+def priors(model: Prepared, prior: Mapping[str, Any] | None) -> Priors:
+    """Complete the user's priors, which are keyed by parameter or by kind."""
+    problem, layout = model.problem, model.problem.layout
+    given, listed = _by_parameter(model, prior), components(model)
+    if (spread := problem.spread) is None:
+        raise ValueError(
+            "This fit was saved without its rows by a release that did not keep what the default "
+            "priors need. Fit it again."
+        )
+    to_working = np.linalg.inv(problem.random_map)
+    means = spread.random_means @ to_working
+    covariance = problem.mean_squares - np.outer(spread.random_means, spread.random_means)
+    variances = (to_working.T @ (covariance * layout.in_block) @ to_working).diagonal()
+    # A constant column has only rounding error for a variance, and is an intercept in its units.
+    units = np.where(variances > 1e-13 * means**2, np.sqrt(np.abs(variances)), np.abs(means))
+
+    sds = [SdPrior.half_t(spread.response_sd / unit) for unit in units]
+    etas, shapes = np.ones(layout.n_columns), dict[int, LKJ]()
+    names = [name for group in model.design.groups for name in group.columns]
+    centred = {block.start: block for block in layout.blocks if names[block.start] == "Intercept"}
+    for name, _, _, (i, j) in (c for c in listed if c.name in given):
+        block = next(block for block in layout.blocks if i < block.stop)
+        if i == j:
+            sds[i] = SdPrior.of(name, given[name])
+        elif not isinstance(given[name], LKJ):
+            raise ValueError(f"The prior of {name} must be an mlm.bayes.LKJ(eta).")
+        elif shapes.setdefault(block.start, given[name]) != given[name]:
+            raise ValueError(f"{name} shares one LKJ prior with its term's other correlations.")
+        else:
+            etas[block] = given[name].eta
+        # Centring changes the meaning of the intercept and of the correlations, not of a slope.
+        if i == block.start or i != j:
+            centred.pop(block.start, None)
+
+    from_centred = np.eye(layout.n_columns)
+    for first, block in centred.items():
+        from_centred[first, first + 1 : block.stop] = -means[first + 1 : block.stop]
+    if model.known_scale is None:
+        default = SdPrior.half_t(spread.response_sd * spread.mean_weight**0.5)
+        sds.append(SdPrior.of("sigma", given["sigma"]) if "sigma" in given else default)
+    return Priors(_normal_rows(model.names, given), sds, etas, to_working @ from_centred)
+
+
+def _by_parameter(model: Prepared, prior: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(prior := {} if prior is None else prior, Mapping):
+        raise ValueError(
+            "prior must be a dict from parameters' names to distributions, "
+            "such as {'sigma': stats.halfnorm(scale=10)}."
+        )
+    kinds = dict.fromkeys(model.names, "fixed")
+    kinds |= {c.name: c.name.partition("(")[0] for c in components(model)}
+    kinds |= {"sigma": "sigma"} if model.known_scale is None else {}
+    if unknown := [key for key in prior if key not in kinds and key not in kinds.values()]:
+        raise ValueError(
+            f"prior has the key {unknown[0]!r}, which is not a parameter of this model. Choose "
+            f"from {examples(kinds, 20)}, or 'fixed', 'sd' or 'cor' for all of one kind."
+        )
+    by_kind = {name: prior[kind] for name, kind in kinds.items() if kind in prior.keys() - kinds}
+    return by_kind | {name: prior[name] for name in kinds if name in prior}
+
+
+def _normal_rows(names: list[str], given: dict[str, Any]) -> Floats:
+    rows = []
+    for unit, name in zip(np.eye(len(names)), names, strict=True):
+        if name in given:
+            normal = getattr(getattr(given[name], "dist", None), "name", None) == "norm"
+            mean, sd = (given[name].mean(), given[name].std()) if normal else (np.nan, np.nan)
+            if np.ndim(mean) or not np.isfinite(mean + sd):
+                raise ValueError(
+                    f"The prior of the fixed effect {name!r} must be one normal distribution, "
+                    "such as stats.norm(0, 10). Leave it out for a flat prior."
+                )
+            rows.append(np.append(unit, mean) / sd)
+    return np.reshape(rows, (-1, len(names) + 1))
