@@ -185,15 +185,7 @@ class Evaluation:
 
         ``maps`` is batch × parameters × K × K, and ``modes`` is the batch × q that stands for u.
         """
-        layout = self.criterion.layout
-        moved = np.zeros((len(modes), layout.n_parameters, layout.n_effects))
-        for f, own in enumerate(layout.parameters):
-            np.matmul(
-                layout.corner(maps[:, own], f),
-                layout.of_factor(modes, f)[:, None],
-                out=layout.of_factor(moved[:, own], f),
-            )
-        return self.explained_products(moved)
+        return self.explained_products(self.criterion.layout.mapped(maps, modes))
 
     def explained_products(self, vectors: Floats) -> Floats:
         """a'(I - S)b for each pair of batch × m × q vectors, which are overwritten."""

@@ -3,17 +3,33 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, rank_keys
-from mlmshrink.engine.dense import row_products
+from mlmshrink.engine.dense import row_products, sandwich
 from mlmshrink.engine.jit import kernel, prefetch
 from mlmshrink.engine.layout import Layout
 
 Pair = tuple[int, int]
 
 _ROWS_AT_A_TIME = 48
+
+
+class Blocks(NamedTuple):
+    """A symmetric q × q matrix, as `CrossProducts` keeps Z'WZ, with or without a batch axis."""
+
+    within: tuple[Floats, ...]
+    between: dict[Pair, Floats]
+
+    def sandwiched(self, layout: Layout, outer: Floats) -> "Blocks":
+        """A'BA, for a batch of K × K matrices A."""
+        corners = [layout.corner(outer, factor) for factor in layout.factors]
+        return Blocks(
+            tuple(map(sandwich, corners, self.within, corners)),
+            {(f, g): sandwich(corners[f], b, corners[g]) for (f, g), b in self.between.items()},
+        )
 
 
 @dataclass(frozen=True)
@@ -29,7 +45,8 @@ class CrossProducts:
     within
         For each factor, columns × columns × levels.
     edges
-        For each pair of factors, the 2 × E levels that share a row.
+        For each pair of factors, the 2 × E levels that share a row. Correlated residuals also
+        join the levels of neighbouring rows, which may be those of one factor.
     between
         For each pair of factors, columns × columns × E.
     """

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, diagonals, transposed
+from mlmshrink.arrays import Flags, Floats, transposed
 from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.layout import Layout
 
 # Forward differences keep five digits. Central ones keep eight, and are used where they are cheap.
 _FORWARD_STEP, _CENTRAL_STEP = 1e-5, 1e-4
@@ -35,41 +36,58 @@ class Curvature:
     scale_slopes: Floats
 
 
+class RankMoves:
+    """The entries of N that keep the rank, where ``zero`` columns come first in their blocks.
+
+    Attributes
+    ----------
+    moves
+        The N of each.
+    """
+
+    def __init__(self, layout: Layout, zero: Flags, expected: Floats) -> None:
+        pairs = np.array([(j, i) for i, j in layout.entries if not zero[i]], int)
+        self._rows, self._columns = pairs.reshape(-1, 2).T
+        # Turning a column towards a small one needs a large N.
+        reliability = expected.diagonal()
+        self._units = np.sqrt(reliability[self._columns] / reliability[self._rows])
+        self.moves = np.zeros((len(pairs), layout.n_columns, layout.n_columns))
+        self.moves[np.arange(len(pairs)), self._rows, self._columns] = self._units
+
+    def gradient(self, growth: Floats, in_e: Floats) -> Floats:
+        """The gradient in them at I + N = ``growth``, from that in E."""
+        gradient = 2 * np.linalg.solve(transposed(growth), in_e)
+        return gradient[:, self._rows, self._columns] * self._units
+
+
 def observed_curvature(centre: Evaluation, zero: Flags) -> Curvature:
-    """Differentiate around a batch of one, whose ``zero`` columns come first in their blocks."""
+    """Differentiate around a batch of one."""
     criterion, layout = centre.criterion, centre.criterion.layout
-    rows, columns = (
-        np.array([(j, i) for i, j in layout.entries if not zero[i]], int).reshape(-1, 2).T
-    )
-    # Turning a column towards a small one needs a large N.
-    reliability = diagonals(centre.moments()[0])[0]
-    units = np.sqrt(reliability[columns] / reliability[rows])
-    moves = np.zeros((len(units), layout.n_columns, layout.n_columns))
-    moves[np.arange(len(units)), rows, columns] = units
+    rank = RankMoves(layout, zero, centre.moments()[0][0])
+    moves = rank.moves
     unroot = np.linalg.inv(centre.cov_root[0])
 
     def derivatives(steps: Floats) -> tuple[Floats, Floats, Floats]:
         growth = np.eye(layout.n_columns) + steps
         point = criterion.at(centre.lambdas @ growth) if steps.any() else centre
-        gradient = 2 * np.linalg.solve(transposed(growth), np.subtract(*point.moments()))
         relative = point.cov_root @ unroot
         return (
-            gradient[:, rows, columns] * units,
+            rank.gradient(growth, np.subtract(*point.moments())),
             transposed(relative) @ relative,
             np.log(point.scale),
         )
 
     at_centre = derivatives(np.zeros_like(centre.lambdas))
-    hessian, slopes = np.empty((len(units),) * 2), np.empty((len(units), *unroot.shape))
-    scales = np.empty(len(units))
-    central = criterion.batch_size >= len(units)
+    hessian, slopes = np.empty((len(moves),) * 2), np.empty((len(moves), *unroot.shape))
+    scales = np.empty(len(moves))
+    central = criterion.batch_size >= len(moves)
     # Groups that dwarf the residual cost the gradient digits, and then longer steps are better.
     step = (
         max(_CENTRAL_STEP, centre.noise ** (1 / 3))
         if central
         else max(_FORWARD_STEP, centre.noise**0.5)
     )
-    for first in range(0, len(units), criterion.batch_size):
+    for first in range(0, len(moves), criterion.batch_size):
         batch = slice(first, first + criterion.batch_size)
         ahead = derivatives(step * moves[batch])
         behind = derivatives(-step * moves[batch]) if central else at_centre

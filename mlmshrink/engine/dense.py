@@ -39,6 +39,17 @@ def block_eigh(stack: Floats, bounds: Ints) -> tuple[Floats, Floats]:
     return values, rows.swapaxes(1, 2)
 
 
+def sandwich(left: Floats, blocks: Floats, right: Floats) -> Floats:
+    """``left' A right`` for each block A along the last axis, for a batch of left and right."""
+    rows, columns, count = blocks.shape[-3:]
+    if rows * columns == 1:
+        return (left * right)[..., None] * blocks
+    both = left[:, :, None, :, None] * right[:, None, :, None, :]
+    both = both.reshape(-1, rows * columns, rows * columns)
+    flat = blocks.reshape(*blocks.shape[:-3], rows * columns, count)
+    return (both.swapaxes(1, 2) @ flat).reshape(len(both), rows, columns, count)
+
+
 def row_products(left: Floats, right: Floats) -> Floats:
     """``left @ right.T`` for each pair of contiguous matrices."""
     if left.shape[1] * right.shape[1] > _FEW_PRODUCTS:
@@ -68,9 +79,9 @@ def _inverse_cholesky(stack: Floats, status: Ints) -> None:
     for member in range(len(stack)):
         matrix = stack[member]
         # LAPACK reads by columns, so its upper triangle is our lower one.
-        fortran("dpotrf", ("U", size, matrix, size, status))
+        fortran("dpotrf", ("U", size, matrix, max(size, 1), status))
         failed = status[0] != 0
-        fortran("dtrtri", ("UN", size, matrix, size, status))
+        fortran("dtrtri", ("UN", size, matrix, max(size, 1), status))
         for i in range(size):
             for j in range(size):
                 if failed:

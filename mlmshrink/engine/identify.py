@@ -42,7 +42,7 @@ def require_identified(point: Evaluation) -> None:
         added = (w - solved - w @ transposed(fixed) @ fixed)[:, 0]
         grown = rss + ((2 * modes + added) * w[:, 0]).sum(axis=1)
         information += _profiled_information(point, modes + added, grown)
-        spread += _squares(layout, added)[0]
+        spread += layout.outer_sums(added, added)[0]
     if (direction := _null_direction(information)) is None:
         return
 
@@ -58,19 +58,11 @@ def require_identified(point: Evaluation) -> None:
     raise Unidentified("each other", columns)
 
 
-def _squares(layout: Layout, modes: Floats) -> Floats:
-    squares = np.zeros((len(modes), layout.n_columns, layout.n_columns))
-    for f in layout.factors:
-        part = layout.of_factor(modes, f)
-        layout.corner(squares, f)[:] = part @ transposed(part)
-    return squares
-
-
 def _profiled_information(point: Evaluation, modes: Floats, rss: Floats) -> Floats:
     layout = point.criterion.layout
     information = point.information(layout.directions[None], modes)[0]
     if point.criterion.scale is None:
-        with_sigma = layout.to_vector(_squares(layout, modes[:1]))[0]
+        with_sigma = layout.to_vector(layout.outer_sums(modes[:1], modes[:1]))[0]
         information -= with_sigma[:, None] * with_sigma / rss[0]
     return information
 

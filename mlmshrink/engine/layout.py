@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlmshrink.arrays import Flags, Floats, consecutive
+from mlmshrink.arrays import Flags, Floats, consecutive, transposed
 
 
 class Layout:
@@ -34,9 +34,9 @@ class Layout:
         self.effects = consecutive(k * n for k, n in zip(self.widths, levels, strict=True))
         self.blocks = consecutive(chain(*block_sizes))
         self.parameters = consecutive(sum(k * (k + 1) // 2 for k in sizes) for sizes in block_sizes)
-        self.n_columns = self.columns[-1].stop
-        self.n_effects = self.effects[-1].stop
-        self.n_parameters = self.parameters[-1].stop
+        self.n_columns = sum(self.widths)
+        self.n_effects = max((effects.stop for effects in self.effects), default=0)
+        self.n_parameters = max((own.stop for own in self.parameters), default=0)
         self.bounds = np.array([0, *(block.stop for block in self.blocks)])
         self.column_levels = np.repeat(np.array(levels, dtype=float), self.widths)
         self.entries = [
@@ -53,7 +53,8 @@ class Layout:
         block_of = np.searchsorted(self.bounds, [i for i, _ in self.entries], side="right")
         same_block = block_of[:, None] == block_of
         self.block_means = same_block / same_block.sum(axis=0)
-        self._flat_directions = self.directions.reshape(self.n_parameters, -1)
+        self._flat_directions = self.directions.reshape(self.n_parameters, self.n_columns**2)
+        self.inverse_levels = 1 / self.column_levels[[i for i, _ in self.entries]]
         self.traces = self.to_vector(np.diag(self.column_levels))
 
     def of_factor(self, vectors: NDArray[Any], factor: int) -> NDArray[Any]:
@@ -73,6 +74,31 @@ class Layout:
         for f in self.factors:
             self.of_factor(result, f)[:] = self.corner(matrices, f) @ self.of_factor(vectors, f)
         return result
+
+    def outer_sums(self, left: Floats, right: Floats) -> Floats:
+        """For a batch of two vectors of effects, the K × K sums over the levels of ab'."""
+        sums = np.zeros((len(left), self.n_columns, self.n_columns))
+        for f in self.factors:
+            self.corner(sums, f)[:] = self.of_factor(left, f) @ transposed(self.of_factor(right, f))
+        return sums
+
+    def level_sums(self, blocks: Sequence[Floats], batch: int) -> Floats:
+        """The K × K sums over the levels of each factor's batch × k × k × levels."""
+        sums = np.zeros((batch, self.n_columns, self.n_columns))
+        for f, own in enumerate(blocks):
+            self.corner(sums, f)[:] = own.sum(axis=3)
+        return sums
+
+    def mapped(self, maps: Floats, vectors: Floats) -> Floats:
+        """Batch × parameters × q: each parameter's K × K map applied to its factor's effects."""
+        moved = np.zeros((len(vectors), self.n_parameters, self.n_effects))
+        for f, own in enumerate(self.parameters):
+            np.matmul(
+                self.corner(maps[:, own], f),
+                self.of_factor(vectors, f)[:, None],
+                out=self.of_factor(moved[:, own], f),
+            )
+        return moved
 
     def to_vector(self, matrices: Floats) -> Floats:
         """The coordinates of symmetric K × K matrices along ``directions``."""

@@ -8,7 +8,8 @@ from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.faults import PerfectFit
 from mlmshrink.engine.identify import require_identified, require_replicates
-from mlmshrink.engine.newton import Descent, Report, descend, leftover
+from mlmshrink.engine.newton import Report, descend, leftover
+from mlmshrink.engine.paths import Descent
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.starts import Starts
 
@@ -77,16 +78,25 @@ def search(
     return optimum, final
 
 
-def _best(criterion: Criterion, descent: Descent) -> tuple[Optimum, Evaluation]:
-    # Among starts that reached one optimum, prefer one that knows it.
+def best_of(descent: Descent) -> tuple[int, Optimum]:
+    """The best member. Among starts that reached one optimum, that is one that knows it."""
     best = int(np.argmin(descent.value + SAME_CRITERION * ~descent.converged))
-    optimum = Optimum(
-        lambdas=descent.lambdas[best],
-        zero=descent.zero[best],
-        converged=bool(descent.converged[best]),
-        gain=float(descent.gain[best]),
+    return best, descent_end(descent, best)
+
+
+def descent_end(descent: Descent, member: int) -> Optimum:
+    """Where one member ended."""
+    return Optimum(
+        lambdas=descent.lambdas[member],
+        zero=descent.zero[member],
+        converged=bool(descent.converged[member]),
+        gain=float(descent.gain[member]),
         iterations=descent.iterations,
     )
+
+
+def _best(criterion: Criterion, descent: Descent) -> tuple[Optimum, Evaluation]:
+    _, optimum = best_of(descent)
     return optimum, criterion.at(optimum.exact[None])
 
 

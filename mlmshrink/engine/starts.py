@@ -45,19 +45,19 @@ class Starts:
 
     def first(self) -> Floats:
         """The batch to begin with."""
-        return self._scaled([_USUAL, _SMALL, _LARGE] if self.many else [_USUAL])
+        return self.scaled([_USUAL, _SMALL, _LARGE] if self.many else [_USUAL])
 
     def more(self, best: Evaluation, lambdas: Floats, zero: Flags, iterations: int) -> Floats:
         """The batch, often empty, to try after the first has led to ``best``."""
         if not self.many:
-            return self._scaled(self._rivals(best))
+            return self.scaled(self._rivals(best))
         if len(zero) == 1 or (iterations <= _AT_ONCE and not zero.any()):
-            return self._scaled([])
-        return np.concatenate([self._toggled(lambdas, zero), self._alone(), self._scattered()])
+            return self.scaled([])
+        return np.concatenate([self.toggled(lambdas, zero), self._alone(), self._scattered()])
 
     def large(self, count: int) -> Floats:
         """A batch that starts far from the boundary."""
-        return self._scaled([_LARGE] * count)
+        return self.scaled([_LARGE] * count)
 
     def everywhere(self) -> Floats:
         """All the starts that do not depend on an optimum."""
@@ -68,10 +68,11 @@ class Starts:
         """A Λ that makes next to no difference."""
         return _SMALL * self._unit
 
-    def _scaled(self, sizes: list[float]) -> Floats:
+    def scaled(self, sizes: list[float]) -> Floats:
+        """Uncorrelated effects of these sizes."""
         return np.reshape(sizes, (-1, 1, 1)) * self._unit
 
-    def _toggled(self, lambdas: Floats, zero: Flags) -> Floats:
+    def toggled(self, lambdas: Floats, zero: Flags) -> Floats:
         """The optimum with one variance closed or reopened, for each."""
         sizes = np.linalg.norm(np.linalg.solve(self._unit, lambdas), axis=0)
         factors = np.where(zero, 4 * _USUAL, 1e-3 * np.minimum(sizes, 1)) / sizes
@@ -87,7 +88,7 @@ class Starts:
         count = _RANDOM_STARTS
         axes = np.linalg.qr(generator.normal(size=(count, *in_block.shape)) * in_block)[0]
         sizes = 10 ** generator.uniform(-2, 2, (count, 1, len(in_block)))
-        return np.concatenate([self._unit @ (axes * in_block * sizes), self._scaled([_LARGE**2])])
+        return np.concatenate([self._unit @ (axes * in_block * sizes), self.scaled([_LARGE**2])])
 
     def _rivals(self, best: Evaluation) -> list[float]:
         """The starts at which β would be so different that it might have a peak of its own."""
@@ -103,7 +104,7 @@ class Starts:
         pooled = inverse_cholesky(criterion.products.fixed[None])[0]
         random_share = 1 - best.rss[0] / (beta @ criterion.products.fixed @ beta)
         explained = 1 - 1 / misfit(pooled)
-        within = criterion.df * np.log(misfit(criterion.at(self._scaled([_LARGE])).r_inverse[0]))
+        within = criterion.df * np.log(misfit(criterion.at(self.scaled([_LARGE])).r_inverse[0]))
         by_chance = 3 * criterion.n_fixed + 10
         return [_SMALL] * bool(explained > 0.3 * random_share) + [_LARGE] * bool(
             within > by_chance + min(criterion.layout.levels) / 2

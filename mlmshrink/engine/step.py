@@ -73,35 +73,51 @@ def in_coordinates(moments: Floats, roots: Floats) -> Floats:
     return transposed(inverse) @ moments @ inverse
 
 
-def newton_step(point: Evaluation, near: Flags) -> Step:
-    """The step to the minimum of a quadratic model over positive semidefinite covariances.
+class Local:
+    """A batch of points in a step's coordinates, from the criterion's value and its moments.
 
-    The model's Hessian is the average information, with u rescaled to imitate another one. Far
-    from the optimum that is Fisher's, which solves a balanced design in one step from anywhere.
-    For the members that are ``near`` it is the observed one, twice the average less Fisher's.
+    ``tilt`` is whatever else there is in the gradient.
     """
-    criterion, layout = point.criterion, point.criterion.layout
-    levels, identity = layout.column_levels, np.eye(layout.n_columns)
-    expected, observed = point.moments()
-    reliability = expected / levels
-    free = diagonals(reliability) >= _NEGLIGIBLE
-    value = point.value - (diagonals(expected - observed) * ~free).sum(axis=1)
 
-    whiten = _whitener(reliability)
-    unwhiten = whiten @ reliability
-    origin = unwhiten * free[:, None] @ transposed(unwhiten)
-    surprise = whiten @ (observed / levels) @ transposed(whiten)
-    gradient = layout.to_vector((identity - surprise) * levels)
-    basis = point.lambdas @ transposed(whiten)
-    if (((identity - surprise) ** 2 * levels).sum(axis=(1, 2)) < _STATIONARY).all():
+    def __init__(
+        self, layout: Layout, lambdas: Floats, value: Floats,
+        moments: tuple[Floats, Floats], tilt: Floats | float = 0.0,
+    ) -> None:  # fmt: skip
+        (expected, observed), levels = moments, layout.column_levels
+        reliability, gradient = expected / levels, expected - observed + tilt
+        free = diagonals(reliability) >= _NEGLIGIBLE
+        self.value = value - (diagonals(gradient) * ~free).sum(axis=1)
+
+        self._layout, self._whiten = layout, (whiten := _whitener(reliability))
+        unwhiten = whiten @ reliability
+        self.origin = unwhiten * free[:, None] @ transposed(unwhiten)
+        self._surprise = whiten @ (observed / levels) @ transposed(whiten)
+        self.gradient = layout.to_vector(whiten @ gradient @ transposed(whiten))
+        self.basis = lambdas @ transposed(whiten)
+
+    def maps(self, near: Flags) -> Floats:
+        """The maps of u whose average information imitates another Hessian.
+
+        Far from the optimum that is Fisher's, which solves a balanced design in one step from
+        anywhere. For the members that are ``near`` it is the observed one, twice the average
+        less Fisher's.
+        """
+        layout, whiten = self._layout, self._whiten
+        ratios, axes = block_eigh(self._surprise, layout.bounds)
+        wanted = np.where(near[:, None], np.maximum(2 * ratios - 1, 0.1), 1)
+        rescale = axes * np.sqrt(wanted / np.maximum(ratios, 1e-9))[:, None] @ transposed(axes)
+        return transposed(whiten)[:, None] @ layout.directions @ (rescale @ whiten)[:, None]
+
+
+def newton_step(point: Evaluation, near: Flags) -> Step:
+    """The step to the minimum of a quadratic model over positive semidefinite covariances."""
+    criterion, layout = point.criterion, point.criterion.layout
+    local = Local(layout, point.lambdas, point.value, point.moments())
+    basis, origin, value, gradient = local.basis, local.origin, local.value, local.gradient
+    if (gradient**2 @ layout.inverse_levels < _STATIONARY).all():
         return Step(basis, origin, np.zeros_like(origin), value, 0 * value, 0 * value)
 
-    ratios, axes = block_eigh(surprise, layout.bounds)
-    wanted = np.where(near[:, None], np.maximum(2 * ratios - 1, 0.1), 1)
-    rescale = axes * np.sqrt(wanted / np.maximum(ratios, 1e-9))[:, None] @ transposed(axes)
-    maps = transposed(whiten)[:, None] @ layout.directions @ (rescale @ whiten)[:, None]
-    hessian = point.information(maps, point.modes)
-
+    hessian = point.information(local.maps(near), point.modes)
     start = layout.to_vector(origin)
     if (broken := ~np.isfinite(value + hessian.sum(axis=(1, 2)))).any():
         value[broken], start[broken], gradient[broken] = np.inf, 0, 0

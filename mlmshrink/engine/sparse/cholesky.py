@@ -5,23 +5,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, transposed
+from mlmshrink.arrays import Floats
 from mlmshrink.engine import threads
-from mlmshrink.engine.crossproducts import CrossProducts, Pair
+from mlmshrink.engine.crossproducts import Blocks, CrossProducts, Pair
+from mlmshrink.engine.dense import sandwich
 from mlmshrink.engine.sparse import leaves
 from mlmshrink.engine.sparse.pattern import Core, Pattern
 
 # Pairs of a leaf's entries for one task: some milliseconds' worth.
 _PAIRS_PER_TASK = 10_000_000
-
-
-def _sandwich(left: Floats, blocks: Floats, right: Floats) -> Floats:
-    """``left' A right`` for each block A along the last axis, for a batch of left and right."""
-    rows, columns, count = blocks.shape
-    both = left[:, :, None, :, None] * right[:, None, :, None, :]
-    both = both.reshape(-1, rows * columns, rows * columns)
-    flat = blocks.reshape(rows * columns, count)
-    return (transposed(both) @ flat).reshape(len(both), rows, columns, count)
 
 
 class Cholesky:
@@ -30,14 +22,16 @@ class Cholesky:
     A member that rounding has left without a factor has a NaN ``log_determinant``.
     """
 
-    def __init__(self, pattern: Pattern, products: CrossProducts, lambdas: Floats) -> None:
+    def __init__(self, pattern: Pattern, products: Blocks | CrossProducts, lambdas: Floats) -> None:
         layout, leaf = pattern.layout, pattern.leaf
-        self._pattern = pattern
+        self._pattern, self.log_determinant = pattern, np.zeros(len(lambdas))
+        if not layout.factors:
+            return
         self._offset, self._levels = layout.effects[leaf].start, layout.levels[leaf]
         corners = [layout.corner(lambdas, factor) for factor in layout.factors]
 
         # A hub keeps an identity block here, and its real one goes to the core.
-        self._leaf_inverse = _sandwich(corners[leaf], products.within[leaf], corners[leaf])
+        self._leaf_inverse = sandwich(corners[leaf], products.within[leaf], corners[leaf])
         if pattern.core is not None:
             self._leaf_inverse[..., pattern.core.levels[leaf]] = 0
         leaves.invert_cholesky(self._leaf_inverse)
@@ -45,12 +39,17 @@ class Cholesky:
         if pattern.core is not None:
             self._factorise_core(pattern.core, products, corners)
 
-    def _factorise_core(self, core: Core, products: CrossProducts, corners: list[Floats]) -> None:
+    def _factorise_core(
+        self, core: Core, products: Blocks | CrossProducts, corners: list[Floats]
+    ) -> None:
         batch, width = self._leaf_inverse.shape[:2]
         values = np.zeros((batch, core.coupling_size + core.supernodes.size))
-        for (f, g), places in core.places.items():
-            blocks = products.within[f][..., core.levels[f]] if f == g else products.between[f, g]
-            values[:, places] = _sandwich(corners[f], blocks, corners[g])
+        for corner, blocks, levels, places in zip(
+            corners, products.within, core.levels, core.within, strict=True
+        ):
+            values[:, places] = sandwich(corner, blocks[..., levels], corner)
+        for (f, g), places in core.between.items():
+            values[:, places] = sandwich(corners[f], products.between[f, g], corners[g])
         self._panels = np.ascontiguousarray(values[:, core.coupling_size :])
         self._panels[:, core.supernodes.diagonal] += 1
 
@@ -90,6 +89,8 @@ class Cholesky:
     def solve(self, vectors: Floats, *, transpose: bool = False) -> Floats:
         """Overwrite batch × m × q vectors with ``L⁻¹``, or its transpose, times each."""
         core = self._pattern.core
+        if not vectors.size:
+            return vectors
         if not transpose:
             leaves.multiply_levels(self._leaf_inverse, vectors, self._offset, False)
         if core is not None:
@@ -106,17 +107,23 @@ class Cholesky:
             leaves.multiply_levels(self._leaf_inverse, vectors, self._offset, True)
         return vectors
 
+    def inverse_times(self, vectors: Floats) -> Floats:
+        """``(LL')⁻¹`` times one vector for each member."""
+        return self.solve(self.solve(vectors[:, None].copy()), transpose=True)[:, 0]
+
     @cached_property
     def inverse_blocks(self) -> list[Floats]:
         """For each factor, its levels' blocks of ``(LL')⁻¹``, as batch × k × k × levels."""
-        core, leaf = self._pattern.core, self._pattern.leaf
-        batch, width = self._leaf_inverse.shape[:2]
-        if core is None:
+        if not self._pattern.layout.factors:
+            return []
+        if (core := self._pattern.core) is None:
             return [self._finish_leaves(self._leaf_inverse.swapaxes(1, 2).copy())]
-
-        inverse = core.supernodes.invert(self._panels)
-        gathered = np.zeros_like(self._coupling)
+        inverse, gathered = core.supernodes.invert(self._panels), np.zeros_like(self._coupling)
         self._sweep(core, inverse, gathered)
+        return self._within(core, inverse, gathered)
+
+    def _within(self, core: Core, inverse: Floats, gathered: Floats) -> list[Floats]:
+        leaf, (batch, width) = self._pattern.leaf, self._leaf_inverse.shape[:2]
         # With B a leaf's coupling, half of -B'SB; the leaf's block is L⁻ᵀ(I + B'SB)L⁻¹.
         half = np.zeros_like(self._leaf_inverse)
         leaves.subtract_products(
@@ -129,9 +136,7 @@ class Cholesky:
         middle = np.ascontiguousarray(np.eye(width)[:, :, None] - half - half.swapaxes(1, 2))
         leaf_blocks = self._finish_leaves(self._finish_leaves(middle).swapaxes(1, 2).copy())
 
-        blocks = [
-            inverse[:, core.places[f, f] - core.coupling_size] for f in range(len(core.levels))
-        ]
+        blocks = [inverse[:, places - core.coupling_size] for places in core.within]
         leaf_blocks[..., core.levels[leaf]] = blocks[leaf]
         blocks[leaf] = leaf_blocks
         return blocks
@@ -143,9 +148,12 @@ class Cholesky:
             return {}
         inverse, gathered = core.supernodes.invert(self._panels), np.zeros_like(self._coupling)
         self._sweep(core, inverse, gathered, whole=True)
+        # The same sweep gives the levels' own blocks, which whoever asks for these needs too.
+        if "inverse_blocks" not in vars(self):
+            self.inverse_blocks = self._within(core, inverse, gathered / 2)
         coupled = self._minus_times(core, self._leaf_inverse.swapaxes(1, 2).copy(), gathered)
         values = np.concatenate([coupled.reshape(len(inverse), -1), inverse], axis=1)
-        return {(f, g): values[:, places] for (f, g), places in core.places.items() if f != g}
+        return {pair: values.take(places, axis=1) for pair, places in core.between.items()}
 
     def _finish_leaves(self, blocks: Floats) -> Floats:
         """Multiply each leaf's block by its ``L⁻¹`` from the right, in place."""

@@ -24,16 +24,17 @@ class Core:
         The random effect that each column of the core stands for.
     levels
         For each factor, its levels that are in the core.
-    places
-        For the blocks of those levels (keyed ``(f, f)``) and those between two factors, the
-        place of each entry in an array of the coupling's values followed by the panels'.
+    within, between
+        For the blocks of those levels and for those of the edges, the place of each entry in an
+        array of the coupling's values followed by the panels'.
     """
 
     supernodes: Supernodes
     coupling: Coupling
     effects: Ints
     levels: list[Ints]
-    places: dict[Pair, Ints]
+    within: list[Ints]
+    between: dict[Pair, Ints]
     coupling_size: int
 
     @cached_property
@@ -54,6 +55,8 @@ class Pattern:
     @cached_property
     def work(self) -> float:
         """Roughly the floating-point operations, at BLAS speed, of one factorisation."""
+        if not self.layout.factors:
+            return 0.0
         width = self.layout.widths[self.leaf]
         work = 30.0 * self.layout.levels[self.leaf] * width**2
         if self.core is not None:
@@ -63,12 +66,16 @@ class Pattern:
 
 def analyse(layout: Layout, edges: dict[Pair, Ints]) -> Pattern:
     """Choose the leaves, order the core and lay out the factor."""
-    leaf = max(layout.factors, key=lambda f: layout.levels[f] * layout.widths[f])
+    # A level with an edge to another of its own factor cannot be a leaf.
+    joined = {f: np.unique(ends) for (f, g), ends in edges.items() if f == g}
+    free = [(n - len(joined.get(f, ()))) * layout.widths[f] for f, n in enumerate(layout.levels)]
+    leaf = max(layout.factors, key=free.__getitem__, default=0)
     if not edges:
         return Pattern(layout, leaf, None)
 
     in_core = [np.ones(count, bool) for count in layout.levels]
     in_core[leaf] = _hubs(layout, leaf, edges)
+    in_core[leaf][joined.get(leaf, [])] = True
     levels: list[Ints] = [np.flatnonzero(flags) for flags in in_core]
     counts = np.array([len(chosen) for chosen in levels])
     sizes = np.repeat(layout.widths, counts)
@@ -93,13 +100,14 @@ def analyse(layout: Layout, edges: dict[Pair, Ints]) -> Pattern:
         return coupling_size + supernodes.place(columns[f][:, None, left], columns[g][:, right])
 
     for (f, g), ends in edges.items():
-        if leaf in (f, g):
+        if (f == leaf) != (g == leaf):
             hub = in_core[leaf][ends[(f, g).index(leaf)]]
             places[f, g][..., hub] = in_panels(f, g, *ends[:, hub])
         else:
             places[f, g] = in_panels(f, g, *ends)
-    places |= {(f, f): in_panels(f, f, chosen, chosen) for f, chosen in enumerate(levels)}
-    return Pattern(layout, leaf, Core(supernodes, coupling, effects, levels, places, coupling_size))
+    within = [in_panels(f, f, chosen, chosen) for f, chosen in enumerate(levels)]
+    core = Core(supernodes, coupling, effects, levels, within, places, coupling_size)
+    return Pattern(layout, leaf, core)
 
 
 def _leaf_edges(leaf: int, edges: dict[Pair, Ints]) -> list[tuple[int, Ints, Ints]]:
@@ -107,7 +115,7 @@ def _leaf_edges(leaf: int, edges: dict[Pair, Ints]) -> list[tuple[int, Ints, Int
     return [
         (g, ends[0], ends[1]) if f == leaf else (f, ends[1], ends[0])
         for (f, g), ends in edges.items()
-        if leaf in (f, g)
+        if (f == leaf) != (g == leaf)
     ]
 
 
@@ -117,10 +125,9 @@ def _hubs(layout: Layout, leaf: int, edges: dict[Pair, Ints]) -> Flags:
     Eliminating a level joins all of its neighbours, so one giant group would make the core
     dense. And a level with many columns and neighbours is a job for BLAS.
     """
-    reach = sum(
-        layout.widths[other] * np.bincount(leaves, minlength=layout.levels[leaf])
-        for other, leaves, _ in _leaf_edges(leaf, edges)
-    )
+    reach = np.zeros(layout.levels[leaf], int)
+    for other, leaves, _ in _leaf_edges(leaf, edges):
+        reach += layout.widths[other] * np.bincount(leaves, minlength=len(reach))
     return np.asarray(reach > (32 if layout.widths[leaf] > 2 else max(64, 10 * np.mean(reach))))
 
 
@@ -149,7 +156,7 @@ def _couple(
     """Sort the leaves' entries both ways, and place the blocks that they come from."""
     parts = _leaf_edges(leaf, edges)
     used = [np.tile(~hubs[leaves], (layout.widths[other], 1)) for other, leaves, _ in parts]
-    keys = np.concatenate([
+    keys = np.concatenate([np.zeros(0, int)] + [
         (leaves * n + columns[other][:, levels])[flags]
         for (other, leaves, levels), flags in zip(parts, used, strict=True)
     ])  # fmt: skip

@@ -1,0 +1,100 @@
+"""The bookkeeping of a batch of searches that each backtrack on their own."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats, Ints, diagonals
+from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.step import FLOOR, Step, move
+
+MAX_ITERATIONS = 200
+# A last step with this gain starts a ten-thousandth of a standard error from the optimum.
+_TOLERANCE = 1e-8
+# If no step at all lowers the criterion, a gain up to this is rounding error in the gradient.
+_ROUNDING_GAIN = 1e-5
+# Within this gain of the optimum, the observed information is the better model.
+NEAR = 1.0
+# Within this gain, the quadratic model tells where a member will end.
+_ARRIVING = 0.01
+# A refused step to a zero variance was mostly right to shrink it, so it is shortened less.
+_SUFFICIENT_FALL, _BACKTRACK, _BACKTRACK_FROM_ZERO, _SHORTEST = 1e-4, 0.25, 0.85, 1e-6
+
+
+@dataclass(frozen=True)
+class Descent:
+    """Where each member of a batch ended, one step beyond the last point that was evaluated.
+
+    Attributes
+    ----------
+    lambdas, zero
+        Λ, and which of its columns stand for a zero variance.
+    value, gain
+        The criterion at the last evaluated point, and the fall predicted from there.
+    """
+
+    lambdas: Floats
+    zero: Flags
+    value: Floats
+    gain: Floats
+    converged: Flags
+    iterations: int
+
+
+class Paths:
+    """Each member's step from its best point so far, and how much of that step to try."""
+
+    def __init__(self, starts: Floats) -> None:
+        count = len(starts)
+        basis, origin, change = np.zeros((3, *starts.shape))
+        value, gain, self.rate = np.full((3, count), np.inf)
+        self.step = Step(basis, origin, change, value, np.zeros(count), gain)
+        self.length = np.ones(count)
+        self.lambdas, self.zero = starts, np.zeros(starts.shape[:2], bool)
+
+    def judge(self, members: Ints, found: Step, rounding: Floats) -> Flags:
+        """Move the members whose trial was good enough, and shorten the others' steps."""
+        old = self.step
+        wanted = old.value + _SUFFICIENT_FALL * self.length * old.slope
+        better = found.value < wanted[members] + rounding
+        if not better.all():
+            closed = self.zero.sum(axis=1) > (diagonals(old.origin) < FLOOR).sum(axis=1)
+            shorter = np.where(closed & (self.length == 1), _BACKTRACK_FROM_ZERO, _BACKTRACK)
+            self.length[members] *= shorter[members]
+            members, found = members[better], Step(*(field[better] for field in found))
+        before = old.gain[members]
+        self.rate[members] = np.where(before < np.inf, found.gain / before, np.inf)
+        self.length[members] = 1
+        for kept, new in zip(old, found, strict=True):
+            kept[members] = new
+        return better
+
+    def converged(self) -> Flags:
+        """The members whose step predicts no gain."""
+        return self.step.gain < np.where(self.length < _SHORTEST, _ROUNDING_GAIN, _TOLERANCE)
+
+    def searching(self, converged: Flags, iteration: int, to_beat: float | None) -> Flags:
+        """The members that go on. With ``to_beat`` they compete, and losers are given up."""
+        going = ~converged & (self.length >= _SHORTEST) & (self.step.value < np.inf)
+        going &= iteration < MAX_ITERATIONS
+        return going & ~self._outclassed(to_beat) if to_beat is not None and going.any() else going
+
+    def advance(self, layout: Layout, searching: Flags, converged: Flags) -> Floats:
+        """Put Λ at each member's next trial, or its end, and return the share of its step."""
+        taken = self.length * (searching | (converged & (self.length >= _SHORTEST)))
+        covariance = self.step.origin + taken[:, None, None] * self.step.change
+        self.lambdas, self.zero = move(layout, self.step.basis, covariance)
+        return taken
+
+    def descent(self, converged: Flags, iterations: int) -> Descent:
+        """The ends."""
+        step = self.step
+        return Descent(self.lambdas, self.zero, step.value, step.gain, converged, iterations)
+
+    def _outclassed(self, to_beat: float) -> Flags:
+        """The members that are about to arrive at the best known value, or at a worse one."""
+        step, leader = self.step, self.step.value.argmin()
+        best = min(to_beat, step.value[leader] - step.gain[leader])
+        outclassed = (step.gain < _ARRIVING) & (step.value - best > 0.8 * step.gain)
+        outclassed[leader] &= step.value[leader] > to_beat
+        return outclassed
