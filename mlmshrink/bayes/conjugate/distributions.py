@@ -1,0 +1,89 @@
+"""Beta and normal distributions, one for each group or one for all.
+
+SciPy's frozen ones cannot be indexed, and find the sd from the variance, which can overflow.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special, stats
+
+from mlmshrink.arrays import Floats
+
+# Inverting the incomplete beta function gets slower and less sure as both parameters grow.
+# From here on, the Cornish-Fisher expansion is within a millionth of an sd of a 95% limit.
+_NEARLY_NORMAL = 1e4
+
+
+def _pick(parameter: Floats, which: Any) -> Floats:
+    return parameter[which] if np.ndim(parameter) else parameter
+
+
+@dataclass(frozen=True)
+class Normal:
+    """Normal distributions."""
+
+    mean: Floats
+    sd: Floats
+    support = (-np.inf, np.inf)
+
+    def __getitem__(self, which: Any) -> "Normal":
+        return Normal(_pick(self.mean, which), _pick(self.sd, which))
+
+    def frozen(self) -> Any:
+        """As SciPy's, on its own copy of the parameters."""
+        return stats.norm(self.mean.copy()[()], self.sd.copy()[()])
+
+    def interval(self, alpha: float) -> tuple[Floats, Floats]:
+        """The limits that leave ``alpha / 2`` on each side."""
+        reach = -special.ndtri(alpha / 2) * self.sd
+        return self.mean - reach, self.mean + reach
+
+
+@dataclass(frozen=True)
+class Beta:
+    """Beta distributions."""
+
+    a: Floats
+    b: Floats
+    support = (0.0, 1.0)
+
+    def __getitem__(self, which: Any) -> "Beta":
+        return Beta(_pick(self.a, which), _pick(self.b, which))
+
+    @property
+    def mean(self) -> Floats:
+        """The means."""
+        return self.a / (self.a + self.b)
+
+    @property
+    def sd(self) -> Floats:
+        """The standard deviations."""
+        total = self.a + self.b
+        return np.sqrt(self.mean * (self.b / total)) / np.sqrt(total + 1)
+
+    def frozen(self) -> Any:
+        """As SciPy's, on its own copy of the parameters."""
+        return stats.beta(self.a.copy()[()], self.b.copy()[()])
+
+    def interval(self, alpha: float) -> tuple[Floats, Floats]:
+        """The limits that leave ``alpha / 2`` on each side."""
+        large = np.minimum(self.a, self.b) > _NEARLY_NORMAL
+        lower, upper = np.empty((2, len(large)))
+        z = special.ndtri(alpha / 2)
+        lower[large], upper[large] = self[large]._expansion(z), self[large]._expansion(-z)
+        # Quantiles are costly, and many groups have the same counts.
+        pairs, back = np.unique(self.a[~large] + 1j * self.b[~large], return_inverse=True)
+        lower[~large] = special.betaincinv(pairs.real, pairs.imag, alpha / 2)[back]
+        upper[~large] = special.betainccinv(pairs.real, pairs.imag, alpha / 2)[back]
+        return lower, upper
+
+    def _expansion(self, z: float) -> Floats:
+        """Cornish and Fisher's quantile at a normal deviate, to the second order."""
+        total = self.a + self.b
+        p, q = self.a / total, self.b / total
+        skew = 2 * (q - p) / ((total + 2) * self.sd)
+        kurtosis = (1.5 * skew**2 * (total + 2) - 6) / (total + 3)
+        second = kurtosis * (z**3 - 3 * z) / 24 - skew**2 * (2 * z**3 - 5 * z) / 36
+        return p + self.sd * (z + skew * (z**2 - 1) / 6 + second)

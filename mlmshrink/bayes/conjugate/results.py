@@ -1,0 +1,134 @@
+"""What a conjugate model returns."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats, Ints
+from mlmshrink.bayes.conjugate.distributions import Beta, Normal
+from mlmshrink.bayes.conjugate.groups import Groups
+from mlmshrink.inference.wald import require_alpha
+from mlmshrink.notices import examples
+from mlmshrink.plots.conjugate import plot_update
+
+
+@dataclass(frozen=True)
+class Update:
+    """Each group's step from prior to posterior. The likelihood is scaled to be a density."""
+
+    quantity: str
+    prior: Beta | Normal
+    likelihood: Beta | Normal
+    posterior: Beta | Normal
+    n: Floats
+    mle: Floats
+    reliability: Floats
+
+
+class ConjugateResults:
+    """The result of `beta_binomial` or `normal_normal`.
+
+    Attributes
+    ----------
+    prior, posterior : frozen SciPy distributions
+        The posterior has parameters for each group, in the order of `summary`'s rows.
+    mle : float, ndarray or Series
+        Each group's own estimate, or NaN if it has no data.
+    reliability : float, ndarray or Series
+        The weight of ``mle`` in the posterior mean. The prior's mean has the rest.
+    singular : bool
+        The prior was estimated to have no spread, so the groups are pooled completely. ``prior``
+        is then a very narrow distribution, since SciPy has none of zero width.
+    """
+
+    def __init__(self, update: Update, groups: Groups, *, singular: bool) -> None:
+        self._update, self._index = update, groups.index
+        self._named = not groups.scalar
+        self.singular = singular
+        self.prior = update.prior.frozen()
+        self.posterior = (update.posterior[0] if groups.scalar else update.posterior).frozen()
+        self.mle = _like_input(update.mle, groups, "mle")
+        self.reliability = _like_input(update.reliability, groups, "reliability")
+
+    def __repr__(self) -> str:
+        count, empty = len(self._index), int((self._update.n == 0).sum())
+        facts = [f"{count:,} {self._update.quantity}{'s' * (count > 1)}"]
+        facts += [f"{empty:,} without data"] * bool(empty) + ["pooled completely"] * self.singular
+        return f"<ConjugateResults: {', '.join(facts)}>"
+
+    def summary(self, alpha: float = 0.05) -> pd.DataFrame:
+        """A row for each group, with the columns of a mixed model's ``shrinkage``.
+
+        Parameters
+        ----------
+        alpha : float
+            The posterior probability outside the interval, half of it on each side.
+
+        Returns
+        -------
+        DataFrame
+            ``n``, which is 0 without data; ``unpooled``, the group's own estimate; ``pooled``, the
+            prior's mean; ``shrunk``, the posterior's; ``reliability``; ``se``, the posterior's sd;
+            and the interval's ``lower`` and ``upper`` limits.
+        """
+        require_alpha(alpha)
+        update = self._update
+        lower, upper = update.posterior.interval(alpha)
+        whole = ((update.n % 1 == 0) & (update.n < 2**63)).all()
+        return pd.DataFrame(
+            {
+                "n": update.n.astype(np.int64 if whole else float),
+                "unpooled": update.mle,
+                "pooled": update.prior.mean[()],
+                "shrunk": update.posterior.mean,
+                "reliability": update.reliability,
+                "se": update.posterior.sd,
+                "lower": lower,
+                "upper": upper,
+            },
+            index=self._index.copy(),
+        )
+
+    def plot(self, groups: Any = None, *, ax: Any = None) -> Any:
+        """Draw the prior, the likelihood and the posterior.
+
+        Up to twelve groups get a row of the three curves each. For more, the prior is drawn over
+        histograms of the likelihoods' peaks and of the posterior means.
+
+        Parameters
+        ----------
+        groups : label or list of labels, optional
+            The rows of `summary` to draw. The default is all of them.
+        ax : matplotlib.axes.Axes, optional
+            Where to draw. The default is a new figure.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        update = self._update
+        rows = np.arange(len(self._index)) if groups is None else self._positions(groups)
+        curves = update.prior[rows], update.likelihood[rows], update.posterior[rows]
+        labels = self._index[rows] if self._named else None
+        return plot_update(*curves, update.mle[rows], labels, update.quantity, ax)
+
+    def _positions(self, groups: Any) -> Ints:
+        several = pd.api.types.is_list_like(groups) and not isinstance(groups, tuple)
+        labels: list[Hashable] = list(groups) if several else [groups]
+        index = self._index.to_flat_index()
+        unknown = [label for label in labels if label not in index]
+        if unknown or not labels:
+            raise ValueError(
+                f"groups must be labels of the summary's rows, such as {examples(index[:3])}, "
+                f"not {examples(unknown) or 'an empty list'}."
+            )
+        return index.get_indexer_for(pd.Index(labels, tupleize_cols=False))
+
+
+def _like_input(values: Floats, groups: Groups, name: str) -> Any:
+    if groups.labelled:
+        return pd.Series(values, groups.index.copy(), name=name, copy=True)
+    return float(values[0]) if groups.scalar else values.copy()
