@@ -1,0 +1,138 @@
+"""A group's regression on one predictor, with no, complete and partial pooling."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.effects.predict import mean_response
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.formula.design import Rows, Variable
+from mlmshrink.formula.matrix import Matrix
+from mlmshrink.notices import examples, warn
+
+_STEPS = 40
+# A larger group is drawn, and its other predictors are averaged, from this many of its rows.
+_MOST_ROWS = 1000
+
+
+def predictor(fit: Fitted, f: int, x: str | None) -> Variable:
+    """The predictor of that name. By default, the likeliest to have a slope within the groups."""
+    design, rows, group = fit.design, fit.rows, fit.design.groups[f]
+    slopes = [code for matrix, _ in group.terms for code in _codes(matrix)]
+    variables = [design.variables[code] for code in slopes + _codes(design.fixed)]
+    named = {v.expression.name: v for v in variables if v.width == 1}
+    if not named:
+        raise ValueError(
+            "Lines need a predictor of one column, and the model has none. Use plot_shrinkage(), "
+            "or write a curve term by term, as x + I(x**2)."
+        )
+    if x is not None:
+        if x not in list(named):
+            raise ValueError(f"There is no predictor {x!r}. Choose x= from {list(named)}.")
+        return named[x]
+
+    def drawbacks(variable: Variable) -> tuple[bool, ...]:
+        values, codes = np.ravel(rows.values[variable.expression.code]), rows.codes[group.name]
+        one_of_each = np.empty(len(group.levels))
+        one_of_each[codes] = values
+        constant = np.array_equal(one_of_each[codes], values)
+        return constant, variable.expression.code not in slopes, variable.levels is not None
+
+    return min(named.values(), key=drawbacks)
+
+
+def _codes(matrix: Matrix) -> list[str]:
+    return [code for term in matrix.written for code in matrix.terms[term][0]]
+
+
+def group_lines(
+    fit: Fitted, f: int, x: Variable, levels: Ints
+) -> tuple[list[pd.DataFrame], list[pd.DataFrame]]:
+    """For each level, its points, and its three lines on the scale of the linear predictor."""
+    rows, code = fit.rows, x.expression.code
+    codes = rows.codes[fit.design.groups[f].name]
+    steps = _steps(np.ravel(rows.values[code]), np.isin(codes, levels), x.levels is not None)
+    grid = {c: rows.values[c][..., steps] for c in _functions_of(fit, x)}
+
+    points, lines = [], []
+    for level in levels:
+        own = rows.take(np.flatnonzero(codes == level))
+        some = own if len(own) <= _MOST_ROWS else own.take(_scattered(len(own)))
+        y = some.values[fit.design.response][0]
+        points.append(pd.DataFrame({"x": np.ravel(some.values[code]), "y": y}))
+        swept = some.take(np.tile(np.arange(len(some)), len(steps)))
+        moved = {c: along.repeat(len(some), axis=-1) for c, along in grid.items()}
+        swept = replace(swept, values=swept.values | moved)
+        lines.append(
+            pd.DataFrame(_lines(fit, f, level, own, swept, len(steps)), np.ravel(grid[code]))
+        )
+    return points, lines
+
+
+def _steps(x: Floats, shown: Flags, categorical: bool) -> Ints:
+    """Rows whose x runs across that of the shown ones.
+
+    Fitted rows serve as the grid, since they hold every function of x, already evaluated.
+    """
+    distinct, firsts = np.unique(x, return_index=True)
+    if categorical:
+        return firsts
+    spanned = x[shown] if np.ptp(x[shown]) else distinct
+    wanted = np.linspace(spanned.min(), spanned.max(), _STEPS)
+    return firsts[np.unique(np.searchsorted(distinct, wanted))]
+
+
+def _scattered(count: int) -> Ints:
+    """Positions by the golden ratio. Equal steps could miss a phase of a repeating design."""
+    return np.unique((np.arange(_MOST_ROWS) * (5**0.5 - 1) / 2 % 1 * count).astype(int))
+
+
+def _functions_of(fit: Fitted, x: Variable) -> list[str]:
+    """The expressions that move with x: itself, and the others of the same one column."""
+    columns = set(x.expression.columns.values())
+    if len(columns) != 1:
+        return [x.expression.code]
+    used = {
+        code: set(fit.design.variables[code].expression.columns.values())
+        for code in fit.rows.values
+        if code != fit.design.response
+    }
+    if mixed := [fit.design.variables[c].expression.name for c in used if used[c] > columns]:
+        warn(
+            f"The lines hold {examples(mixed)} fixed while {x.expression.name!r} moves. "
+            "Write a product as an interaction, such as x:z, to have it follow."
+        )
+    return [code for code in used if used[code] == columns]
+
+
+def _lines(
+    fit: Fitted, f: int, level: int, own: Rows, swept: Rows, steps: int
+) -> dict[str, Floats]:
+    """The mean over the level's rows at each step of x. ``swept`` repeats them for each step."""
+    group = fit.design.groups[f]
+    # The effects of the groups inside this one are part of its own scatter.
+    others = np.flatnonzero(~fit.problem.nesting[:, f]).tolist()
+    pooled = mean_response(fit, swept, others).reshape(steps, -1).mean(axis=1)
+    along = swept.build(group, slice(0, len(swept)))
+    along = along.reshape(len(along), steps, -1).mean(axis=2).T
+
+    root = np.sqrt(own.precisions)
+    excess = own.values[fit.design.response][0] - mean_response(fit, own, others)
+    columns = (own.build(group, slice(0, len(own))) * root).T
+    return {
+        "unpooled": pooled + _least_squares(columns, excess * root, along),
+        "pooled": pooled,
+        "shrunk": pooled + along @ fit.solution.effects[f][:, level],
+    }
+
+
+def _least_squares(columns: Floats, y: Floats, at: Floats) -> Floats:
+    """The regression's values at some rows, or all NaN if the data leave one of them open."""
+    units = np.abs(np.vstack([columns, at])).max(axis=0)
+    units[units == 0] = 1
+    columns, at = columns / units, at / units
+    inverse = np.linalg.pinv(columns, rtol=1e-12)
+    estimable = np.allclose(at @ (inverse @ columns), at, rtol=0, atol=1e-6)
+    return at @ (inverse @ y) if estimable else np.full(len(at), np.nan)

@@ -1,0 +1,49 @@
+"""Random effects and residuals beside their own uncertainty."""
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mlmshrink.arrays import Floats, diagonals
+from mlmshrink.fitting.state import Fitted
+
+# Below this share of its whole variance, what is left of an estimate's is rounding error.
+_NOTHING_LEFT = 1e-9
+
+
+def effect_intervals(
+    fit: Fitted, factor: str, terms: list[str], alpha: float
+) -> dict[str, pd.DataFrame]:
+    """By term, each level's BLUP with the interval of its conditional variance."""
+    f = fit.design.group_number(factor)
+    group, variances = fit.design.groups[f], diagonals(fit.solution.conditional_covariances(f))
+    reaches = special.ndtri(1 - alpha / 2) * np.sqrt(np.maximum(variances.T, 0))
+    tables = {
+        term: pd.DataFrame({"estimate": b, "lower": b - reach, "upper": b + reach}, group.levels)
+        for term, b, reach in zip(group.columns, fit.solution.effects[f], reaches, strict=True)
+    }
+    return {term: tables[term] for term in terms}
+
+
+def standardised_effects(fit: Fitted) -> dict[str, Floats]:
+    """By ``term | factor``, each BLUP over its own sd under the model.
+
+    Small groups are shrunk more, so the raw BLUPs of an unbalanced design are not normal.
+    """
+    solution = fit.solution
+    found: dict[str, Floats] = {}
+    for f, group in enumerate(fit.design.groups):
+        whole = solution.covariance(f).diagonal()[:, None]
+        error = diagonals(solution.conditional_covariances(f)).T
+        error = error + (solution.fixed_loadings(f) ** 2).sum(axis=0)
+        scaled = standardise(solution.effects[f], whole, error)
+        found |= {
+            f"{term} | {group.name}": z for term, z in zip(group.columns, scaled, strict=True)
+        }
+    return found
+
+
+def standardise(values: Floats, whole: Floats | float, lost: Floats) -> Floats:
+    """Values over the root of what is left of a variance, with NaN where nothing is."""
+    left = whole - lost
+    return values / np.sqrt(np.where(left > _NOTHING_LEFT * whole, left, np.nan))

@@ -1,0 +1,209 @@
+"""The results' methods that draw a fit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats
+from mlmshrink.effects import choice, lines, parameters, predict, standardised, variance
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.inference import influence
+from mlmshrink.inference.wald import require_alpha
+from mlmshrink.plots.covariance import plot_covariance
+from mlmshrink.plots.diagnostics import plot_diagnostics
+from mlmshrink.plots.lines import plot_lines
+from mlmshrink.plots.ranef import plot_ranef
+from mlmshrink.plots.shrinkage import plot_shrinkage
+
+
+class Pictures:
+    """Figures of a fit. They need the ``plot`` extra."""
+
+    _fit: Fitted
+    shrinkage: Callable[..., pd.DataFrame]
+    marginal_cov: Callable[..., pd.DataFrame]
+
+    def plot_shrinkage(
+        self,
+        factor: str | None = None,
+        term: str | Sequence[str] | None = None,
+        *,
+        ax: Any = None,
+        fig: Any = None,
+    ) -> Any:
+        """Draw an arrow from each group's own estimate to its shrunk one, as in `shrinkage`.
+
+        Parameters
+        ----------
+        factor : str, optional
+            A grouping factor. By default each gets a panel.
+        term : str or pair of str, optional
+            One random effect is drawn against group size, and two in their plane. By default,
+            the factor's first two, or its only one.
+        ax : Axes or list of Axes, optional
+            They get the first panels, one each.
+        fig : Figure or SubFigure, optional
+            It gets all the panels. By default pyplot makes one.
+
+        Returns
+        -------
+        Figure
+        """
+        chosen = choice.terms(self._fit, factor, term)
+        if term is not None and max(map(len, chosen.values())) > 2:
+            raise ValueError(f"term={term!r} has too many to draw. Name one term, or a pair.")
+        tables = {
+            name: {column: self.shrinkage(name, column) for column in columns[:2]}
+            for name, columns in chosen.items()
+        }
+        response = self._fit.design.response_name
+        return plot_shrinkage(tables, response, variance.cov_re(self._fit), ax, fig)
+
+    def plot_lines(
+        self,
+        factor: str | None = None,
+        x: str | None = None,
+        levels: Any = None,
+        *,
+        ax: Any = None,
+        fig: Any = None,
+    ) -> Any:
+        """Draw each group's rows and its regression line with no, partial and complete pooling.
+
+        The lines differ only in the factor's random effects, which are the group's least-squares
+        estimates, its BLUPs, or zero. Other predictors are averaged over the group's rows.
+
+        Parameters
+        ----------
+        factor : str, optional
+            A grouping factor. By default the first with a random slope, or else the first.
+        x : str, optional
+            A predictor, as the formula spells it. By default that of a random slope, or else the
+            first that varies within groups.
+        levels : list, optional
+            The groups to draw. By default all of up to 24, or else 12 from smallest to largest.
+        ax : Axes or list of Axes, optional
+            One for each level.
+        fig : Figure or SubFigure, optional
+            It gets all the panels. By default pyplot makes one.
+
+        Returns
+        -------
+        Figure
+        """
+        fit = self._fit
+        f = choice.sloped_factor(fit, factor)
+        along = lines.predictor(fit, f, x)
+        chosen = choice.levels(fit, f, levels, None if ax is None else np.size(ax))
+        points, linear = lines.group_lines(fit, f, along, chosen)
+        curves = [table.apply(self._inverse_link) for table in linear]
+        sizes = pd.Series(fit.problem.counts[f], fit.design.groups[f].levels).iloc[chosen]
+        labels = along.expression.name, fit.design.response_name
+        return plot_lines(sizes, points, curves, labels, along.levels, ax, fig)
+
+    def plot_ranef(
+        self,
+        factor: str | None = None,
+        term: str | Sequence[str] | None = None,
+        alpha: float = 0.05,
+        *,
+        ax: Any = None,
+        fig: Any = None,
+    ) -> Any:
+        """Draw a caterpillar plot: `ranef` in order, with normal intervals from `ranef_cov`.
+
+        Parameters
+        ----------
+        factor : str, optional
+            A grouping factor. By default all.
+        term : str or list of str, optional
+            The random effects that get a panel. By default all.
+        alpha : float
+            The intervals have the level ``1 - alpha``.
+        ax : Axes or list of Axes, optional
+            They get the first panels, one each.
+        fig : Figure or SubFigure, optional
+            It gets all the panels. By default pyplot makes one.
+
+        Returns
+        -------
+        Figure
+        """
+        require_alpha(alpha)
+        tables = {
+            name: standardised.effect_intervals(self._fit, name, columns, alpha)
+            for name, columns in choice.terms(self._fit, factor, term).items()
+        }
+        return plot_ranef(tables, f"{100 * (1 - alpha):g}% interval", ax, fig)
+
+    def plot_diagnostics(self, *, ax: Any = None, fig: Any = None) -> Any:
+        """Draw residuals against fitted values, and Q-Q plots of them and of each random effect.
+
+        Each residual and BLUP is divided by its own standard deviation under the model, so that
+        all are standard normal if the model is right, whatever the sizes of the groups.
+
+        Parameters
+        ----------
+        ax : Axes or list of Axes, optional
+            They get the first panels, one each.
+        fig : Figure or SubFigure, optional
+            It gets all the panels. By default pyplot makes one.
+
+        Returns
+        -------
+        Figure
+        """
+        fitted, residuals, labels = self._plotted_residuals()
+        effects = standardised.standardised_effects(self._fit)
+        return plot_diagnostics(fitted, residuals, labels, effects, ax, fig)
+
+    def plot_covariance(
+        self, rows: Any = None, *, correlation: bool = False, ax: Any = None, fig: Any = None
+    ) -> Any:
+        """Draw `marginal_cov` as a heat map: nesting makes blocks, and crossing makes stripes.
+
+        Parameters
+        ----------
+        rows : positions, slice or mask, optional
+            Among the rows that were fitted, and drawn in this order. By default all of up to 200,
+            or else some rows of the largest groups, sorted by group.
+        correlation : bool
+            Draw correlations instead.
+        ax : Axes, optional
+        fig : Figure or SubFigure, optional
+            Where to draw. By default pyplot makes a figure.
+
+        Returns
+        -------
+        Figure
+        """
+        fit = self._fit
+        positions = choice.telling_rows(fit) if rows is None else rows
+        matrix = self.marginal_cov(positions).to_numpy()
+        if not len(matrix):
+            raise ValueError("rows selects nothing. Give some positions, or leave it out.")
+        groups = [fit.design.groups[f] for f in choice.coarse_to_fine(fit)]
+        codes = np.atleast_1d(fit.rows.codes[groups[0].name][positions])
+        outer = groups[0].levels[codes].to_flat_index().rename(groups[0].name)
+        part = f"{len(matrix):,} of " * (len(matrix) != len(fit.rows))
+        shown = f"{part}{len(fit.rows):,} rows"
+        if rows is None:
+            shown += ", by " + ", then ".join(group.name for group in groups)
+        kind = "Correlation" if correlation else "Covariance"
+        matrix = parameters.correlation(matrix) if correlation else matrix
+        labels = shown, f"{kind} of {fit.design.response_name}"
+        return plot_covariance(matrix, outer, labels, ax, fig)
+
+    def _plotted_residuals(self) -> tuple[Floats, Floats, tuple[str, str]]:
+        """The fitted values, the residuals with a variance of one, and the names of the two."""
+        fit = self._fit
+        scaled = predict.pearson_residuals(fit).to_numpy() / fit.solution.scale**0.5
+        residuals = standardised.standardise(scaled, 1, influence.leverage(fit).to_numpy())
+        labels = f"Fitted {fit.design.response_name}", "Standardised residual"
+        return predict.predict(fit, None, True).to_numpy(), residuals, labels
+
+    def _inverse_link(self, linear: Any) -> Any:
+        """The mean response at values of the linear predictor."""
+        return linear

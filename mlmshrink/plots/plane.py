@@ -1,0 +1,41 @@
+"""The shrinkage of two coefficients at once, as arrows in their plane."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats
+from mlmshrink.plots import style
+from mlmshrink.plots.moves import draw_moves, in_view, name_movers
+
+
+def draw_plane(axes: Any, x: pd.DataFrame, y: pd.DataFrame, covariance: Floats | None) -> None:
+    """Draw two terms' shrinkage tables, with the contours of their fitted distribution."""
+    exact, shrunk, pooled = (np.array([x[c], y[c]]) for c in ("unpooled", "shrunk", "pooled"))
+    (own_x, x_limits), (own_y, y_limits) = in_view(x), in_view(y)
+    edge = np.array([own_x, own_y])
+    cut = np.abs(edge - exact) > 0
+    wild = cut.any(axis=0)
+    # A wild estimate slides along its arrow, so that the arrow keeps its direction.
+    kept = np.divide(edge - shrunk, exact - shrunk, out=np.ones_like(edge), where=cut).min(axis=0)
+    own = np.where(wild, shrunk + kept * (exact - shrunk), exact)
+
+    draw_moves(axes, own, shrunk, wild, x["n"].to_numpy())
+    cross = {"color": style.POOLED, "markersize": 11, "markeredgewidth": 1.6, "zorder": 4}
+    axes.plot(*pooled[:, 0], "+", label="pooled", **cross)
+    if covariance is not None and covariance.any():
+        label = "fitted 50% and 90% regions"
+        contours = pooled[:, :1] + _contours(covariance)
+        axes.plot(*contours, color="0.45", linewidth=1, linestyle=":", label=label)
+    axes.set(xlim=x_limits, ylim=y_limits)
+    name_movers(axes, own, shrunk, x.index)
+
+
+def _contours(covariance: Floats) -> Floats:
+    """Two ellipses of a normal distribution, with a gap between them. Each may be flat."""
+    sd = np.sqrt(covariance.diagonal())
+    phase = np.arccos(np.clip(covariance[0, 1] / sd.prod(), -1, 1)) if sd.all() else 0
+    angles = np.append(np.linspace(0, 2 * np.pi, 121), np.nan)
+    unit = sd[:, None] * np.cos([angles, angles + phase])
+    return np.hstack([np.sqrt(-2 * np.log(1 - share)) * unit for share in (0.5, 0.9)])

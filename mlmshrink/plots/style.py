@@ -1,0 +1,87 @@
+"""The colours, text and legends that the figures share."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlmshrink.arrays import Ints
+from mlmshrink.plots.figure import inches, require_matplotlib
+
+# Orange and blue stay apart in grey print and for colour-blind readers.
+OWN, SHRUNK, POOLED, FAINT = "#D9730D", "#17609E", "#333333", "#9A9A9A"
+POOLED_LINE: dict[str, Any] = {"color": POOLED, "linestyle": (0, (5, 3)), "linewidth": 0.9}
+# A user's $, _ or backslash is not markup.
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+SMALL = 8
+# More marks than this become one image inside a vector file.
+MOST_VECTORS = 1500
+
+
+def name(level: Any, most: int = 28) -> str:
+    """A level as text. A long one loses its middle, since labels often differ only at one end."""
+    text = ":".join(map(str, level)) if isinstance(level, tuple) else str(level)
+    text = " ".join(text.split())
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def rows(count: int) -> str:
+    """A number of rows, in words."""
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def evenly(count: int, most: int) -> Ints:
+    """At most so many positions, evenly spaced from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
+def widest(texts: Iterable[str], points: float = SMALL) -> float:
+    """The inches that the longest of some texts takes."""
+    require_matplotlib()
+    from matplotlib.font_manager import FontProperties
+    from matplotlib.textpath import text_to_path
+
+    font, measure = FontProperties(size=points), text_to_path.get_text_width_height_descent
+    return max((measure(text, font, ismath=False)[0] for text in texts), default=0) / 72
+
+
+def wrapped(text: str, length: float) -> str:
+    """Text broken into lines of about this many inches."""
+    return textwrap.fill(text, max(int(13 * length), 16), max_lines=3, placeholder="…")
+
+
+def dress(axes: Any, x: str = "", y: str = "", title: str = "") -> None:
+    """Label a panel, and take away its box."""
+    width, height = inches(axes)
+    axes.set_xlabel(wrapped(x, width), **LITERAL)
+    axes.set_ylabel(wrapped(y, height), **LITERAL)
+    axes.set_title(wrapped(title, width), loc="left", fontsize="medium", **LITERAL)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=SMALL + 1)
+
+
+def note(axes: Any, text: str) -> None:
+    """Say in a panel why it has little to show."""
+    place = {"transform": axes.transAxes, "ha": "center", "va": "center"}
+    backing = {"facecolor": "white", "edgecolor": FAINT, "linewidth": 0.5, "pad": 4}
+    axes.text(0.5, 0.5, text, fontsize=SMALL + 1, bbox=backing, **place, **LITERAL)
+
+
+def legend(panels: Sequence[Any], *, in_panel: bool) -> None:
+    """One key for all panels: under the figure, or in the first of the user's own Axes."""
+    entries: dict[str, Any] = {}
+    for axes in panels:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if in_panel:
+        key = panels[0].legend(entries.values(), entries, loc="best", fontsize=SMALL)
+    else:
+        fig = panels[0].figure
+        widths = np.array([widest([label], SMALL + 1) + 0.6 for label in entries])
+        room = fig.bbox.width / fig.dpi
+        across = len(entries) if widths.sum() <= room else max(int(room / widths.max()), 1)
+        place = {"loc": "outside lower center", "ncols": across, "frameon": False}
+        key = fig.legend(entries.values(), entries, fontsize=SMALL + 1, **place)
+    for text in key.get_texts():
+        text.set(**LITERAL)
