@@ -61,7 +61,7 @@ def _draw_residuals(axes: Any, fitted: Floats, residuals: Floats) -> None:
 
 
 def _binned(x: Floats, y: Floats, count: int) -> tuple[Floats, Floats, Floats]:
-    """The mean of x, and the mean and sd of y, in bins that reach the tails and keep ties together."""
+    """The mean of x, and the mean and sd of y, in bins that reach the tails and split no ties."""
     end = special.ndtri(min(1 / count, 300 / len(x)))
     edges = np.quantile(x, special.ndtr(np.linspace(end, -end, count - 1)), method="lower")
     bins = np.searchsorted(edges, x)
