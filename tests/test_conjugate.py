@@ -51,18 +51,30 @@ def test_intervals_of_large_counts_are_scipys():
     assert np.abs(errors.to_numpy()).max() < 1e-6
 
 
-@pytest.mark.parametrize("seed", [*range(30), 238])
-def test_normal_prior_is_the_highest_point_of_a_grid(seed):
-    # A few means of very unequal precision, whose likelihood often has two peaks.
+def unequal_means(seed):
+    """A few means of very unequal precision, whose likelihood often has two peaks."""
     rng = np.random.default_rng(seed)
     se = 10 ** rng.uniform(-3, 1, rng.integers(2, 12))
-    y = rng.normal(0, se) + rng.standard_t(1, len(se)) * 10 ** rng.uniform(-3, 0)
+    return rng.normal(0, se) + rng.standard_t(1, len(se)) * 10 ** rng.uniform(-3, 0), se
+
+
+@pytest.mark.parametrize("seed", [*range(30), 238])
+def test_normal_prior_is_the_highest_point_of_a_grid(seed):
+    y, se = unequal_means(seed)
     sd = np.hypot(np.geomspace(1e-7, 1e4, 4000)[:, None], se)
     best_mean = np.average(y + 0 * sd, 1, sd**-2.0, keepdims=True)
     for given, centre in ((None, best_mean), (0.1, 0.1)):
         prior = normal_normal(mean=y, sigma=se, prior_mean=given).prior
         reached = stats.norm.logpdf(y, prior.mean(), np.hypot(prior.std(), se)).sum()
         assert reached > stats.norm.logpdf(y, centre, sd).sum(1).max() - 1e-6
+
+
+def test_lmer_finds_a_peak_between_its_starts():
+    y, se = unequal_means(238)
+    data = {"y": y, "g": np.arange(len(y))}
+    fit = mlm.lmer("y ~ 1 + (1 | g)", data, weights=se**-2, scale=1, reml=False)
+    expected = normal_normal(mean=y, sigma=se).prior.var()
+    assert fit.cov_re["g"].iloc[0, 0] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("tau", [0, 2])

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 
 import mlmshrink as mlm
 from mlmshrink import progress
-from mlmshrink.engine import paths
+from mlmshrink.engine import newton, paths
 from mlmshrink.fitting import solve
 
 FORMULA = "y ~ x + (x | a) + (1 | b)"

@@ -7,7 +7,6 @@ import pandas as pd
 
 from mlmshrink.arrays import Ints
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.notices import examples
 
 _ALL_ROWS, _SOME_ROWS = 200, 125
 _ALL_LEVELS, _SOME_LEVELS = 24, 12
@@ -45,17 +44,7 @@ def levels(fit: Fitted, f: int, wanted: Any, room: int | None) -> Ints:
         count = room or (len(counts) if len(counts) <= _ALL_LEVELS else _SOME_LEVELS)
         ranks = np.linspace(0, len(counts) - 1, min(count, len(counts))).round().astype(int)
         return np.argsort(counts, kind="stable")[ranks]
-    one = not pd.api.types.is_list_like(wanted) or (
-        isinstance(wanted, tuple) and group.levels.nlevels > 1 and wanted in group.levels
-    )
-    listed = [wanted] if one else list(wanted)
-    chosen = group.levels.to_flat_index().get_indexer(pd.Index(listed, tupleize_cols=False))
-    if (chosen < 0).any() or not listed:
-        raise ValueError(
-            f"levels= must name levels of {group.name!r}, such as "
-            f"{examples(group.levels[:2].tolist())}, not {wanted!r}."
-        )
-    return np.asarray(chosen)
+    return group.positions(wanted)
 
 
 def coarse_to_fine(fit: Fitted) -> list[int]:

@@ -20,6 +20,7 @@ _CHEAP, _AFFORDABLE, _FEW_LEVELS = 1e5, 1e7, 20
 # Only a criterion that is nearly quadratic brings three distant starts together this fast.
 _AT_ONCE = 3
 _RANDOM_STARTS = 4
+_GRID = np.geomspace(1e-3, 1e3, 37)
 
 
 def affords_many(criterion: Criterion) -> bool:
@@ -51,8 +52,10 @@ class Starts:
         """The batch, often empty, to try after the first has led to ``best``."""
         if not self.many:
             return self.scaled(self._rivals(best))
-        if len(zero) == 1 or (iterations <= _AT_ONCE and not zero.any()):
+        if iterations <= _AT_ONCE and not zero.any():
             return self.scaled([])
+        if len(zero) == 1:
+            return self._scanned(best)
         return np.concatenate([self.toggled(lambdas, zero), self._alone(), self._scattered()])
 
     def large(self, count: int) -> Floats:
@@ -77,6 +80,18 @@ class Starts:
         sizes = np.linalg.norm(np.linalg.solve(self._unit, lambdas), axis=0)
         factors = np.where(zero, 4 * _USUAL, 1e-3 * np.minimum(sizes, 1)) / sizes
         return lambdas * np.where(np.eye(len(zero)), factors, 1)[:, None]
+
+    def _scanned(self, best: Evaluation) -> Floats:
+        """With one variance, the other valleys of a grid that spans all its sizes."""
+        grid = _GRID[:, None, None] * self._unit
+        values = np.concatenate(
+            [self._criterion.at(b).value for b in self._criterion.batches(grid)]
+        )
+        valleys = (values[1:-1] < values[:-2]) & (values[1:-1] < values[2:])
+        own = (grid[:-2, 0, 0] <= abs(best.lambdas.item())) & (
+            abs(best.lambdas.item()) <= grid[2:, 0, 0]
+        )
+        return grid[1:-1][valleys & ~own]
 
     def _alone(self) -> Floats:
         """One variance large and the others small, for each."""

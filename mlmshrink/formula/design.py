@@ -1,6 +1,6 @@
 """What a formula learnt from its data, and the rows that it applies to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,17 +59,21 @@ class Group:
             for size in ([len(matrix.names)] if correlated else [1] * len(matrix.names))
         ]
 
-    def positions(self, levels: Sequence[Any] | None) -> Ints:
+    def positions(self, levels: Any) -> Ints:
         """Where the levels that the user named are, or all of them."""
         if levels is None:
             return np.arange(len(self.levels))
-        chosen = self.levels.get_indexer([levels] if np.isscalar(levels) else list(levels))
-        if (chosen < 0).any() or not len(chosen):
+        one = not pd.api.types.is_list_like(levels) or (
+            isinstance(levels, tuple) and self.levels.nlevels > 1 and levels in self.levels
+        )
+        listed = [levels] if one else list(levels)
+        chosen = self.levels.to_flat_index().get_indexer(pd.Index(listed, tupleize_cols=False))
+        if (chosen < 0).any() or not listed:
             raise ValueError(
-                f"levels= must name levels of {self.name!r}, "
-                f"such as {examples(self.levels[:2].tolist())}."
+                f"levels= must name levels of {self.name!r}, such as "
+                f"{examples(self.levels[:2].tolist())}, not {levels!r:.80}."
             )
-        return chosen
+        return np.asarray(chosen)
 
     def fill(self, out: Floats, values: Mapping[str, Any], rows: Any) -> Floats:
         """Write the columns × rows that one level's random effects multiply."""

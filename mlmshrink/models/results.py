@@ -25,12 +25,13 @@ from mlmshrink.inference.wald import require_alpha
 from mlmshrink.models import files, saved
 from mlmshrink.models.base import PreparedModel
 from mlmshrink.models.diagnostics import Diagnostics
+from mlmshrink.models.pictures import Pictures
 from mlmshrink.models.report import Summary
 from mlmshrink.models.summary import summarise
 from mlmshrink.models.terms import TermTests
 
 
-class LinearMixedResults(TermTests, Diagnostics):
+class LinearMixedResults(TermTests, Diagnostics, Pictures):
     """A fitted linear mixed model.
 
     Attributes

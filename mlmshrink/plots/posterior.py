@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.plots.figure import figure
+from mlmshrink.plots.style import LITERAL
 
-_TEXT = {"parse_math": False, "usetex": False}
 _MOST_POINTS, _BINS = 4000, 40
 
 
@@ -26,7 +26,7 @@ def plot_trace(draws: pd.DataFrame, fig: Any) -> Any:
         for _, chain in values.groupby(level="chain"):
             shape.stairs(np.histogram(chain, edges)[0], edges, linewidth=0.9)
             path.plot(chain.to_numpy(), linewidth=0.4, alpha=0.7, rasterized=True)
-        shape.set_title(name, loc="left", fontsize="medium", **_TEXT)
+        shape.set_title(name, loc="left", fontsize="medium", **LITERAL)
         shape.set_yticks([])
         shape.spines[["top", "right", "left"]].set_visible(False)
         path.spines[["top", "right"]].set_visible(False)
@@ -53,6 +53,6 @@ def plot_pairs(draws: pd.DataFrame, fig: Any) -> Any:
         axes.tick_params(labelbottom=i == count - 1, labelleft=j == 0, labelsize="small")
         # A long name breaks at its bar.
         across, down = (str(draws.columns[n]).replace("|", "\n| ") for n in (j, i))
-        axes.set_xlabel(across if i == count - 1 else "", fontsize="small", **_TEXT)
-        axes.set_ylabel(down if j == 0 < i else "", fontsize="small", **_TEXT)
+        axes.set_xlabel(across if i == count - 1 else "", fontsize="small", **LITERAL)
+        axes.set_ylabel(down if j == 0 < i else "", fontsize="small", **LITERAL)
     return fig
