@@ -2,10 +2,25 @@
 
 from mlmshrink import bayes
 from mlmshrink.models.comparison import compare
+from mlmshrink.models.generalized import GeneralizedMixedModel, glmer
+from mlmshrink.models.generalized_results import GeneralizedMixedResults
 from mlmshrink.models.linear import LinearMixedModel, lmer
+from mlmshrink.models.linear_results import LinearMixedResults
 from mlmshrink.models.loading import load, restore
-from mlmshrink.models.results import LinearMixedResults
+from mlmshrink.models.results import MixedResults
 
 __version__ = "0.1.0"
 
-__all__ = ["LinearMixedModel", "LinearMixedResults", "bayes", "compare", "lmer", "load", "restore"]
+__all__ = [
+    "GeneralizedMixedModel",
+    "GeneralizedMixedResults",
+    "LinearMixedModel",
+    "LinearMixedResults",
+    "MixedResults",
+    "bayes",
+    "compare",
+    "glmer",
+    "lmer",
+    "load",
+    "restore",
+]

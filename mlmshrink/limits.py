@@ -6,6 +6,10 @@ MAX_FIXED_COLUMNS = 5000
 MAX_RANDOM_COLUMNS = 60
 # Leaves room for products of columns and weights to be squared.
 MAX_MAGNITUDE = 1e50
+# Beyond this, rounding error in a count's log-likelihood reaches its third decimal.
+MAX_COUNT = 1e11
+# Quadrature nodes for each random effect, and in the whole grid.
+MAX_NODES, MAX_GRID = 255, 5000
 
 # Asking the operating system costs more than a small fit's whole factorisation.
 _ALWAYS_AFFORDABLE = 2**26

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
 from mlmshrink.engine import paths
-from mlmshrink.inference import simulation
+from mlmshrink.inference import replicates
 
 FORMULA = "y ~ x + offset(z) + (1 + x | a) + (1 | b)"
 
@@ -66,7 +66,7 @@ def test_draws_spread_as_the_standard_errors_say(sleep):
 
 
 def test_draws_do_not_depend_on_the_workers(fit, monkeypatch):
-    monkeypatch.setattr(simulation, "_REPLICATES", 5)
+    monkeypatch.setattr(replicates, "_REPLICATES", 5)
     one, two = (fit.bootstrap(12, lambda again: again.params, seed=3, n_jobs=n) for n in (1, 2))
     pd.testing.assert_frame_equal(one.draws, two.draws, check_exact=True)
     assert not one.draws.duplicated().any()

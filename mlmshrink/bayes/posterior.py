@@ -53,7 +53,9 @@ class Posterior(Draws):
         """The posterior means of the fit's ``icc()`` table, and credible intervals for ``icc``."""
         self._warn_unless_mixed()
         fit, (roots, scales) = self._fit, self._effects.marginal.variances(self._effects.positions)
-        each = variance.icc_columns(fit, variance.row_squares(fit, at), roots, scales)
+        each = variance.icc_columns(
+            fit, variance.row_squares(fit, at), roots, scales * fit.problem.mean_inverse_weight
+        )
         index = variance.factor_index(fit)
         table = pd.DataFrame({name: values.mean(axis=0) for name, values in each.items()}, index)
         return table.join(percentiles(pd.DataFrame(each["icc"], columns=index), alpha))

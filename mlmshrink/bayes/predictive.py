@@ -9,7 +9,7 @@ from mlmshrink.arrays import Floats
 from mlmshrink.bayes.effects import EffectDraws
 from mlmshrink.effects.predict import Random, Target
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.inference.simulation import require_count
+from mlmshrink.inference.replicates import require_count
 from mlmshrink.limits import require_memory
 
 

@@ -27,7 +27,7 @@ def coef(fit: Fitted) -> dict[str, pd.DataFrame]:
     for group, effects in zip(fit.design.groups, fit.solution.effects, strict=True):
         names = list(dict.fromkeys(fit.names + group.columns))
         values = np.zeros((len(names), len(group.levels)))
-        values[: len(fit.names)] = fit.solution.beta[:, None]
+        values[: len(fit.names)] = fit.beta[:, None]
         for name, effect in zip(group.columns, effects, strict=True):
             values[names.index(name)] += effect
         tables[group.name] = pd.DataFrame(values.T, group.levels.copy(), names, copy=False)

@@ -12,7 +12,7 @@ from mlmshrink.formula.design import Rows, Variable
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.notices import examples, warn
 
-_STEPS = 40
+_STEPS, _NEWTON_STEPS = 40, 15
 # A larger group is drawn, and its other predictors are averaged, from this many of its rows.
 _MOST_ROWS = 1000
 
@@ -50,7 +50,7 @@ def _codes(matrix: Matrix) -> list[str]:
 def group_lines(
     fit: Fitted, f: int, x: Variable, levels: Ints
 ) -> tuple[list[pd.DataFrame], list[pd.DataFrame]]:
-    """For each level, its points, and its three lines on the scale of the linear predictor."""
+    """For each level, its points, and its three lines."""
     rows, code = fit.rows, x.expression.code
     codes = rows.codes[fit.design.groups[f].name]
     steps = _steps(np.ravel(rows.values[code]), np.isin(codes, levels), x.levels is not None)
@@ -60,14 +60,13 @@ def group_lines(
     for level in levels:
         own = rows.take(np.flatnonzero(codes == level))
         some = own if len(own) <= _MOST_ROWS else own.take(_scattered(len(own)))
-        y = some.values[fit.design.response][0]
+        y = fit.observed(some)
         points.append(pd.DataFrame({"x": np.ravel(some.values[code]), "y": y}))
         swept = some.take(np.tile(np.arange(len(some)), len(steps)))
         moved = {c: along.repeat(len(some), axis=-1) for c, along in grid.items()}
         swept = replace(swept, values=swept.values | moved)
-        lines.append(
-            pd.DataFrame(_lines(fit, f, level, own, swept, len(steps)), np.ravel(grid[code]))
-        )
+        table = pd.DataFrame(_lines(fit, f, level, own, swept, len(steps)), np.ravel(grid[code]))
+        lines.append(table if fit.family is None else table.apply(fit.link.mean))
     return points, lines
 
 
@@ -118,14 +117,34 @@ def _lines(
     along = swept.build(group, slice(0, len(swept)))
     along = along.reshape(len(along), steps, -1).mean(axis=2).T
 
-    root = np.sqrt(own.precisions)
-    excess = own.values[fit.design.response][0] - mean_response(fit, own, others)
-    columns = (own.build(group, slice(0, len(own))) * root).T
+    columns, base = own.build(group, slice(0, len(own))).T, mean_response(fit, own, others)
+    if fit.family is None:
+        root = np.sqrt(own.precisions)
+        unpooled = _least_squares(columns * root[:, None], (fit.observed(own) - base) * root, along)
+    else:
+        unpooled = _maximum_likelihood(
+            fit, own, columns, base, fit.solution.effects[f][:, level], along
+        )
     return {
-        "unpooled": pooled + _least_squares(columns, excess * root, along),
+        "unpooled": pooled + unpooled,
         "pooled": pooled,
         "shrunk": pooled + along @ fit.solution.effects[f][:, level],
     }
+
+
+def _maximum_likelihood(
+    fit: Fitted, rows: Rows, columns: Floats, base: Floats, start: Floats, at: Floats
+) -> Floats:
+    """Reweighted least squares. Under separation the line just gets steep, as it should."""
+    assert fit.family is not None
+    outcome, eta = fit.family.outcome(fit.design, rows), base + columns @ start
+    for _ in range(_NEWTON_STEPS):
+        terms = outcome.terms(eta[None], np.full((1, 1), fit.generalized.estimates.alpha or 0.0))
+        root = np.sqrt(terms.weight[0] + 1e-12)
+        weighted, pull = columns * root[:, None], terms.score[0] / root
+        change = _least_squares(weighted, pull, columns)
+        eta = eta + change / max(np.abs(change).max() / 2, 1)
+    return _least_squares(columns, eta - base, at)
 
 
 def _least_squares(columns: Floats, y: Floats, at: Floats) -> Floats:

@@ -41,14 +41,22 @@ def correlation(covariance: Floats) -> Floats:
     return np.clip(covariance / sd[..., None] / sd[..., None, :], -1, 1)
 
 
-def parameter_table(model: Prepared, beta: Floats, roots: Floats, scale: Floats) -> pd.DataFrame:
-    """A row for each member of a batch of β, K × K roots of the covariance, and σ²."""
+def parameter_table(
+    model: Prepared, beta: Floats, roots: Floats, scale: Floats, own: Floats | None = None
+) -> pd.DataFrame:
+    """A row for each member of a batch of β, K × K roots, σ² and the ``residual_params``."""
     covariance, listed = roots @ transposed(roots), components(model)
-    i, j = np.transpose([component.columns for component in listed])
+    i, j = np.array([component.columns for component in listed], int).reshape(-1, 2).T
     random = np.where(i == j, np.sqrt(covariance[:, i, i]), correlation(covariance)[:, i, j])
     unknown = model.known_scale is None
-    names = [*model.names, *(component.name for component in listed), *["sigma"] * unknown]
-    return pd.DataFrame(np.column_stack([beta, random, *[np.sqrt(scale)] * unknown]), columns=names)
+    names = [
+        *model.names,
+        *(component.name for component in listed),
+        *["sigma"] * unknown,
+        *model.residual_names,
+    ]
+    columns = [beta, random, *[np.sqrt(scale)] * unknown, beta[:, :0] if own is None else own]
+    return pd.DataFrame(np.column_stack(columns), columns=names)
 
 
 def positions_of(names: str | Sequence[str], parameters: pd.Index) -> Ints:
@@ -63,8 +71,8 @@ def positions_of(names: str | Sequence[str], parameters: pd.Index) -> Ints:
 
 def estimates(fit: Fitted) -> pd.Series:
     """The fitted value of each parameter."""
-    solution = fit.solution
+    solution, own = fit.solution, np.array([list(fit.solution.residual_params.values())])
     table = parameter_table(
-        fit, solution.beta[None], solution.root[None], np.array([solution.scale])
+        fit, fit.beta[None], solution.root[None], np.array([solution.scale]), own
     )
     return table.iloc[0].rename(None)

@@ -33,7 +33,8 @@ def variance_components(fit: Fitted) -> pd.DataFrame:
             rows[name] = [group, terms[0], None, covariance[i, i], covariance[i, i] ** 0.5, np.nan]
         else:
             rows[name] = [group, *terms, covariance[i, j], np.nan, correlations[i, j]]
-    rows["sigma"] = ["Residual", None, None, scale, scale**0.5, np.nan]
+    if fit.family is None:
+        rows["sigma"] = ["Residual", None, None, scale, scale**0.5, np.nan]
     columns = ["group", "term", "term2", "variance", "sd", "corr"]
     return pd.DataFrame(list(rows.values()), list(rows), columns)
 
@@ -42,7 +43,9 @@ def icc(fit: Fitted, at: Any) -> pd.DataFrame:
     """Each factor's share of the variance, and the correlation of two rows in one of its groups."""
     squares, scale = row_squares(fit, at), np.array(fit.solution.scale)
     root = fit.solution.optimum.exact * scale**0.5
-    return pd.DataFrame(icc_columns(fit, squares, root, scale), factor_index(fit))
+    return pd.DataFrame(
+        icc_columns(fit, squares, root, scale * fit.problem.mean_inverse_weight), factor_index(fit)
+    )
 
 
 def factor_index(fit: Fitted) -> pd.Index:
@@ -50,11 +53,12 @@ def factor_index(fit: Fitted) -> pd.Index:
     return pd.Index([group.name for group in fit.design.groups], name="factor")
 
 
-def icc_columns(fit: Fitted, squares: Floats, roots: Floats, scales: Floats) -> dict[str, Floats]:
-    """That table's columns, for roots of the working covariance and σ², with any batch axis."""
-    firsts = [columns.start for columns in fit.problem.layout.columns]
-    variances = np.add.reduceat((squares @ roots * roots).sum(axis=-2), firsts, axis=-1)
-    total = variances.sum(axis=-1) + scales * fit.problem.mean_inverse_weight
+def icc_columns(fit: Fitted, squares: Floats, roots: Floats, residual: Floats) -> dict[str, Floats]:
+    """That table's columns, for roots of the working covariance and mean residual variances."""
+    layout = fit.problem.layout
+    owners = np.repeat(np.eye(len(layout.widths)), layout.widths, axis=0)
+    variances = (squares @ roots * roots).sum(axis=-2) @ owners
+    total = variances.sum(axis=-1) + residual
     share = variances / total[..., None]
     return {"variance": variances, "share": share, "icc": share @ fit.problem.nesting.T}
 

@@ -1,12 +1,12 @@
 """Minimising the criterion with a function of the covariances held fixed.
 
 A chart builds the constraint into a triangular root A of the covariance, and a quasi-Newton
-method searches over what remains of A, and σ. A singular A is as good as any other, so the
-boundary needs no care.
+method searches over what remains of A, and the other parameters. A singular A is as good as any
+other, so the boundary needs no care.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 from scipy import optimize
@@ -21,94 +21,118 @@ _RANDOM_STARTS = 4
 _OPTIONS = {"ftol": 1e-15, "gtol": 2e-4, "maxcor": 30}
 _DIFFERENCE = 1e-5
 
+Bounds = list[tuple[float | None, float | None]]
+Place = Callable[[Floats, Floats, float], Floats]
+
+
+class Surface(Protocol):
+    """The criterion as a function of the covariance and of the *other* parameters.
+
+    Those are zero at the fit, and one unit of each changes the criterion by about one.
+    """
+
+    solution: Solution
+    bounds: Bounds
+
+    def residual(self, others: Floats) -> Floats:
+        """The mean residual variance of a row, for a batch."""
+
+    def derivatives(self, root: Floats, others: Floats) -> tuple[float, Floats, Floats]:
+        """At a root of the working covariance: the value, and its gradients in E and the others."""
+
 
 class Chart:
     """The minimum for each held value, with the working covariance (basis A)(basis A)'.
 
     Parameters
     ----------
+    surface_at
+        The surface for a held value, with any of the other parameters held by its bounds.
     estimate
         The fit's A.
     place
-        Puts a batch of A onto the constraint, given each one's σ² and the held value.
+        Puts a batch of A onto the constraint, given each one's residual variance and the value.
     held, positive
         The entries of A that do not matter to ``place``, and those that must not turn negative.
     """
 
     def __init__(
         self,
-        solution: Solution,
+        surface_at: Callable[[float], Surface],
         basis: Floats,
         estimate: Floats,
-        place: Callable[[Floats, Floats, float], Floats],
-        held: Flags,
-        positive: Flags,
+        place: Place = lambda roots, _residual, _value: roots,
+        held: Flags | None = None,
+        positive: Flags | None = None,
     ) -> None:
-        self._solution, self._basis, self._estimate, self._place = solution, basis, estimate, place
-        self._free = np.tril(solution.layout.in_block) & ~held
+        self._surface_at, self._basis, self._estimate = surface_at, basis, estimate
+        self._place, self._held, self._wanted_positive = place, held, positive
+        self._ends: dict[float, Floats] = {}
+
+    def _lay_out(self, surface: Surface) -> None:
+        """The variables are the free entries of A, and then the other parameters."""
+        layout, none = surface.solution.layout, np.zeros(len(surface.bounds), bool)
+        nothing = np.zeros_like(layout.in_block)
+        held, positive = (nothing if f is None else f for f in (self._held, self._wanted_positive))
+        self._free = np.tril(layout.in_block) & ~held
         rows, columns = np.nonzero(self._free)
-        # The variables are the free entries and the change in log σ, which a known scale bounds.
-        self._diagonal = np.append(rows == columns, False)
-        self._positive = np.append(positive[self._free], False)
-        sigma = (None, None) if solution.criterion.scale is None else (0, 0)
-        self._bounds = [*((0 if p else None, None) for p in positive[self._free]), sigma]
-        # One unit of each changes the criterion by about one.
-        counts = np.append(solution.layout.column_levels[rows], solution.criterion.df)
-        self._units = counts**-0.5 / 2
-        self._ends = {np.inf: np.append(estimate[self._free], 0)}
+        self._diagonal, self._positive = (
+            np.r_[rows == columns, none],
+            np.r_[positive[self._free], none],
+        )
+        self._units = np.r_[layout.column_levels[rows] ** -0.5 / 2, ~none]
+        self._ends[np.inf] = np.r_[self._estimate[self._free], none]
 
     def __call__(self, value: float, thorough: bool) -> float:
         """Search from the end of the nearest earlier search, and if ``thorough`` from afar."""
+        surface = self._surface_at(value)
+        if not self._ends:
+            self._lay_out(surface)
         starts = [self._ends[min(self._ends, key=lambda held: abs(held - value))]]
         if thorough:
             starts += self._distant(starts[0])
-        found = min((self._search(start, value) for start in starts), key=lambda end: end.fun)
+        ends = [self._search(surface, start, value) for start in starts]
+        found = min(ends, key=lambda end: end.fun)
         self._ends[value] = found.x * self._units
         return float(found.fun)
 
     def _distant(self, near: Floats) -> list[Floats]:
         """Other sizes and signs, and each variance gone that the held correlation depends on."""
-        if len(near) == 1:
+        if not (count := int(self._free.sum())):
             return []
         generator, shape = np.random.default_rng(0), (_RANDOM_STARTS, len(near))
         scattered = generator.normal(size=shape) * np.exp(generator.normal(size=shape))
         scattered *= np.maximum(np.abs(near), 0.3)
-        scattered[:, self._positive], scattered[:, -1] = np.abs(scattered[:, self._positive]), 0
+        scattered[:, self._positive] = np.abs(scattered[:, self._positive])
+        scattered[:, count:] = 0
         return [*scattered, *(near * (1 - unit) for unit in np.eye(len(near))[self._positive])]
 
-    def _search(self, start: Floats, value: float) -> optimize.OptimizeResult:
+    def _search(self, surface: Surface, start: Floats, value: float) -> optimize.OptimizeResult:
         stuck = self._diagonal & (np.abs(start) < _OFF_BOUNDARY)
         # The gradient does not vanish at a bound, unless both of a correlation's variances do.
         stuck &= ~self._positive | stuck[self._positive].all()
         start = np.where(stuck, _OFF_BOUNDARY, start)
+        own = [(0 if p else None, None) for p in self._positive[: self._free.sum()]]
         return optimize.minimize(
-            self._objective, start / self._units, (value,), "L-BFGS-B",
-            jac=True, bounds=self._bounds, options=_OPTIONS,
+            self._objective, start / self._units, (surface, value), "L-BFGS-B",
+            jac=True, bounds=[*own, *surface.bounds], options=_OPTIONS,
         )  # fmt: skip
 
-    def _objective(self, scaled: Floats, value: float) -> tuple[float, Floats]:
+    def _objective(self, scaled: Floats, surface: Surface, value: float) -> tuple[float, Floats]:
         # The chart is cheap, so central differences carry the gradient through it.
-        steps = _DIFFERENCE * np.eye(len(scaled))
+        steps, count = _DIFFERENCE * np.eye(len(scaled)), int(self._free.sum())
         points = (scaled + np.vstack([np.zeros(len(scaled)), steps, -steps])) * self._units
         roots = np.repeat(self._estimate[None], len(points), axis=0)
-        roots[:, self._free] = points[:, :-1]
-        scales = self._solution.scale * np.exp(2 * points[:, -1])
-        roots = self._place(roots, scales, value)
+        roots[:, self._free], others = points[:, :count], points[:, count:]
+        roots = self._place(roots, surface.residual(others), value)
         covariances = roots @ transposed(roots)
 
-        criterion, gradient, in_log_scale = self._derivatives(covariances[0], scales[0])
-        if not np.isfinite(criterion + gradient.sum()):
-            return self._solution.value + 1e6, np.zeros_like(scaled)
-        linear = np.tensordot(covariances[1:], gradient) + 2 * points[1:, -1] * in_log_scale
-        return criterion, np.subtract(*linear.reshape(2, -1)) / (2 * _DIFFERENCE)
-
-    def _derivatives(self, covariance: Floats, scale: float) -> tuple[float, Floats, float]:
-        """The criterion, and its gradients in AA' and in log σ²."""
-        criterion = replace(self._solution.criterion, scale=scale)
-        root = move(criterion.layout, np.eye(len(covariance)), covariance[None])[0]
-        point = criterion.at(self._basis @ root / scale**0.5)
-        moments = np.subtract(*point.moments())
-        gradient = in_coordinates(moments, root)[0]
+        root = move(surface.solution.layout, np.eye(len(self._basis)), covariances[:1])[0][0]
+        criterion, in_e, in_others = surface.derivatives(self._basis @ root, others[0])
+        gradient = in_coordinates(in_e, root)
         # `move` puts a floor under the variances, and the gradient takes it out again.
-        value = point.value[0] + np.vdot(gradient, covariance - root[0] @ root[0].T)
-        return value, gradient, point.scale_slope(moments)[0]
+        criterion += np.vdot(gradient, covariances[0] - root @ root.T)
+        if not np.isfinite(criterion + gradient.sum() + in_others.sum()):
+            return surface.solution.value + 1e6, np.zeros_like(scaled)
+        linear = np.tensordot(covariances[1:], gradient) + others[1:] @ in_others
+        return criterion, np.subtract(*linear.reshape(2, -1)) / (2 * _DIFFERENCE)

@@ -32,7 +32,7 @@ def minimise_on_cone(
 
     w = start - _times(axes, _times(transposed(axes), gradient) / curvatures)
     values, vectors = block_eigh(layout.to_matrix(w), layout.bounds)
-    if values.min() >= 0:
+    if values.min(initial=0) >= 0:
         return (w - start) / scale, (gradient * (start - w)).sum(axis=1) / 2
 
     def projected(values: Floats, vectors: Floats) -> tuple[Floats, Floats, Floats]:

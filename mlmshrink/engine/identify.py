@@ -70,4 +70,4 @@ def _profiled_information(point: Evaluation, modes: Floats, rss: Floats) -> Floa
 def _null_direction(information: Floats) -> Floats | None:
     size = np.sqrt(np.maximum(information.diagonal(), _NOTHING))
     values, vectors = np.linalg.eigh(information / size / size[:, None])
-    return vectors[:, 0] if values[0] < _SINGULAR else None
+    return vectors[:, 0] if values.min(initial=1) < _SINGULAR else None

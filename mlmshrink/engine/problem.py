@@ -65,7 +65,8 @@ class Problem:
     fixed_means, fixed_squares
         The same means of X's working columns and of their products.
     log_weights, mean_inverse_weight
-        The sum of log w and the mean of 1/w.
+        The sum of log w and the mean of 1/w. In a generalized model the second is the residual
+        variance on the scale of the link.
     spread
         What the default priors are scaled by. A fit saved in format 1 without its rows has none.
     """
@@ -89,6 +90,11 @@ class Problem:
     def pattern(self) -> Pattern:
         """The symbolic analysis."""
         return analyse(self.layout, self.products.edges)
+
+    def with_pattern(self, pattern: Pattern) -> "Problem":
+        """Itself, spared the analysis of edges that another problem has too."""
+        vars(self)["pattern"] = pattern
+        return self
 
     @property
     def nesting(self) -> Flags:
@@ -179,7 +185,7 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
     kept = slice(width, width + len(bases[-1].kept) - 1)
     if weights is None:
         squares[:width, :width], squares[kept, kept] = gram, products.fixed[:-1, :-1]
-    random_map, nobs = np.eye(width), len(source.codes[0])
+    random_map, nobs = np.eye(width), source.chunks[-1].stop
     for part, basis in zip(parts[:-1], bases, strict=False):
         random_map[part, part] = basis.matrix
     return Problem(
@@ -208,7 +214,7 @@ def _require_memory(layout: Layout, incidence: Incidence, n_fixed: int) -> None:
     """The fit holds a few copies of the cross-products, and a vector for each parameter."""
     widths = layout.widths
     between = sum(widths[f] * widths[g] * ends.shape[1] for (f, g), ends in incidence.edges.items())
-    vectors = 3 * (n_fixed + max(widths)) + layout.n_parameters
+    vectors = 3 * (n_fixed + max(widths, default=0)) + layout.n_parameters
     require_memory(
         8 * (vectors * layout.n_effects + 3 * between),
         f"A fit with {layout.n_effects:,} random effects and {n_fixed - 1:,} fixed ones",

@@ -56,7 +56,7 @@ class Refill:
         return result
 
     def forms(self, blocks: Blocks, left: Columns, right: Columns) -> Floats:
-        """a'Bc for each row's a and c, where B is symmetric and has these blocks."""
+        """The form a'Bc of each row's a and c, where B is symmetric and has these blocks."""
         result = np.zeros((len(blocks.within[0]) if blocks.within else 1, self.ones.size))
         for (s, t), slots in self._slots.items():
             block, twice = self._block(blocks, s, t), s != t and left is right

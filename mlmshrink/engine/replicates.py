@@ -1,31 +1,15 @@
 """Fitting one design to a batch of responses."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats
+from mlmshrink.arrays import Floats
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.newton import descend
-from mlmshrink.engine.search import SAME_CRITERION, Optimum
+from mlmshrink.engine.paths import Descent
+from mlmshrink.engine.search import SAME_CRITERION
 from mlmshrink.engine.starts import Starts
-
-
-@dataclass(frozen=True)
-class Replicates:
-    """Each member's optimum, as in `Optimum`, and the criterion evaluated at all of them."""
-
-    lambdas: Floats
-    zero: Flags
-    converged: Flags
-    gain: Floats
-    iterations: int
-    final: Evaluation
-
-    def optimum(self, member: int) -> Optimum:
-        """One member's."""
-        converged, gain = bool(self.converged[member]), float(self.gain[member])
-        return Optimum(self.lambdas[member], self.zero[member], converged, gain, self.iterations)
 
 
 def with_responses(criterion: Criterion, random: Floats, fixed: Floats, own: Floats) -> Criterion:
@@ -39,8 +23,10 @@ def with_responses(criterion: Criterion, random: Floats, fixed: Floats, own: Flo
 
 
 @np.errstate(all="ignore")
-def fit_replicates(criterion: Criterion, start: Floats, starts: Starts) -> Replicates:
-    """Fit responses that were drawn from the model at Λ = ``start``.
+def fit_replicates(
+    criterion: Criterion, start: Floats, starts: Starts
+) -> tuple[Descent, Evaluation]:
+    """Fit responses that were drawn from the model at Λ = ``start``, and evaluate the ends.
 
     The truth is a start that a real fit lacks, so only the members that fail or end on the
     boundary, where a second peak is likely, get another.
@@ -57,6 +43,4 @@ def fit_replicates(criterion: Criterion, start: Floats, starts: Starts) -> Repli
             found, (again.lambdas, again.zero, again.converged, again.gain), strict=True
         ):
             kept[doubtful[better]] = new[better]
-    final = criterion.at(first.lambdas * ~first.zero[:, None])
-    converged = first.converged & np.isfinite(final.value)
-    return Replicates(first.lambdas, first.zero, converged, first.gain, first.iterations, final)
+    return first, criterion.at(first.lambdas * ~first.zero[:, None])

@@ -78,10 +78,9 @@ def search(
     return optimum, final
 
 
-def best_of(descent: Descent) -> tuple[int, Optimum]:
-    """The best member. Among starts that reached one optimum, that is one that knows it."""
-    best = int(np.argmin(descent.value + SAME_CRITERION * ~descent.converged))
-    return best, descent_end(descent, best)
+def best_member(descent: Descent) -> int:
+    """Among starts that reached one optimum, the best is one that knows it."""
+    return int(np.argmin(descent.value + SAME_CRITERION * ~descent.converged))
 
 
 def descent_end(descent: Descent, member: int) -> Optimum:
@@ -96,7 +95,7 @@ def descent_end(descent: Descent, member: int) -> Optimum:
 
 
 def _best(criterion: Criterion, descent: Descent) -> tuple[Optimum, Evaluation]:
-    _, optimum = best_of(descent)
+    optimum = descent_end(descent, best_member(descent))
     return optimum, criterion.at(optimum.exact[None])
 
 

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, transposed
+from mlmshrink.arrays import Flags, Floats, transposed
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import Optimum
@@ -20,6 +20,8 @@ class Solution:
         The fixed effects, and F with Cov(β) = F'F.
     root
         The K × K matrix whose square is the covariance of the random effects.
+    residual_params
+        What else was estimated of the residuals, by name.
     """
 
     def __init__(self, problem: Problem, optimum: Optimum, final: Evaluation) -> None:
@@ -32,6 +34,11 @@ class Solution:
         self.beta = self.fixed_map @ final.beta[0] - problem.fixed_map[:-1, -1]
         self.cov_root = final.cov_root[0] @ self.fixed_map.T
         self.root = problem.random_map @ optimum.exact * self.scale**0.5
+        self.residual_params: dict[str, float] = {}
+
+    def diverging(self, contrasts: Floats) -> Flags:
+        """The rows of a matrix of contrasts that have no finite estimate."""
+        return np.zeros(len(contrasts), bool)
 
     @cached_property
     def no_residual(self) -> bool:

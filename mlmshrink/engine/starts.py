@@ -25,7 +25,8 @@ _GRID = np.geomspace(1e-3, 1e3, 37)
 
 def affords_many(criterion: Criterion) -> bool:
     """Whether a design is small enough to be searched from several starts."""
-    layout = criterion.layout
+    if not (layout := criterion.layout).factors:
+        return False
     few = any(n <= _FEW_LEVELS * k for n, k in zip(layout.levels, layout.widths, strict=True))
     return criterion.pattern.work <= (_AFFORDABLE if few else _CHEAP)
 
@@ -108,7 +109,7 @@ class Starts:
     def _rivals(self, best: Evaluation) -> list[float]:
         """The starts at which β would be so different that it might have a peak of its own."""
         criterion = self._criterion
-        if criterion.n_fixed < 2:
+        if criterion.n_fixed < 2 or not criterion.layout.factors:
             return []
         beta = np.append(-best.beta[0], 1)
 

@@ -22,7 +22,11 @@ _FEWEST_GROUPS = 200
 def pilot_estimate(prepared: Prepared) -> Floats | None:
     """Λ in the full problem's basis, or None where a pilot would not pay or has no answer."""
     problem, design = prepared.problem, prepared.design
-    if problem.nobs < _SMALLEST_RATIO * _PILOT_ROWS or prepared.kept_rows is None:
+    if (
+        problem.nobs < _SMALLEST_RATIO * _PILOT_ROWS
+        or prepared.kept_rows is None
+        or not design.groups
+    ):
         return None
     top = int(np.argmin(problem.layout.levels))
     count = int(np.searchsorted(np.cumsum(problem.counts[top]), _PILOT_ROWS))

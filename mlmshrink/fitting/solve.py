@@ -2,17 +2,21 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from mlmshrink.arrays import Floats
+from mlmshrink.engine.newton import Report
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import search
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting import generalized
 from mlmshrink.fitting.pilot import pilot_estimate
 from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula.design import Design, Rows
-from mlmshrink.notices import warn
+from mlmshrink.notices import examples, warn
 from mlmshrink.progress import progress
 
 # With this much work in a factorisation, the first iteration alone takes seconds.
@@ -38,14 +42,27 @@ def solve(prepared: Prepared) -> Fitted:
         def report(criterion: float) -> None:
             advance(1, f"criterion {criterion:.4f}")
 
-        pilot = pilot_estimate(prepared)
-        optimum, final = search(prepared.problem, prepared.criterion(), report, pilot)
-    if not optimum.converged:
+        solution = (_solve_linear if prepared.family is None else generalized.solve)(
+            prepared, report
+        )
+    if not (optimum := solution.optimum).converged:
         warn(
             f"The fit did not converge: after {optimum.iterations} iterations the criterion "
             f"could still fall by about {optimum.gain:.2g}. Simplify the random terms."
         )
-    return prepared.with_solution(Solution(prepared.problem, optimum, final))
+    fit = prepared.with_solution(solution)
+    if prepared.family is not None and fit.separated:
+        warn(
+            f"Separation: the estimates of {examples(fit.separated, 10)} are infinite, because "
+            f"they predict {fit.design.response_name!r} perfectly in some rows. They have no Wald "
+            "tests. Use profile() or compare(), merge those levels, or drop the predictor."
+        )
+    return fit
+
+
+def _solve_linear(prepared: Prepared, report: Report) -> Solution:
+    found = search(prepared.problem, prepared.criterion(), report, pilot_estimate(prepared))
+    return Solution(prepared.problem, *found)
 
 
 def by_method(fit: Fitted, *, reml: bool) -> Fitted:
@@ -53,8 +70,26 @@ def by_method(fit: Fitted, *, reml: bool) -> Fitted:
     return fit if fit.reml == reml else solve(fit.with_options(reml=reml))
 
 
+def with_nodes(fit: Fitted, nodes: int) -> Fitted:
+    """The generalized fit with this many nodes."""
+    if fit.family is None or fit.generalized.estimates.nodes == nodes:
+        return fit
+    return solve(fit.with_options(family=replace(fit.family, nagq=nodes)))
+
+
+def with_values(prepared: Prepared, response: Floats) -> Prepared:
+    """Other values of the response in the rows alone. Of two columns, they are the successes."""
+    old = prepared.rows.values[prepared.design.response]
+    new = np.array([response, old.sum(axis=0) - response]) if len(old) == 2 else response[None]
+    values = prepared.rows.values | {prepared.design.response: new}
+    return prepared.with_options(kept_rows=replace(prepared.rows, values=values))
+
+
 def with_response(prepared: Prepared, response: Floats) -> Prepared:
-    """The same design and rows with other values of the response."""
-    values = prepared.rows.values | {prepared.design.response: response[None]}
-    rows = replace(prepared.rows, values=values)
-    return prepared.with_options(kept_rows=rows, problem=prepare(prepared.design, rows))
+    """The same design and rows with other values of the response, ready to be solved."""
+    changed = with_values(prepared, response)
+    if changed.family is not None:
+        return generalized.prepare_rows(
+            changed.design, changed.rows, changed.dropped, changed.family
+        )
+    return changed.with_options(problem=prepare(changed.design, changed.rows))

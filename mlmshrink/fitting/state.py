@@ -5,16 +5,26 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from mlmshrink.arrays import Floats
 from mlmshrink.engine.criterion import Criterion
+from mlmshrink.engine.generalized.families import Outcome
+from mlmshrink.engine.generalized.links import Link
+from mlmshrink.engine.generalized.solution import GeneralizedSolution
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.solution import Solution
+from mlmshrink.fitting.family import Family
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A design, its cross-products, the options and, unless they were removed, its rows."""
+    """A design, its cross-products, the options and, unless they were removed, its rows.
+
+    A generalized model has a ``family``, and the cross-products of a linear model like it.
+    """
 
     design: Design
     problem: Problem
@@ -22,6 +32,7 @@ class Prepared:
     kept_rows: Rows | None
     reml: bool
     known_scale: float | None
+    family: Family | None = None
 
     @property
     def rows(self) -> Rows:
@@ -46,8 +57,31 @@ class Prepared:
 
     @property
     def n_parameters(self) -> int:
-        """The number of fixed effects, covariance parameters and unknown residual variances."""
-        return len(self.names) + self.problem.layout.n_parameters + (self.known_scale is None)
+        """The number of fixed effects, covariance parameters and parameters of the residuals."""
+        residual = (self.known_scale is None) + len(self.residual_names)
+        return len(self.names) + self.problem.layout.n_parameters + residual
+
+    @property
+    def residual_names(self) -> list[str]:
+        """The names of the ``residual_params``."""
+        return ["theta"] if self.family is not None and self.family.kind.dispersed else []
+
+    @property
+    def link(self) -> Link:
+        """A generalized model's link."""
+        assert self.family is not None
+        return self.family.link
+
+    @property
+    def outcome(self) -> Outcome:
+        """A generalized model's response."""
+        assert self.family is not None
+        return self.family.outcome(self.design, self.rows)
+
+    def observed(self, rows: Rows) -> Floats:
+        """The response of some rows, with two binomial columns as proportions."""
+        values = rows.values[self.design.response]
+        return values[0] / values.sum(axis=0) if len(values) == 2 else values[0]
 
     def criterion(self) -> Criterion:
         """What the fit minimises."""
@@ -59,18 +93,35 @@ class Prepared:
 
     def with_solution(self, solution: Solution) -> "Fitted":
         """The fitted state."""
-        return Fitted(**self.fields(), solution=solution)
+        return Fitted(**self.fields() | {"problem": solution.problem}, solution=solution)
 
     def fields(self) -> dict[str, Any]:
         """What the model is made of, by name."""
         return {field.name: getattr(self, field.name) for field in fields(Prepared)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fitted(Prepared):
     """A prepared model and its solution."""
 
     solution: Solution
+
+    @property
+    def generalized(self) -> GeneralizedSolution:
+        """A generalized model's solution."""
+        assert isinstance(self.solution, GeneralizedSolution)
+        return self.solution
+
+    @cached_property
+    def beta(self) -> Floats:
+        """The fixed effects as they are reported: infinite where there is separation."""
+        beta = self.solution.beta
+        return np.where(self.solution.diverging(np.eye(len(beta))), np.copysign(np.inf, beta), beta)
+
+    @property
+    def separated(self) -> list[str]:
+        """The names of the infinite ones."""
+        return [self.names[column] for column in np.flatnonzero(np.isinf(self.beta))]
 
     @property
     def aic(self) -> float:

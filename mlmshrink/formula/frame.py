@@ -11,6 +11,7 @@ from mlmshrink.formula.evaluate import Value
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
+from mlmshrink.limits import MAX_MAGNITUDE
 from mlmshrink.notices import examples
 
 
@@ -86,6 +87,19 @@ def finite_numbers(expression: Expression, value: Value) -> Floats:
                 "cannot take, and drop those rows or change the transform."
             )
         raise ValueError(f"{expression.name} is {what} in {bad.sum():,} of the rows. {remedy}")
+    return numbers
+
+
+def squarable(expression: Expression, value: Value) -> Floats:
+    """The same, unless its squares would overflow or vanish."""
+    numbers = value.numbers
+    largest = max(numbers.max(), -numbers.min())
+    if largest != 0 and not 1 / MAX_MAGNITUDE <= largest <= MAX_MAGNITUDE:
+        finite_numbers(expression, value)
+        raise ValueError(
+            f"{expression.name} reaches {largest:.3g}, which is too large or too small to compute "
+            f"with. Rescale it to between {1 / MAX_MAGNITUDE:.0e} and {MAX_MAGNITUDE:.0e}."
+        )
     return numbers
 
 

@@ -6,24 +6,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, Ints, rank_keys
-from mlmshrink.formula import labels
+from mlmshrink.arrays import Ints, rank_keys
+from mlmshrink.formula import labels, response
 from mlmshrink.formula.design import Design, Group, Rows, Variable
 from mlmshrink.formula.evaluate import TransformStates, Value, evaluate
-from mlmshrink.formula.frame import Dropped, finite_numbers, training_frame
+from mlmshrink.formula.frame import Dropped, squarable, training_frame
 from mlmshrink.formula.matrix import Matrix, code_terms
 from mlmshrink.formula.parse import Expression, Formula, Term
 from mlmshrink.formula.scope import Captured, resolve
 from mlmshrink.formula.table import Table
 from mlmshrink.formula.typical import typical_values
-from mlmshrink.limits import MAX_MAGNITUDE, MAX_RANDOM_COLUMNS
+from mlmshrink.limits import MAX_RANDOM_COLUMNS
 from mlmshrink.notices import examples
 
 Encoded = tuple[Ints, pd.Index]
 
 
 def learn(
-    text: str, data: Any, weights: Any, caller: Mapping[str, Any]
+    text: str,
+    data: Any,
+    weights: Any,
+    caller: Mapping[str, Any],
+    read: response.Reader = response.numbers,
 ) -> tuple[Design, Rows, Dropped]:
     """The design, the complete rows, and a count of the others."""
     table = Table(data)
@@ -45,14 +49,14 @@ def learn(
         labels.question_labels(expression.name, levels)
 
     values: dict[Expression, Any] = {
-        e: encoded[e][0] if e in categorical else _squarable(e, results[e]) for e in predictors
+        e: encoded[e][0] if e in categorical else squarable(e, results[e]) for e in predictors
     }
     if formula.response in predictors:
         raise ValueError(
             f"The response {formula.response.name} is also a predictor. Remove it there."
         )
-    values[formula.response] = _one_number(formula.response, results, "The response")
-    values |= {e: _one_number(e, results, "The offset") for e in formula.offsets}
+    values[formula.response], outcomes = read(formula.response, results[formula.response])
+    values |= {e: response.one_number(e, results[e], "The offset") for e in formula.offsets}
 
     shapes = {
         e: (encoded[e][1] if e in categorical else len(values[e]), results[e].contrast)
@@ -60,6 +64,8 @@ def learn(
     }
     fixed, *random = code_terms([formula.fixed, *(term.terms for term in formula.random)], shapes)
     groups, codes = _groups(formula, random, encoded)
+    if outcomes is not None:
+        shapes[formula.response] = outcomes, None
     design = Design(
         formula=text,
         variables={e.code: _variable(e, states[e], shapes.get(e, (1, None))[0]) for e in states},
@@ -106,33 +112,6 @@ def _require_two_levels(name: str, levels: pd.Index) -> None:
             f"{name!r} has only one level ({examples(levels.tolist())}) in the rows that are used, "
             "so nothing can be estimated for it. Remove it from the formula."
         )
-
-
-def _squarable(expression: Expression, value: Value) -> Floats:
-    numbers = value.numbers
-    largest = max(numbers.max(), -numbers.min())
-    if largest != 0 and not 1 / MAX_MAGNITUDE <= largest <= MAX_MAGNITUDE:
-        finite_numbers(expression, value)
-        raise ValueError(
-            f"{expression.name} reaches {largest:.3g}, which is too large or too small to compute "
-            f"with. Rescale it to between {1 / MAX_MAGNITUDE:.0e} and {MAX_MAGNITUDE:.0e}."
-        )
-    return numbers
-
-
-def _one_number(expression: Expression, results: dict[Expression, Value], role: str) -> Floats:
-    column = results[expression].column
-    if column.kind not in ("number", "boolean"):
-        seen = pd.Series(column.values).drop_duplicates().astype(str)
-        unreadable = seen[pd.to_numeric(seen, errors="coerce").isna()]
-        raise ValueError(
-            f"{role} {expression.name!r} must be numeric, but is of the kind {column.kind!r} "
-            f"(see {examples(unreadable if len(unreadable) else seen, 3)}). Convert it to numbers, "
-            "for instance with read_csv's decimal=, thousands= or na_values=."
-        )
-    if column.values.ndim != 1:
-        raise ValueError(f"{role} {expression.name} must be one column in a linear model.")
-    return _squarable(expression, results[expression])
 
 
 def _groups(

@@ -11,12 +11,10 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import parameters, variance
-from mlmshrink.engine.replicates import Replicates
-from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.solve import with_response
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference.simulation import Batch, Simulator
+from mlmshrink.inference.replicates import Batch, Simulator
+from mlmshrink.inference.simulation import simulator_of
 from mlmshrink.inference.wald import require_alpha
 from mlmshrink.notices import warn
 from mlmshrink.progress import in_parallel
@@ -32,7 +30,8 @@ class Bootstrap:
     ----------
     draws : DataFrame
         A row for each replicate that succeeded, under its number, and a column for each parameter
-        or each value of the statistic. A correlation is NaN where a variance is zero.
+        or each value of the statistic. A correlation is NaN where a variance is zero, and a
+        coefficient is infinite where its replicate is separated.
     estimate : Series
         The same values for the original fit.
     failures : Series
@@ -56,7 +55,8 @@ class Bootstrap:
 
     def summary(self, alpha: float = 0.05) -> pd.DataFrame:
         """Each value's ``estimate``, the ``mean`` and ``sd`` of its draws, and `conf_int`."""
-        columns = {"estimate": self.estimate, "mean": self.draws.mean(), "sd": self.draws.std()}
+        with np.errstate(invalid="ignore"):
+            columns = {"estimate": self.estimate, "mean": self.draws.mean(), "sd": self.draws.std()}
         table = pd.concat([pd.DataFrame(columns), self.conf_int(alpha)], axis=1)
         title = f"{len(self.draws)} replicates, {self.failed} failed"
         return table.rename_axis(columns=title)
@@ -75,7 +75,9 @@ class Bootstrap:
 def percentiles(draws: pd.DataFrame, alpha: float) -> pd.DataFrame:
     """The equal-tailed interval of each column, as ``lower, upper``."""
     require_alpha(alpha)
-    return draws.quantile([alpha / 2, 1 - alpha / 2]).set_axis(["lower", "upper"]).T
+    # Interpolating beside an infinite draw would give NaN.
+    ends = draws.clip(-1e300, 1e300).quantile([alpha / 2, 1 - alpha / 2])
+    return ends.mask(ends.abs() > 1e280, ends * np.inf).set_axis(["lower", "upper"]).T
 
 
 class _Outcome(NamedTuple):
@@ -88,7 +90,7 @@ def bootstrap(
     fit: Fitted, count: int, statistic: Statistic | None, seed: Any, n_jobs: int
 ) -> Bootstrap:
     """Simulate ``count`` responses with new random effects, and fit each."""
-    simulator = Simulator(fit)
+    simulator = simulator_of(fit)
     batches = simulator.batches(count, seed)
     estimate = parameters.estimates(fit) if statistic is None else _as_series(statistic(fit))
     task = partial(_run, simulator, statistic, estimate.index)
@@ -140,28 +142,18 @@ def _aligned(values: pd.Series, names: pd.Index) -> pd.Series:
 def _run(
     simulator: Simulator, statistic: Statistic | None, names: pd.Index, batch: Batch
 ) -> _Outcome:
-    fit, deviations = simulator.fit, simulator.deviations(batch)
-    found = simulator.refit(deviations)
-    final, failures = found.final, np.where(found.converged, "", "no convergence").tolist()
-    roots = final.lambdas * np.sqrt(final.scale)[:, None, None]
-    icc = variance.icc_columns(fit, fit.problem.mean_squares, roots, final.scale)["icc"]
+    fit, found = simulator.fit, simulator.refit(simulator.draw(batch))
+    failures = np.where(found.converged, "", "no convergence").tolist()
+    icc = variance.icc_columns(fit, fit.problem.mean_squares, found.roots, found.residual)["icc"]
     if statistic is None:
-        beta = fit.solution.beta + final.beta @ fit.solution.fixed_map.T
-        table = parameters.parameter_table(fit, beta, fit.problem.random_map @ roots, final.scale)
+        roots = fit.problem.random_map @ found.roots
+        table = parameters.parameter_table(fit, found.beta, roots, found.scales, found.own)
         return _Outcome(table.to_numpy(), icc, failures)
 
     values = np.full((batch.size, len(names)), np.nan)
     for member in np.flatnonzero(found.converged):
         try:
-            replicate = _as_fit(fit, simulator.mean + deviations[:, member], found, int(member))
-            values[member] = _aligned(_as_series(statistic(replicate)), names)
+            values[member] = _aligned(_as_series(statistic(found.whole(int(member)))), names)
         except Exception as error:
             failures[member] = f"{type(error).__name__}: {error}"
     return _Outcome(values, icc, failures)
-
-
-def _as_fit(fit: Fitted, response: Floats, found: Replicates, member: int) -> Fitted:
-    """One replicate as a whole fit, with its own rows."""
-    prepared, optimum = with_response(fit, response), found.optimum(member)
-    final = prepared.criterion().at(optimum.exact[None])
-    return prepared.with_solution(Solution(prepared.problem, optimum, final))

@@ -12,12 +12,13 @@ from scipy import special
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.search import SAME_CRITERION
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.least_squares import LeastSquares
-from mlmshrink.fitting.solve import by_method
+from mlmshrink.fitting.family import refusal_of_nodes
+from mlmshrink.fitting.solve import by_method, with_nodes
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import nesting
 from mlmshrink.inference.bootstrap import report_failures
-from mlmshrink.inference.simulation import Batch, Simulator, streams
+from mlmshrink.inference.replicates import Batch, Simulator, streams
+from mlmshrink.inference.simulation import simulator_of
 from mlmshrink.notices import warn
 from mlmshrink.progress import in_parallel
 
@@ -29,10 +30,7 @@ def compare_fits(
     """A row for each fit, by its number of parameters, with its test against the one before."""
     for other in fits[1:]:
         _require_same_rows(fits[0], other)
-    reml = all(fit.reml and _same_fixed_effects(fits[0], fit) for fit in fits)
-    if not reml and any(fit.reml for fit in fits):
-        warn("Refitted by maximum likelihood, since REML compares only equal fixed effects.")
-    fits = sorted((_by_method(fit, reml) for fit in fits), key=lambda fit: fit.n_parameters)
+    fits = sorted(_on_one_footing(fits), key=lambda fit: fit.n_parameters)
 
     generators = streams(seed, len(fits) - 1)
     tests = [
@@ -47,14 +45,23 @@ def compare_fits(
         [" ".join(fit.design.formula.split()) for fit in fits],
         ["npar", "aic", "bic", "llf", "chi2", "df", "p", "test"],
     )
-    table.attrs["method"] = table.columns.name = "REML" if reml else "ML"
+    table.attrs["method"] = table.columns.name = "REML" if fits[0].reml else "ML"
     return table
 
 
-def _by_method(fit: Fitted, reml: bool) -> Fitted:
-    if isinstance(fit, LeastSquares):
-        return LeastSquares.solved(fit.with_options(reml=reml))
-    return by_method(fit, reml=reml)
+def _on_one_footing(fits: Sequence[Fitted]) -> list[Fitted]:
+    """The fits by one method, or with one number of nodes."""
+    if fits[0].family is None:
+        reml = all(fit.reml and _same_fixed_effects(fits[0], fit) for fit in fits)
+        if not reml and any(fit.reml for fit in fits):
+            warn("Refitted by maximum likelihood, since REML compares only equal fixed effects.")
+        return [by_method(fit, reml=reml) for fit in fits]
+    mixed = [fit for fit in fits if fit.design.groups]
+    used = [fit.generalized.estimates.nodes for fit in mixed]
+    nodes = max(n for n in {1, *used} if not any(refusal_of_nodes(fit.design, n) for fit in mixed))
+    if max(used) > nodes:
+        warn(f"Refitted with nagq={nodes}, since not all of the models can take {max(used)} nodes.")
+    return [with_nodes(fit, nodes) if fit.design.groups else fit for fit in fits]
 
 
 def _require_same_rows(a: Fitted, b: Fitted) -> None:
@@ -71,8 +78,17 @@ def _require_same_rows(a: Fitted, b: Fitted) -> None:
             f"{names} were fitted to different rows, to rows in another order, or to other values "
             f"of {changed[0]!r}. {remedy}"
         )
-    if not np.array_equal(a.rows.values[a.design.response], b.rows.values[b.design.response]):
+    if (a.family is None) != (b.family is None):
+        raise ValueError(f"{names} do not compare: one has a density, and one has probabilities.")
+    ours, theirs = _response(a), _response(b)
+    if not np.allclose(ours, theirs, rtol=0 if a.family is None else 1e-12, atol=0):
         raise ValueError(f"{names} have different responses, so their likelihoods do not compare.")
+
+
+def _response(fit: Fitted) -> Floats:
+    if fit.family is None:
+        return fit.rows.values[fit.design.response]
+    return np.vstack([(outcome := fit.outcome).counts, outcome.trials, outcome.weights])
 
 
 def _by_name(fit: Fitted) -> dict[str, Floats]:
@@ -95,24 +111,20 @@ def _same_fixed_effects(a: Fitted, b: Fitted) -> bool:
     return a is b or nesting.spans_mean(a, nesting.random_mean(b))
 
 
-def _zero_variances(small: Fitted, large: Fitted) -> int | None:
-    ratio = small.rows.precisions / large.rows.precisions
-    same_errors = np.allclose(ratio, ratio[0], rtol=1e-10, atol=0) and (
-        large.known_scale is None
-        or np.isclose((small.known_scale or 0) / ratio[0], large.known_scale, atol=0)
-    )
-    if not same_errors or not nesting.spans_mean(large, nesting.random_mean(small)):
+def _on_boundary(small: Fitted, large: Fitted) -> int | None:
+    """The parameters that the smaller model puts at zero, or None if it is not nested."""
+    own = nesting.residual_zeros(small, large)
+    if own is None or not nesting.spans_mean(large, nesting.random_mean(small)):
         return None
-    if isinstance(small, LeastSquares):
-        return 0 if isinstance(large, LeastSquares) else large.problem.layout.n_columns
-    return None if isinstance(large, LeastSquares) else nesting.zero_variances(small, large)
+    zeros = nesting.zero_variances(small, large)
+    return None if zeros is None else zeros + own
 
 
 def _test(
     small: Fitted, large: Fitted, replicates: int | None, seed: Any, n_jobs: int
 ) -> tuple[float, float, float, str]:
     df = large.n_parameters - small.n_parameters
-    zeros = _zero_variances(small, large)
+    zeros = _on_boundary(small, large)
     if zeros is None:
         return np.nan, np.nan, np.nan, "not nested"
     if df == 0:
@@ -132,8 +144,8 @@ def _test(
 def _bootstrap_p(
     small: Fitted, large: Fitted, observed: float, count: int, seed: Any, n_jobs: int
 ) -> tuple[float, str]:
-    null, alternative = Simulator(small), Simulator(large)
-    batches = null.batches(count, seed, fitted=large)
+    null, alternative = simulator_of(small), simulator_of(large)
+    batches = alternative.batches(count, seed)
     task = partial(_ratios, null, alternative)
     ratios = np.concatenate(
         in_parallel("Bootstrap", task, batches, [b.size for b in batches], n_jobs)
@@ -146,12 +158,7 @@ def _bootstrap_p(
 
 @single_threaded_blas()
 def _ratios(null: Simulator, alternative: Simulator, batch: Batch) -> Floats:
-    deviations = null.deviations(batch)
-    return np.maximum(_minima(null, deviations) - _minima(alternative, deviations), 0)
-
-
-def _minima(simulator: Simulator, deviations: Floats) -> Floats:
-    if isinstance(simulator.fit, LeastSquares):
-        return simulator.criterion(deviations).at(np.zeros((deviations.shape[1], 1, 1))).value
-    found = simulator.refit(deviations)
-    return np.where(found.converged, found.final.value, np.nan)
+    draws = null.draw(batch)
+    small, large = null.refit(draws), alternative.refit(draws)
+    ratios = np.maximum(small.values - large.values, 0)
+    return np.where(small.converged & large.converged, ratios, np.nan)

@@ -1,10 +1,11 @@
-"""What Satterthwaite's and Kenward and Roger's approximations have in common."""
+"""What the methods for a test's denominator degrees of freedom have in common."""
 
 from abc import ABC, abstractmethod
 
 import numpy as np
 
 from mlmshrink.arrays import Floats
+from mlmshrink.engine.solution import Solution
 
 
 class Denominator(ABC):
@@ -32,3 +33,17 @@ class Denominator(ABC):
     @abstractmethod
     def joint(self, contrasts: Floats) -> tuple[float, float]:
         """For a test of independent rows, the denominator df and a multiplier of F."""
+
+
+class Normal(Denominator):
+    """Wald's tests, in which the variances have no errors and the degrees of freedom no end."""
+
+    def __init__(self, solution: Solution) -> None:
+        root = solution.cov_root
+        super().__init__(root, root, np.zeros((0, *root.shape)))
+        self.scale_slopes: Floats = np.zeros(0)
+        self.random_slopes: Floats = np.zeros((0, *solution.root.shape))
+
+    def joint(self, contrasts: Floats) -> tuple[float, float]:
+        """A chi-squared test."""
+        return np.inf, 1.0

@@ -10,9 +10,12 @@ from scipy import special
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import predict
 from mlmshrink.effects.errors import row_errors
+from mlmshrink.effects.response_scale import back_transformed
+from mlmshrink.engine.generalized.links import Link
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows
+from mlmshrink.inference.denominator import Normal
 from mlmshrink.inference.satterthwaite import Satterthwaite
 from mlmshrink.inference.wald import require_alpha
 
@@ -65,6 +68,39 @@ class Prediction:
         return repr(self.summary_frame())
 
 
+@dataclass(frozen=True, repr=False)
+class MeanPrediction:
+    """A generalized model's predictions, with intervals from the scale of the link."""
+
+    _linear: Prediction
+    _link: Link | None
+
+    @property
+    def predicted_mean(self) -> pd.Series:
+        """What ``predict`` gives."""
+        return self.summary_frame()["mean"]
+
+    @property
+    def se_mean(self) -> pd.Series:
+        """Its standard error, by the delta method."""
+        return self.summary_frame()["mean_se"]
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """``lower, upper`` for the mean."""
+        return self.summary_frame(alpha).iloc[:, 2:].set_axis(["lower", "upper"], axis=1)
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """``mean, mean_se, mean_ci_lower, mean_ci_upper``."""
+        table = self._linear.summary_frame(alpha).iloc[:, :4]
+        if self._link is None:
+            return table
+        plain = table.set_axis(["mean", "se", "lower", "upper"], axis=1)
+        return back_transformed(plain, self._link, "mean", []).set_axis(table.columns, axis=1)
+
+    def __repr__(self) -> str:
+        return repr(self.summary_frame())
+
+
 def _t_quantile(df: Floats, alpha: float) -> Floats:
     """The quantile is smooth in 1/df, and costs a microsecond, so many rows interpolate it."""
     known = 1 / df[~np.isnan(df)]
@@ -77,19 +113,26 @@ def _t_quantile(df: Floats, alpha: float) -> Floats:
 
 @single_threaded_blas()
 def get_prediction(
-    fit: Fitted, new: Any, random: predict.Random, weights: Any, uncertainty: Satterthwaite
+    fit: Fitted, new: Any, random: predict.Random, weights: Any, uncertainty: Satterthwaite | Normal
 ) -> Prediction:
     """The predictions of a table's rows, or of the fitted ones."""
     target = predict.Target.of(fit, new, random, all_slopes=True)
     rows, mean = target.rows, target.mean(fit)
     inverse_weights = target.inverse_weights(fit, weights)
     errors = np.empty((4, len(rows)))
-    for chunk in rows.chunks((len(fit.names) + 2) * len(uncertainty.slopes)):
+    for chunk in rows.chunks((len(fit.names) + 2) * (len(uncertainty.slopes) + 1)):
         errors[:, chunk] = _errors(
             fit, rows, chunk, target.factors, inverse_weights[chunk], uncertainty
         )
     errors[:, np.isnan(mean)] = np.nan
     return Prediction(*(target.spread(values) for values in (mean, *errors)))
+
+
+def get_mean_prediction(
+    fit: Fitted, new: Any, random: predict.Random, uncertainty: Normal, link: Link | None
+) -> MeanPrediction:
+    """The same for a generalized model, through a link or without one."""
+    return MeanPrediction(get_prediction(fit, new, random, None, uncertainty), link)
 
 
 def _errors(
@@ -98,7 +141,7 @@ def _errors(
     chunk: slice,
     factors: list[int],
     inverse_weights: Floats,
-    uncertainty: Satterthwaite,
+    uncertainty: Satterthwaite | Normal,
 ) -> list[Floats]:
     """The se and df of the mean and of an observation.
 

@@ -140,10 +140,9 @@ def _table(
     fit: Fitted, rows: Floats, index: pd.Index, denominator: Denominator, alpha: float
 ) -> pd.DataFrame:
     contrasts = rows[:, fit.problem.kept]
-    estimate = contrasts @ fit.solution.beta + rows[:, -1]
-    se = np.linalg.norm(contrasts @ denominator.cov_root.T, axis=1)
+    estimate, se = wald.estimates_of(fit, contrasts, denominator.cov_root)
     table = wald.t_table(
-        estimate, np.where(se, se, np.nan), denominator.df(contrasts), alpha, index
+        estimate + rows[:, -1], np.where(se, se, np.nan), denominator.df(contrasts), alpha, index
     )
     if (unknown := ~fit.problem.estimable(rows[:, :-1])).any():
         table.iloc[unknown] = np.nan

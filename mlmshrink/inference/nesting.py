@@ -49,6 +49,19 @@ def random_mean(fit: Fitted) -> Floats:
     return offset + np.concatenate(parts)
 
 
+def residual_zeros(small: Fitted, large: Fitted) -> int | None:
+    """The larger model's residual parameters that are at a bound in the smaller, or None."""
+    if small.family is not None and large.family is not None:
+        added = large.family.kind.dispersed - small.family.kind.dispersed
+        return added if added >= 0 and small.link is large.link else None
+    ratio = small.rows.precisions / large.rows.precisions
+    same = np.allclose(ratio, ratio[0], rtol=1e-10, atol=0) and (
+        large.known_scale is None
+        or np.isclose((small.known_scale or 0) / ratio[0], large.known_scale, atol=0)
+    )
+    return 0 if same else None
+
+
 def zero_variances(small: Fitted, large: Fitted) -> int | None:
     """The rank that the larger model's covariances lose in the smaller, or None if not nested.
 
@@ -56,6 +69,8 @@ def zero_variances(small: Fitted, large: Fitted) -> int | None:
     The n × n matrices are compared through their products with a few random vectors.
     """
     generator, inner, layout = np.random.default_rng(0), small.problem.layout, large.problem.layout
+    if not inner.factors or not layout.factors:
+        return None if inner.factors else layout.n_columns
     root = (np.eye(inner.n_columns) + 0.3 * generator.random(inner.in_block.shape)) * inner.in_block
     theirs, ours = _products(small, (root @ root.T)[None]), _products(large, layout.directions)
     probes = generator.normal(size=(max(*inner.widths, *layout.widths) + 1, len(large.rows)))

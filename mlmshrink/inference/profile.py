@@ -1,6 +1,6 @@
 """Profiles of the deviance, and the confidence intervals that they give."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,11 @@ from scipy import optimize, special
 
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine import constrained
+from mlmshrink.engine.generalized.surface import GeneralizedSurface
 from mlmshrink.engine.starts import affords_many
+from mlmshrink.engine.surfaces import LinearSurface
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting import generalized
 from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.wald import require_alpha
@@ -20,17 +23,20 @@ from mlmshrink.progress import progress
 
 _MOST_STEPS = 60
 _SAME_HEIGHT = 2e-3
+# In steps: where a table stops if the interval does not.
+_FAR = 1000
 
 
 @dataclass
 class _Curve:
-    """One quantity's profile. ``step`` is roughly its standard error."""
+    """One quantity's profile, with the fields of `Held`."""
 
     fit: Fitted
     section: constrained.Section
     estimate: float
     step: float
     limits: tuple[float, float]
+    shown: Callable[[float], float] = float
     thorough: bool = False
     seen: dict[float, float] = field(default_factory=dict)
     ends: dict[float, tuple[float, float]] = field(default_factory=dict)
@@ -113,7 +119,8 @@ class Profile:
         ends = []
         with progress("Profiling", len(self.estimate)) as advance:
             for number, name in enumerate(self.estimate.index):
-                ends.append(self._curve(number).interval(alpha))
+                curve = self._curve(number)
+                ends.append(sorted(map(curve.shown, curve.interval(alpha))))
                 advance(1, name)
         return pd.DataFrame(ends, self.estimate.index, ["lower", "upper"])
 
@@ -124,13 +131,18 @@ class Profile:
         estimate is normal.
         """
         rows = []
-        for number, (name, ends) in enumerate(self.conf_int(alpha).iterrows()):
+        for number, name in enumerate(self.conf_int(alpha).index):
             curve = self._curve(number)
-            values = np.union1d(np.linspace(ends["lower"], ends["upper"], points), curve.estimate)
+            ends = np.clip(
+                curve.interval(alpha), *curve.estimate + np.array([-_FAR, _FAR]) * curve.step
+            )
+            values = np.union1d(np.linspace(ends[0], ends[1], points), curve.estimate)
             # Going outwards lets each search start from its neighbour's result.
             for value in sorted(values, key=lambda value: abs(value - curve.estimate)):
                 curve.height(value)
-            rows += [(name, v, np.sign(v - curve.estimate) * curve.height(v)) for v in values]
+            centre = curve.shown(curve.estimate)
+            heights = sorted((curve.shown(v), curve.height(v)) for v in values)
+            rows += [(name, v, h if v >= centre else -h) for v, h in heights]
         return pd.DataFrame(rows, columns=["parameter", "value", "zeta"])
 
     def plot(self, alpha: float = 0.05, fig: Any = None) -> Any:
@@ -148,35 +160,48 @@ class Profile:
     def _curve(self, number: int) -> _Curve:
         if number not in self._curves:
             with single_threaded_blas():
-                self._curves[number] = _curve(
-                    self._fit, self._positions[number], self.estimate.iloc[number]
-                )
+                held = _held(self._fit, self._positions[number], self.estimate.iloc[number])
+                self._curves[number] = _Curve(self._fit, *held)
         return self._curves[number]
 
 
-def _curve(fit: Fitted, position: int, estimate: float) -> _Curve:
+def _surface(fit: Fitted) -> LinearSurface | GeneralizedSurface:
+    if fit.family is None:
+        return LinearSurface(fit.solution)
+    model = generalized.model_of(fit, fit.generalized.estimates.nodes)
+    return GeneralizedSurface(
+        fit.generalized, model, generalized.linearised(model, fit.generalized)
+    )
+
+
+def _held(fit: Fitted, position: int, estimate: float) -> constrained.Held:
     solution, components, p = fit.solution, parameters.components(fit), len(fit.names)
+    surface = _surface(fit)
     if position < p:
-        section = constrained.hold_fixed_effect(solution, position)
-        step, limits = float(np.linalg.norm(solution.cov_root[:, position])), (-np.inf, np.inf)
-    elif position == p + len(components):
-        section = constrained.hold_sigma(solution)
-        step, limits = estimate / np.sqrt(2 * fit.problem.nobs), (1e-4 * estimate, np.inf)
-    elif (columns := components[position - p].columns)[0] == columns[1]:
-        (section, step), limits = constrained.hold_sd(solution, columns[0]), (0.0, np.inf)
-    else:
-        section, estimate = constrained.hold_correlation(solution, columns), np.nan_to_num(estimate)
-        step = (1 - estimate**2 if abs(estimate) < 1 - 1e-12 else 0.01) / np.sqrt(
-            solution.layout.column_levels[columns[0]]
+        section, beta = surface.hold_fixed_effect(position), solution.beta[position]
+        if np.isfinite(estimate):
+            step = float(np.linalg.norm(solution.cov_root[:, position]))
+            return constrained.Held(section, beta, step, (-np.inf, np.inf))
+        # Under separation the fit stopped at a large value, which stands for infinity.
+        limits = (-np.inf, beta) if estimate > 0 else (beta, np.inf)
+        return constrained.Held(
+            section, beta, abs(beta) / 8, limits, lambda v: estimate if v == beta else v
         )
-        limits = (-1.0, 1.0)
-    return _Curve(fit, section, estimate, step, limits)
+    if position >= p + len(components):
+        return surface.hold_residual(position - p - len(components))
+    if (columns := components[position - p].columns)[0] == columns[1]:
+        return constrained.hold_sd(surface, columns[0])
+    estimate, levels = np.nan_to_num(estimate), solution.layout.column_levels[columns[0]]
+    step = (1 - estimate**2 if abs(estimate) < 1 - 1e-12 else 0.01) / np.sqrt(levels)
+    return constrained.Held(
+        constrained.hold_correlation(surface, columns), estimate, step, (-1.0, 1.0)
+    )
 
 
 @single_threaded_blas()
 def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
     """``lower, upper`` for each ICC. The REML profile covers better than ML's with few groups."""
-    fit, layout = by_method(fit, reml=True), fit.problem.layout
+    fit, layout = by_method(fit, reml=fit.family is None), fit.problem.layout
     squares, table, ends = variance.row_squares(fit, at), variance.icc(fit, at), []
     for f, icc in enumerate(table["icc"]):
         inside = np.repeat(fit.problem.nesting[f], layout.widths)
@@ -186,7 +211,7 @@ def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
         # The profile runs over the root of the odds, which has no upper limit.
         root_odds, levels = (icc / (1 - icc)) ** 0.5, layout.levels[f]
         step = (root_odds + (levels / fit.problem.nobs) ** 0.5) / np.sqrt(2 * levels)
-        section = constrained.hold_variance_ratio(fit.solution, squares, inside)
+        section = constrained.hold_variance_ratio(_surface(fit), squares, inside)
         curve = _Curve(fit, section, root_odds, step, (0.0, 1e5))
         lower, upper = (1 - 1 / (1 + end**2) for end in curve.interval(alpha))
         ends.append((lower, upper))

@@ -33,6 +33,15 @@ def t_table(estimate: Floats, se: Floats, df: Floats, alpha: float, index: Any) 
     return pd.DataFrame(values, index, columns)
 
 
+def estimates_of(fit: Fitted, contrasts: Floats, root: Floats) -> tuple[Floats, Floats]:
+    """Some contrasts and their standard errors. Under separation they are infinite and NaN."""
+    estimate, se = contrasts @ fit.solution.beta, np.linalg.norm(contrasts @ root.T, axis=1)
+    infinite = fit.solution.diverging(contrasts)
+    return np.where(infinite, np.copysign(np.inf, estimate), estimate), np.where(
+        infinite, np.nan, se
+    )
+
+
 def hypothesis(names: Sequence[str], stated: Any) -> tuple[Floats, Floats]:
     """R and q of Rβ = q, from any form that statsmodels takes."""
     try:

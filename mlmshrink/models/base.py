@@ -1,7 +1,8 @@
 """What statsmodels expects of a model, served from a prepared design."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import pandas as pd
 from statsmodels.base.data import PandasData
@@ -9,6 +10,9 @@ from statsmodels.base.model import LikelihoodModel
 
 from mlmshrink.arrays import Floats
 from mlmshrink.fitting.state import Prepared
+from mlmshrink.formula.design import Design
+from mlmshrink.formula.scope import environment
+from mlmshrink.notices import examples, warn
 
 
 class _Labels(PandasData):  # type: ignore[misc]
@@ -48,11 +52,23 @@ class PreparedModel(LikelihoodModel):  # type: ignore[misc]
         PreparedModel.__init__(model, prepared)
         return model
 
+    @classmethod
+    def from_formula(cls, formula: str, data: Any, *, eval_env: Any = 0, **options: Any) -> Self:
+        """Make the model, as statsmodels spells it. The options are the constructor's."""
+        make: Callable[..., Self] = cls
+        return make(formula, data, eval_env=environment(eval_env), **options)
+
+    def _warn_of_aliased(self) -> None:
+        if aliased := self.prepared.aliased:
+            warn(
+                "Dropped from the fixed effects, as empty or as combinations of earlier "
+                f"columns: {examples(aliased, 10)}."
+            )
+
     @property
     def endog(self) -> Floats:
         """The response in the rows that are fitted."""
-        response: Floats = self.prepared.rows.values[self.prepared.design.response][0].copy()
-        return response
+        return self.prepared.observed(self.prepared.rows).copy()
 
     @property
     def exog(self) -> Floats:
@@ -66,3 +82,12 @@ class PreparedModel(LikelihoodModel):  # type: ignore[misc]
         """The precision weights of the rows that are fitted, if there are any."""
         rows = self.prepared.rows
         return None if rows.weights is None else pd.Series(rows.weights, rows.index, copy=True)
+
+
+def require_random_term(design: Design, instead: str) -> None:
+    """Refuse a formula that statsmodels' function of this name is for."""
+    if not design.groups:
+        raise ValueError(
+            f"The formula {design.formula!r} has no random term. Add one, such as '+ (1 | group)', "
+            f"or fit it with statsmodels' {instead}."
+        )

@@ -5,7 +5,8 @@ from typing import Any
 import pandas as pd
 from statsmodels.regression.linear_model import WLS
 
-from mlmshrink.fitting.least_squares import LeastSquares
+from mlmshrink.fitting.outside import fit_again
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.compare import compare_fits
 
 
@@ -15,13 +16,14 @@ def compare(
     """Compare fits of one response by likelihood-ratio tests.
 
     Fits by REML stay so if their fixed effects are the same. Otherwise all are refitted by
-    maximum likelihood, with a warning, and the table's corner says which was used.
+    maximum likelihood, with a warning, and the table's corner says which was used. Generalized
+    fits are refitted with the most nodes that one of them used and all of them can take.
 
     Parameters
     ----------
     *fits
-        Two or more results of `lmer`, in any order. To test a model's only random effect, give
-        the result of statsmodels' OLS or WLS as one of them.
+        Two or more results of `lmer` or of `glmer`, in any order. To test a model's only random
+        effect, give the result of statsmodels' OLS, WLS or GLM as one of them.
     bootstrap : int, optional
         Take the p-values from this many responses simulated from the smaller model.
     seed, n_jobs
@@ -42,14 +44,20 @@ def compare(
     """
     mixed = [fit._fit for fit in fits if hasattr(fit, "_fit")]
     if len(fits) < 2 or not mixed:
-        raise ValueError("compare takes two or more results of lmer: compare(fit0, fit1).")
+        raise ValueError("compare takes two or more results of lmer or glmer: compare(fit0, fit1).")
     reml = all(fit.reml for fit in mixed)
-    states = [fit._fit if hasattr(fit, "_fit") else _least_squares(fit, reml) for fit in fits]
+    states = [
+        fit._fit if hasattr(fit, "_fit") else _without_random_effects(fit, reml) for fit in fits
+    ]
     return compare_fits(states, bootstrap, seed, n_jobs)
 
 
-def _least_squares(fit: Any, reml: bool) -> LeastSquares:
-    if not isinstance(model := getattr(fit, "model", None), WLS):
-        raise ValueError(f"compare takes results of lmer, OLS or WLS, not a {type(fit).__name__}.")
-    name = getattr(model, "formula", type(model).__name__)
-    return LeastSquares.of(name, model.endog, model.exog, model.weights, reml=reml)
+def _without_random_effects(fit: Any, reml: bool) -> Fitted:
+    # statsmodels' GLM is slow to import, and only this needs it.
+    from statsmodels.genmod.generalized_linear_model import GLM
+
+    if not isinstance(model := getattr(fit, "model", None), WLS | GLM):
+        raise ValueError(
+            f"compare takes results of lmer, glmer, OLS, WLS or GLM, not a {type(fit).__name__}."
+        )
+    return fit_again(model, reml=reml)

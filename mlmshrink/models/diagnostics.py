@@ -1,17 +1,20 @@
-"""The results' methods that check a fit."""
+"""The results' methods that check a linear fit."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from mlmshrink.effects import predict, variance
+from mlmshrink.arrays import Floats
+from mlmshrink.effects import choice, parameters, predict, standardised, variance
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import influence
+from mlmshrink.plots.covariance import plot_covariance
 
 
 class Diagnostics:
-    """Residuals, leverage, influence and explained variance."""
+    """Residuals, leverage, influence and the implied covariance."""
 
     _fit: Fitted
 
@@ -58,9 +61,57 @@ class Diagnostics:
         """
         return influence.influence(self._fit, factor, levels, n_jobs)
 
-    def r2(self) -> pd.Series:
-        """The share of the variance that the model explains (Nakagawa and Schielzeth; Johnson).
+    def marginal_cov(self, rows: Any) -> pd.DataFrame:
+        """The model's covariance matrix of some observations.
 
-        ``marginal`` is that of the fixed effects, and ``conditional`` adds the random ones.
+        Parameters
+        ----------
+        rows : positions, slice or mask
+            Among the rows that were fitted, as in ``fit.fittedvalues.iloc[rows]``.
         """
-        return variance.r2(self._fit)
+        return variance.marginal_cov(self._fit, rows)
+
+    def plot_covariance(
+        self, rows: Any = None, *, correlation: bool = False, ax: Any = None, fig: Any = None
+    ) -> Any:
+        """Draw `marginal_cov` as a heat map: nesting makes blocks, and crossing makes stripes.
+
+        Parameters
+        ----------
+        rows : positions, slice or mask, optional
+            Among the rows that were fitted, and drawn in this order. By default all of up to 200,
+            or else some rows of the largest groups, sorted by group.
+        correlation : bool
+            Draw correlations instead.
+        ax : Axes, optional
+        fig : Figure or SubFigure, optional
+            Where to draw. By default pyplot makes a figure.
+
+        Returns
+        -------
+        Figure
+        """
+        fit = self._fit
+        positions = choice.telling_rows(fit) if rows is None else rows
+        matrix = self.marginal_cov(positions).to_numpy()
+        if not len(matrix):
+            raise ValueError("rows selects nothing. Give some positions, or leave it out.")
+        groups = [fit.design.groups[f] for f in choice.coarse_to_fine(fit)]
+        codes = np.atleast_1d(fit.rows.codes[groups[0].name][positions])
+        outer = groups[0].levels[codes].to_flat_index().rename(groups[0].name)
+        part = f"{len(matrix):,} of " * (len(matrix) != len(fit.rows))
+        shown = f"{part}{len(fit.rows):,} rows"
+        if rows is None:
+            shown += ", by " + ", then ".join(group.name for group in groups)
+        kind = "Correlation" if correlation else "Covariance"
+        matrix = parameters.correlation(matrix) if correlation else matrix
+        labels = shown, f"{kind} of {fit.design.response_name}"
+        return plot_covariance(matrix, outer, labels, ax, fig)
+
+    def _plotted_residuals(self) -> tuple[Floats, Floats, tuple[str, str]]:
+        """The fitted values, the residuals with a variance of one, and the names of the two."""
+        fit = self._fit
+        scaled = predict.pearson_residuals(fit).to_numpy() / fit.solution.scale**0.5
+        residuals = standardised.standardise(scaled, 1, influence.leverage(fit).to_numpy())
+        labels = f"Fitted {fit.design.response_name}", "Standardised residual"
+        return predict.predict(fit, None, True).to_numpy(), residuals, labels

@@ -1,6 +1,6 @@
-"""statsmodels' tests and intervals, with Satterthwaite's degrees of freedom."""
+"""statsmodels' tests and intervals, with each one's own degrees of freedom."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -19,8 +19,6 @@ from mlmshrink.arrays import Floats
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import wald
 from mlmshrink.inference.denominator import Denominator
-from mlmshrink.inference.kenward_roger import KenwardRoger
-from mlmshrink.inference.satterthwaite import Satterthwaite
 
 
 class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
@@ -28,32 +26,23 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
 
     _fit: Fitted
 
-    @cached_property
-    def _satterthwaite(self) -> Satterthwaite:
-        return Satterthwaite(self._fit.solution)
-
-    @cached_property
-    def _kenward_roger(self) -> KenwardRoger:
-        return KenwardRoger(self._fit.solution)
-
-    def _denominator(self, ddf: str) -> Denominator:
-        if (method := str(ddf).lower().replace("_", "-")) not in ("satterthwaite", "kenward-roger"):
-            raise ValueError(f"ddf must be 'satterthwaite' or 'kenward-roger', not {ddf!r}.")
-        return self._satterthwaite if method == "satterthwaite" else self._kenward_roger
+    _usual: Any
+    _denominator: Callable[[str | None], Denominator]
 
     @cached_property
     def df_resid_inference(self) -> Floats:
         """Each coefficient's degrees of freedom, which ``pvalues`` and ``conf_int`` use."""
-        return self._satterthwaite.df(np.eye(len(self.params)))
+        return self._usual.df(np.eye(len(self.params)))
 
-    def coef_table(self, ddf: str = "satterthwaite", alpha: float = 0.05) -> pd.DataFrame:
+    def coef_table(self, ddf: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The fixed effects with their tests and confidence intervals.
 
         Parameters
         ----------
         ddf : {"satterthwaite", "kenward-roger"}
-            How the degrees of freedom are found. The second also widens the standard errors
-            for the uncertainty of the variances, and needs a REML fit.
+            How a linear model's degrees of freedom are found, by default the first way. The
+            second also widens the standard errors for the uncertainty of the variances, and needs
+            a REML fit.
         alpha : float
             The intervals have the level ``1 - alpha``.
 
@@ -62,12 +51,9 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         DataFrame
             The columns ``estimate, se, df, t, p, lower, upper``.
         """
-        denominator = self._denominator(ddf)
-        se, df = (
-            np.linalg.norm(denominator.cov_root, axis=0),
-            denominator.df(np.eye(len(self.params))),
-        )
-        return wald.t_table(self.params, se, df, alpha, self._fit.names)
+        denominator, each = self._denominator(ddf), np.eye(len(self.params))
+        estimate, se = wald.estimates_of(self._fit, each, denominator.cov_root)
+        return wald.t_table(estimate, se, denominator.df(each), alpha, self._fit.names)
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Confidence intervals of the level ``1 - alpha`` for the fixed effects."""
@@ -81,9 +67,8 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         The arguments are those of statsmodels. ``use_t=False`` gives z tests.
         """
         contrasts, values = wald.hypothesis(self._fit.names, r_matrix)
-        effect = contrasts @ self.params
-        se = np.linalg.norm(self._spread(contrasts, cov_p), axis=1)
-        t, df = (effect - values) / se, self._satterthwaite.df(contrasts)
+        effect, se = wald.estimates_of(self._fit, contrasts, self._root(cov_p))
+        t, df = (effect - values) / se, self._usual.df(contrasts)
         if self.use_t if use_t is None else use_t:
             return ContrastResults(effect=effect, t=t, sd=se, df_denom=df if len(df) > 1 else df[0])
         return ContrastResults(effect=effect, statistic=t, sd=se, df_denom=df, distribution="norm")
@@ -103,7 +88,10 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         Rows that follow from the others are not counted.
         """
         contrasts, values = wald.hypothesis(self._fit.names, r_matrix)
-        effect, spread = contrasts @ self.params - values, self._spread(contrasts, cov_p)
+        effect, spread = (
+            contrasts @ self._fit.solution.beta - values,
+            contrasts @ self._root(cov_p).T,
+        )
         rows = wald.independent_rows(spread)
         if not rows:
             raise ValueError("The hypothesis involves none of the coefficients.")
@@ -115,6 +103,7 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
             if invcov is None
             else effect @ invcov @ effect
         )
+        statistic = np.nan if self._fit.solution.diverging(contrasts).any() else statistic
         statistic = statistic if scalar else np.full((1, 1), statistic)
         count = df_constraints or len(rows)
         if not (self.use_t if use_f is None else use_f):
@@ -122,7 +111,7 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
                 chi2=statistic, statistic=statistic, df_denom=count,
                 distribution="chi2", distargs=(count,),
             )  # fmt: skip
-        df = min(self._satterthwaite.joint(contrasts[rows])[0], wald.HUGE_DF)
+        df = min(self._usual.joint(contrasts[rows])[0], wald.HUGE_DF)
         return ContrastResults(F=statistic / count, df_num=count, df_denom=df)
 
     def wald_test_terms(
@@ -180,7 +169,6 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
             term_encoding_matrix=coding,
         )
 
-    def _spread(self, contrasts: Floats, cov_p: Any) -> Floats:
-        """A square root of the contrasts' covariance, which keeps digits that the square loses."""
-        root = self._fit.solution.cov_root.T if cov_p is None else np.linalg.cholesky(cov_p)
-        return contrasts @ root
+    def _root(self, cov_p: Any) -> Floats:
+        """F with Cov(β) = F'F, which keeps digits that the square loses."""
+        return self._fit.solution.cov_root if cov_p is None else np.linalg.cholesky(cov_p).T

@@ -10,9 +10,8 @@ from mlmshrink.fitting.solve import prepare, solve
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.scope import environment
-from mlmshrink.models.base import PreparedModel
-from mlmshrink.models.results import LinearMixedResults, LinearMixedResultsWrapper
-from mlmshrink.notices import examples, warn
+from mlmshrink.models.base import PreparedModel, require_random_term
+from mlmshrink.models.linear_results import LinearMixedResults
 
 
 class LinearMixedModel(PreparedModel):
@@ -39,26 +38,11 @@ class LinearMixedModel(PreparedModel):
         caller = environment(eval_env).namespace
         with single_threaded_blas():
             design, rows, dropped = learn(formula, data, weights, caller)
-            if not design.groups:
-                raise ValueError(
-                    f"The formula {formula!r} has no random term. Add one, such as "
-                    "'+ (1 | group)', or fit it with statsmodels' ols."
-                )
+            require_random_term(design, "ols")
             problem = prepare(design, rows)
         known = None if scale is None else float(scale)
         super().__init__(Prepared(design, problem, dropped, rows, _flag(reml), known))
-        if aliased := self.prepared.aliased:
-            warn(
-                "Dropped from the fixed effects, as empty or as combinations of earlier "
-                f"columns: {examples(aliased, 10)}."
-            )
-
-    @classmethod
-    def from_formula(
-        cls, formula: str, data: Any, *, eval_env: Any = 0, **options: Any
-    ) -> "LinearMixedModel":
-        """Make the model, as statsmodels spells it. The options are those of `lmer`."""
-        return cls(formula, data, eval_env=environment(eval_env), **options)
+        self._warn_of_aliased()
 
     def fit(self, reml: bool | None = None, start_params: Any = None) -> LinearMixedResults:
         """Estimate the model.
@@ -71,7 +55,7 @@ class LinearMixedModel(PreparedModel):
             Not used, since the fixed effects are solved for exactly. statsmodels' MICE passes it.
         """
         model = self if reml is None else self.of(self.prepared.with_options(reml=_flag(reml)))
-        return LinearMixedResultsWrapper.of(model, solve(model.prepared).solution)
+        return LinearMixedResults.wrapped(model, solve(model.prepared).solution)
 
 
 def _flag(reml: object) -> bool:

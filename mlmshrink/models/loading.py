@@ -6,22 +6,29 @@ from os import PathLike
 from pathlib import Path
 from typing import IO, cast
 
+from mlmshrink.models.generalized import GeneralizedMixedModel
+from mlmshrink.models.generalized_results import GeneralizedMixedResults
 from mlmshrink.models.linear import LinearMixedModel
-from mlmshrink.models.results import LinearMixedResults, LinearMixedResultsWrapper
+from mlmshrink.models.linear_results import LinearMixedResults
+from mlmshrink.models.results import ResultsWrapper
 from mlmshrink.models.saved import State, from_state
 
+Results = LinearMixedResults | GeneralizedMixedResults
 
-def restore(state: State) -> LinearMixedResults:
+
+def restore(state: State) -> Results:
     """Rebuild a fit from its plain state. Every saved or pickled fit calls this by name."""
     prepared, solution = from_state(state)
-    return LinearMixedResultsWrapper.of(LinearMixedModel.of(prepared), solution)
+    if prepared.family is None:
+        return LinearMixedResults.wrapped(LinearMixedModel.of(prepared), solution)
+    return GeneralizedMixedResults.wrapped(GeneralizedMixedModel.of(prepared), solution)
 
 
 # Pickles then name the package, which stays, instead of this module, which may move.
 restore.__module__ = "mlmshrink"
 
 
-def load(path: str | PathLike[str] | IO[bytes]) -> LinearMixedResults:
+def load(path: str | PathLike[str] | IO[bytes]) -> Results:
     """Open what ``fit.save`` wrote.
 
     The file is a pickle and its formula is code, so open only files that you trust.
@@ -32,13 +39,13 @@ def load(path: str | PathLike[str] | IO[bytes]) -> LinearMixedResults:
 
     Returns
     -------
-    LinearMixedResults
+    LinearMixedResults or GeneralizedMixedResults
     """
     with Path(path).open("rb") if isinstance(path, str | PathLike) else nullcontext(path) as file:
         try:
             fit = pickle.load(file)
         except (pickle.UnpicklingError, EOFError, ImportError, LookupError) as error:
             raise ValueError(f"{path} is not a complete saved fit: {error}.") from None
-    if not isinstance(fit, LinearMixedResultsWrapper):
+    if not isinstance(fit, ResultsWrapper):
         raise ValueError(f"{path} holds a {type(fit).__name__}, not a saved fit.")
-    return cast(LinearMixedResults, fit)
+    return cast(Results, fit)

@@ -7,11 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
-from mlmshrink.effects import choice, lines, parameters, predict, standardised, variance
+from mlmshrink.effects import choice, lines, standardised, variance
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference import influence
 from mlmshrink.inference.wald import require_alpha
-from mlmshrink.plots.covariance import plot_covariance
 from mlmshrink.plots.diagnostics import plot_diagnostics
 from mlmshrink.plots.lines import plot_lines
 from mlmshrink.plots.ranef import plot_ranef
@@ -23,7 +21,7 @@ class Pictures:
 
     _fit: Fitted
     shrinkage: Callable[..., pd.DataFrame]
-    marginal_cov: Callable[..., pd.DataFrame]
+    _plotted_residuals: Callable[[], tuple[Floats, Floats, tuple[str, str]]]
 
     def plot_shrinkage(
         self,
@@ -97,8 +95,7 @@ class Pictures:
         f = choice.sloped_factor(fit, factor)
         along = lines.predictor(fit, f, x)
         chosen = choice.levels(fit, f, levels, None if ax is None else np.size(ax))
-        points, linear = lines.group_lines(fit, f, along, chosen)
-        curves = [table.apply(self._inverse_link) for table in linear]
+        points, curves = lines.group_lines(fit, f, along, chosen)
         sizes = pd.Series(fit.problem.counts[f], fit.design.groups[f].levels).iloc[chosen]
         labels = along.expression.name, fit.design.response_name
         return plot_lines(sizes, points, curves, labels, along.levels, ax, fig)
@@ -158,52 +155,3 @@ class Pictures:
         fitted, residuals, labels = self._plotted_residuals()
         effects = standardised.standardised_effects(self._fit)
         return plot_diagnostics(fitted, residuals, labels, effects, ax, fig)
-
-    def plot_covariance(
-        self, rows: Any = None, *, correlation: bool = False, ax: Any = None, fig: Any = None
-    ) -> Any:
-        """Draw `marginal_cov` as a heat map: nesting makes blocks, and crossing makes stripes.
-
-        Parameters
-        ----------
-        rows : positions, slice or mask, optional
-            Among the rows that were fitted, and drawn in this order. By default all of up to 200,
-            or else some rows of the largest groups, sorted by group.
-        correlation : bool
-            Draw correlations instead.
-        ax : Axes, optional
-        fig : Figure or SubFigure, optional
-            Where to draw. By default pyplot makes a figure.
-
-        Returns
-        -------
-        Figure
-        """
-        fit = self._fit
-        positions = choice.telling_rows(fit) if rows is None else rows
-        matrix = self.marginal_cov(positions).to_numpy()
-        if not len(matrix):
-            raise ValueError("rows selects nothing. Give some positions, or leave it out.")
-        groups = [fit.design.groups[f] for f in choice.coarse_to_fine(fit)]
-        codes = np.atleast_1d(fit.rows.codes[groups[0].name][positions])
-        outer = groups[0].levels[codes].to_flat_index().rename(groups[0].name)
-        part = f"{len(matrix):,} of " * (len(matrix) != len(fit.rows))
-        shown = f"{part}{len(fit.rows):,} rows"
-        if rows is None:
-            shown += ", by " + ", then ".join(group.name for group in groups)
-        kind = "Correlation" if correlation else "Covariance"
-        matrix = parameters.correlation(matrix) if correlation else matrix
-        labels = shown, f"{kind} of {fit.design.response_name}"
-        return plot_covariance(matrix, outer, labels, ax, fig)
-
-    def _plotted_residuals(self) -> tuple[Floats, Floats, tuple[str, str]]:
-        """The fitted values, the residuals with a variance of one, and the names of the two."""
-        fit = self._fit
-        scaled = predict.pearson_residuals(fit).to_numpy() / fit.solution.scale**0.5
-        residuals = standardised.standardise(scaled, 1, influence.leverage(fit).to_numpy())
-        labels = f"Fitted {fit.design.response_name}", "Standardised residual"
-        return predict.predict(fit, None, True).to_numpy(), residuals, labels
-
-    def _inverse_link(self, linear: Any) -> Any:
-        """The mean response at values of the linear predictor."""
-        return linear

@@ -1,9 +1,10 @@
-"""The results of a linear mixed model."""
+"""What the results of every mixed model have."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
-from typing import IO, Any, cast
+from typing import IO, Any, Self, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -11,35 +12,33 @@ from statsmodels.base import wrapper
 from statsmodels.base.model import LikelihoodResultsWrapper
 
 from mlmshrink.arrays import Floats
-from mlmshrink.bayes.posterior import Posterior
-from mlmshrink.effects import blups, predict, shrinkage, variance
-from mlmshrink.effects.predict import Random
+from mlmshrink.effects import blups, shrinkage, variance
 from mlmshrink.engine.solution import Solution
 from mlmshrink.fitting.solve import solve, with_response
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import simulation
 from mlmshrink.inference.bootstrap import Bootstrap, bootstrap
-from mlmshrink.inference.intervals import Prediction, get_prediction
 from mlmshrink.inference.profile import Profile, icc_intervals
 from mlmshrink.inference.wald import require_alpha
 from mlmshrink.models import files, saved
 from mlmshrink.models.base import PreparedModel
-from mlmshrink.models.diagnostics import Diagnostics
 from mlmshrink.models.pictures import Pictures
 from mlmshrink.models.report import Summary
 from mlmshrink.models.summary import summarise
 from mlmshrink.models.terms import TermTests
 
+Results = TypeVar("Results", bound="MixedResults")
 
-class LinearMixedResults(TermTests, Diagnostics, Pictures):
-    """A fitted linear mixed model.
+
+class MixedResults(TermTests, Pictures):
+    """A fitted mixed model. A generalized one's coefficients are on the scale of its link.
 
     Attributes
     ----------
     params, bse, tvalues, pvalues : Series
-        The fixed effects, with Satterthwaite's degrees of freedom behind the p-values.
+        The fixed effects.
     scale : float
-        The residual variance, at a weight of one.
+        The residual variance, at a weight of one. It is 1 in a generalized model.
     nobs : int
         The number of rows that were fitted.
     converged : bool
@@ -55,7 +54,7 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
     def __init__(self, model: PreparedModel, solution: Solution) -> None:
         self._fit = fit = model.prepared.with_solution(solution)
         normalized = solution.cov_root.T @ solution.cov_root / solution.scale
-        super().__init__(model, solution.beta.copy(), normalized, solution.scale, use_t=True)
+        super().__init__(model, fit.beta.copy(), normalized, solution.scale, use_t=True)
         self.method = "REML" if fit.reml else "ML"
         self.nobs = fit.problem.nobs
         self.df_model = len(self.params) - model.k_constant
@@ -64,10 +63,16 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
         self.singular = bool(solution.optimum.zero.any()) or solution.no_residual
         self.aliased = fit.aliased
 
+    @classmethod
+    def wrapped(cls, model: PreparedModel, solution: Solution) -> Self:
+        """The results as users get them, with the coefficients' names on."""
+        return cast(Self, ResultsWrapper(cls(model, solution)))
+
     @property
     def bse(self) -> Floats:
         """The standard errors of the fixed effects."""
-        return np.sqrt((self._fit.solution.cov_root**2).sum(axis=0))
+        errors = np.sqrt((self._fit.solution.cov_root**2).sum(axis=0))
+        return np.where(np.isinf(self._fit.beta), np.nan, errors)
 
     @property
     def llf(self) -> float:
@@ -94,6 +99,11 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
         """By grouping factor, the covariance matrix of its random effects, in the data's units."""
         return variance.cov_re(self._fit)
 
+    @property
+    def residual_params(self) -> pd.Series:
+        """A negative binomial's ``theta``, or ``rho`` and the variance ratios of the residuals."""
+        return pd.Series(self._fit.solution.residual_params, dtype=float)
+
     def variance_components(self) -> pd.DataFrame:
         """The variances and covariances of the random effects, and the residual variance.
 
@@ -113,7 +123,7 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
         ----------
         alpha : float, optional
             Adds ``lower, upper``: the interval of the level ``1 - alpha`` for ``icc``, from the
-            profile of the REML criterion.
+            profile of the REML criterion, or of a generalized model's deviance.
         at : dict or table, optional
             Values of the random slopes' variables, such as ``{"Days": 0}``. By default each
             variance is its mean over the fitted rows.
@@ -124,20 +134,18 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
             ``variance`` is what the factor adds to a row, and ``share`` its part of the total.
             ``icc`` is the correlation of two rows in one group, so it includes the share of every
             factor that this one is nested in. With weights, the residual variance is its mean
-            over the rows.
+            over the rows. A generalized model's is that on the scale of the link: π²/3 for the
+            logit, 1 for the probit, π²/6 for cloglog, and log(1 + 1/ȳ + 1/theta) for counts.
         """
         table = variance.icc(self._fit, at)
         return table if alpha is None else table.join(icc_intervals(self._fit, at, alpha))
 
-    def marginal_cov(self, rows: Any) -> pd.DataFrame:
-        """The model's covariance matrix of some observations.
+    def r2(self) -> pd.Series:
+        """The share of the variance that the model explains (Nakagawa and Schielzeth; Johnson).
 
-        Parameters
-        ----------
-        rows : positions, slice or mask
-            Among the rows that were fitted, as in ``fit.fittedvalues.iloc[rows]``.
+        ``marginal`` is that of the fixed effects, and ``conditional`` adds the random ones.
         """
-        return variance.marginal_cov(self._fit, rows)
+        return variance.r2(self._fit)
 
     def ranef(self) -> dict[str, pd.DataFrame]:
         """By grouping factor, the predicted random effects (BLUPs), with a row for each level."""
@@ -177,43 +185,6 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
         require_alpha(alpha)
         return shrinkage.shrinkage(self._fit, factor, term, alpha)
 
-    def predict(self, new: Any = None, random: Random = True) -> pd.Series:
-        """The predicted mean response.
-
-        Parameters
-        ----------
-        new : table, optional
-            By default, the rows that were fitted. A row that lacks a predictor gives NaN.
-        random : bool or list of str
-            The grouping factors whose random effects are included: all, none, or some. A level
-            that the fit has not seen, or a missing one, gets the population value.
-        """
-        return predict.predict(self._fit, new, random)
-
-    def get_prediction(
-        self, new: Any = None, random: Random = True, *, weights: Any = None
-    ) -> Prediction:
-        """`predict` with confidence and prediction intervals.
-
-        They carry the uncertainty of the fixed effects and of the BLUPs, and the whole variance
-        of a level that was not seen. The factors that ``random`` leaves out add their variance
-        to the interval for an observation, but not to that for the mean.
-
-        Parameters
-        ----------
-        new, random
-            As in `predict`.
-        weights : str or array_like, optional
-            The precisions of the new observations. By default a new row has the mean residual
-            variance of the fitted ones.
-
-        Returns
-        -------
-        Prediction
-            With ``summary_frame(alpha)`` and ``conf_int(obs, alpha)``, as in statsmodels.
-        """
-        return get_prediction(self._fit, new, random, weights, self._satterthwaite)
-
     def profile(self, parameters: str | Sequence[str] | None = None) -> Profile:
         """The profile of the ML deviance for each parameter, or for those that are named.
 
@@ -227,12 +198,13 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
     def simulate(self, n: int = 1, *, seed: Any = None) -> pd.DataFrame:
         """Draw ``n`` new responses, one in each column, with new random effects.
 
-        They are for the fitted rows, and on the scale of the formula's left side. ``seed`` is
-        anything that ``numpy.random.default_rng`` takes.
+        They are for the fitted rows, and on the scale of the formula's left side: successes
+        for ``cbind``, and 0 or 1 for labels. ``seed`` is anything that
+        ``numpy.random.default_rng`` takes.
         """
         return simulation.simulate(self._fit, n, seed)
 
-    def refit(self, y: Any) -> "LinearMixedResults":
+    def refit(self, y: Any) -> Self:
         """Fit the same design to a new response.
 
         Parameters
@@ -240,14 +212,13 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
         y : array_like
             On the scale of the formula's left side, for the fitted rows or for all of the table's.
         """
-        return _wrapped(
-            type(self.model), solve(with_response(self._fit, simulation.new_response(self._fit, y)))
-        )
+        fit = solve(with_response(self._fit, simulation.new_response(self._fit, y)))
+        return _wrapped(type(self), type(self.model), fit)
 
     def bootstrap(
         self,
         n: int = 1000,
-        statistic: Callable[["LinearMixedResults"], Any] | None = None,
+        statistic: Callable[[Self], Any] | None = None,
         *,
         seed: Any = None,
         n_jobs: int = 1,
@@ -271,42 +242,10 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
         Bootstrap
             With ``draws``, ``failed``, ``conf_int(alpha)``, ``summary()`` and ``icc()``.
         """
-        model_class = type(self.model)
         if statistic is None:
             return bootstrap(self._fit, n, None, seed, n_jobs)
-        return bootstrap(
-            self._fit, n, lambda fit: statistic(_wrapped(model_class, fit)), seed, n_jobs
-        )
-
-    def sample(
-        self,
-        draws: int = 1000,
-        chains: int = 4,
-        prior: Mapping[str, Any] | None = None,
-        *,
-        seed: Any = None,
-    ) -> Posterior:
-        """Sample the joint posterior of all parameters and random effects.
-
-        Parameters
-        ----------
-        draws, chains : int
-            Each chain keeps ``draws`` draws after its warm-up.
-        prior : dict, optional
-            By a parameter's name, or by "fixed", "sd" or "cor" for all of that kind: a frozen
-            ``scipy.stats.norm`` for a fixed effect, any frozen continuous distribution for an sd
-            or "sigma", and `mlmshrink.bayes.LKJ` for a term's correlations. The defaults are flat,
-            half-Student-t(3) on the scale of the data, and LKJ(1).
-        seed : optional
-            Anything that ``numpy.random.default_rng`` takes.
-
-        Returns
-        -------
-        Posterior
-            With ``draws``, ``summary()``, ``conf_int()``, ``icc()``, ``shrinkage()``, ``ranks()``,
-            ``ranef_draws()``, ``simulate()``, ``to_datatree()`` and plots.
-        """
-        return Posterior(self._fit, draws, chains, prior, seed)
+        wrap = partial(_wrapped, type(self), type(self.model))
+        return bootstrap(self._fit, n, lambda fit: statistic(wrap(fit)), seed, n_jobs)
 
     def summary(self) -> Summary:
         """The fit in lmer's layout, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
@@ -333,28 +272,24 @@ class LinearMixedResults(TermTests, Diagnostics, Pictures):
         return saved.Pickled(self._fit).__reduce__()
 
 
-class LinearMixedResultsWrapper(LikelihoodResultsWrapper):  # type: ignore[misc]
-    """Puts the coefficients' names on what `LinearMixedResults` returns, as in statsmodels."""
+class ResultsWrapper(LikelihoodResultsWrapper):  # type: ignore[misc]
+    """Puts the coefficients' names on what `MixedResults` returns, as in statsmodels."""
 
     _wrap_attrs = {  # noqa: RUF012
         **dict.fromkeys(("params", "bse", "tvalues", "pvalues"), "columns"),
         "normalized_cov_params": "cov",
     }
-    save = LinearMixedResults.save
+    save = MixedResults.save
 
-    @classmethod
-    def of(cls, model: PreparedModel, solution: Solution) -> LinearMixedResults:
-        """The results as users get them."""
-        return cast(LinearMixedResults, cls(LinearMixedResults(model, solution)))
-
-    __reduce__ = LinearMixedResults.__reduce__
+    __reduce__ = MixedResults.__reduce__
 
     def __repr__(self) -> str:
-        return f"<Linear mixed model {self.model.formula!r}, fitted by {self.method}>"
+        kind = "Linear" if self._fit.family is None else "Generalized linear"
+        return f"<{kind} mixed model {self.model.formula!r}, fitted by {self.method}>"
 
 
-def _wrapped(model_class: type[PreparedModel], fit: Fitted) -> LinearMixedResults:
-    return LinearMixedResultsWrapper.of(model_class.of(fit.with_options()), fit.solution)
+def _wrapped(results: type[Results], model: type[PreparedModel], fit: Fitted) -> Results:
+    return results.wrapped(model.of(fit.with_options()), fit.solution)
 
 
-wrapper.populate_wrapper(LinearMixedResultsWrapper, LinearMixedResults)
+wrapper.populate_wrapper(ResultsWrapper, MixedResults)

@@ -10,10 +10,12 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.engine.crossproducts import CrossProducts
+from mlmshrink.engine.generalized.solution import Estimates, GeneralizedSolution
 from mlmshrink.engine.problem import Problem, Spread
 from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.reduce import layout_of
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula.design import Design, Group, Rows, Variable
@@ -37,6 +39,8 @@ _PROBLEM = (
     "mean_squares", "fixed_means", "fixed_squares", "nobs", "log_weights", "mean_inverse_weight",
 )  # fmt: skip
 _OPTIMUM = ("lambdas", "zero", "converged", "gain", "iterations")
+_FAMILY = ("name", "link_name", "nagq")
+_ESTIMATES = ("value", "alpha", "nodes", "separating")
 
 
 class Pickled:
@@ -59,7 +63,9 @@ def to_state(fit: Fitted) -> State:
         "problem": _fields(fit.problem, _PROBLEM),
         "spread": fit.problem.spread and tuple(fit.problem.spread),
         "optimum": _fields(fit.solution.optimum, _OPTIMUM),
-        "criterion": fit.solution.value,
+        "criterion": float(fit.solution.final.value[0]),
+        "family": fit.family and _fields(fit.family, _FAMILY),
+        "estimates": fit.family and _fields(fit.generalized.estimates, _ESTIMATES),
         "dropped": (fit.dropped.missing, fit.dropped.zero_weight),
         "rows": None if fit.kept_rows is None else _rows_state(fit.kept_rows),
     }
@@ -82,18 +88,26 @@ def from_state(state: State) -> tuple[Prepared, Solution]:
         layout_of(design), products, **state["problem"], spread=spread and Spread(*spread)
     )
     dropped, optimum = Dropped(*state["dropped"]), Optimum(**state["optimum"])
-    prepared = Prepared(design, problem, dropped, rows, options["reml"], options["scale"])
+    family = state["family"] and Family(**state["family"])
+    prepared = Prepared(design, problem, dropped, rows, options["reml"], options["scale"], family)
     with single_threaded_blas():
-        final = prepared.criterion().at(optimum.exact[None])
-    if not abs(final.value[0] - state["criterion"]) <= 1e-6 + 100 * final.rounding[0]:
+        if family is None:
+            solution = Solution(problem, optimum, prepared.criterion().at(optimum.exact[None]))
+        else:
+            solution = GeneralizedSolution(problem, optimum, Estimates(**state["estimates"]))
+    if (
+        not abs(solution.final.value[0] - state["criterion"])
+        <= 1e-6 + 100 * solution.final.rounding[0]
+    ):
         raise ValueError(
             "This saved fit is damaged: it no longer gives its criterion. Fit it again."
         )
-    return prepared, Solution(problem, optimum, final)
+    return prepared, solution
 
 
 def _from_format_1(state: State, design: Design, rows: Rows | None) -> State:
-    """Format 2 added what the default priors need, which only the rows can give."""
+    """Format 2 added other kinds of model, and what the default priors need of the rows."""
+    state = state | {"family": None}
     if rows is None:
         return state | {"spread": None}
     means = [rows.build(group, slice(0, len(rows))).mean(axis=1) for group in design.groups]

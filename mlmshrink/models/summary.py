@@ -6,7 +6,9 @@ import pandas as pd
 from mlmshrink.arrays import consecutive
 from mlmshrink.effects import predict, variance
 from mlmshrink.effects.parameters import correlation
+from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.inference import adequacy
 from mlmshrink.models.report import Section, Summary, figures
 from mlmshrink.notices import examples
 
@@ -21,7 +23,7 @@ def summarise(fit: Fitted, coefficients: pd.DataFrame) -> Summary:
         _residuals(fit),
         _random_effects(fit),
         _iccs(fit),
-        _fixed_effects(coefficients),
+        _fixed_effects(coefficients, wald=fit.family is not None),
         _correlations(fit),
         Section(lines=_notes(fit)),
     ]
@@ -35,19 +37,43 @@ def _heading(fit: Fitted) -> Section:
         "AIC": fit.aic,
         "BIC": fit.bic,
     }
+    kind = [f"Linear mixed model fit by {method}; t-tests use Satterthwaite's method"]
     return Section(
         lines=[
-            f"Linear mixed model fit by {method}; t-tests use Satterthwaite's method",
+            *(kind if fit.family is None else _family(fit, fit.family)),
             f"Formula: {' '.join(fit.design.formula.split())}",
             ", ".join(f"{name}: {value:.3f}" for name, value in values.items()),
         ]
     )
 
 
+def _family(fit: Fitted, family: Family) -> list[str]:
+    nodes, levels = (
+        fit.generalized.estimates.nodes,
+        fit.design.variables[fit.design.response].levels,
+    )
+    method = (
+        f"adaptive Gauss-Hermite quadrature, {nodes} nodes"
+        if nodes > 1
+        else "Laplace approximation"
+    )
+    details = [f"Family: {family.name.replace('_', ' ')} ({family.link_name})"]
+    details += [f"{name} = {value:.4g}" for name, value in fit.solution.residual_params.items()]
+    if levels is not None:
+        details.append("success is {1!r}, not {0!r}".format(*levels.tolist()))
+    return [
+        f"Generalized linear mixed model fit by maximum likelihood ({method})",
+        ", ".join(details),
+    ]
+
+
 def _residuals(fit: Fitted) -> Section:
     if fit.kept_rows is None:
         return Section()
-    scaled = predict.pearson_residuals(fit).to_numpy() / fit.solution.scale**0.5
+    pearson = (
+        predict.pearson_residuals(fit) if fit.family is None else adequacy.residuals(fit, "pearson")
+    )
+    scaled = pearson.to_numpy() / fit.solution.scale**0.5
     quantiles = [f"{value:.4f}" for value in np.quantile(scaled, [0, 0.25, 0.5, 0.75, 1])]
     return Section("Scaled residuals", ["Min", "1Q", "Median", "3Q", "Max"], [quantiles], labels=0)
 
@@ -62,9 +88,10 @@ def _random_effects(fit: Fitted) -> Section:
                 labels.append([group.name if i == block.start else "", group.columns[i]])
                 variances.append(covariance[i, i])
                 correlations.append([f"{value:.2f}" for value in matrix[i, block.start : i]])
-    labels.append(["Residual", "" if fit.known_scale is None else "(known)"])
-    variances.append(fit.solution.scale)
-    correlations.append([])
+    if fit.family is None:
+        labels.append(["Residual", "" if fit.known_scale is None else "(known)"])
+        variances.append(fit.solution.scale)
+        correlations.append([])
 
     width = max(map(len, correlations))
     columns = zip(
@@ -84,16 +111,20 @@ def _random_effects(fit: Fitted) -> Section:
 def _iccs(fit: Fitted) -> Section:
     table = variance.icc(fit, None)
     rows = [[name, f"{share:.4f}", f"{icc:.4f}"] for name, _, share, icc in table.itertuples()]
-    varies = fit.problem.mean_inverse_weight != 1 or any(
-        group.columns != ["Intercept"] for group in fit.design.groups
-    )
+    varies = any(group.columns != ["Intercept"] for group in fit.design.groups)
+    varies |= fit.family is None and fit.problem.mean_inverse_weight != 1
     title = "Intraclass correlations" + " (variances averaged over the rows)" * varies
-    return Section(title, ["Groups", "Share", "ICC"], rows)
+    latent = (
+        f"On the latent scale, where the residual variance is {fit.problem.mean_inverse_weight:.4g}"
+    )
+    return Section(
+        title, ["Groups", "Share", "ICC"], rows, lines=[latent] * (fit.family is not None)
+    )
 
 
-def _fixed_effects(table: pd.DataFrame) -> Section:
+def _fixed_effects(table: pd.DataFrame, *, wald: bool) -> Section:
     # An estimate that is zero but for rounding must not ask for sixteen decimals.
-    estimates = table["estimate"].where(table["t"].abs() > 1e-9, 0.0)
+    estimates = table["estimate"].mask(table["t"].abs() <= 1e-9, 0.0)
     columns = [
         table.index,
         figures(estimates),
@@ -103,12 +134,15 @@ def _fixed_effects(table: pd.DataFrame) -> Section:
         ["<2e-16" if p < 2e-16 else f"{p:#.3g}" for p in table["p"]],
     ]
     header = ["", "Estimate", "Std. Error", "df", "t value", "Pr(>|t|)"]
+    if wald:
+        header[3:] = "z value", "Pr(>|z|)"
+        del columns[3]
     return Section("Fixed effects", header, list(zip(*columns, strict=True)))
 
 
 def _correlations(fit: Fitted) -> Section:
     names, root = fit.names, fit.solution.cov_root
-    if len(names) > _MAX_CORRELATED:
+    if len(names) > _MAX_CORRELATED or fit.separated:
         return Section()
     matrix = correlation(root.T @ root)
     rows = [
@@ -123,6 +157,10 @@ def _notes(fit: Fitted) -> list[str]:
     notes, optimum = [], fit.solution.optimum
     if fit.aliased:
         notes.append(f"Aliased columns dropped: {examples(fit.aliased, 20)}")
+    if fit.separated:
+        notes.append(f"Separation: the estimates of {examples(fit.separated, 20)} are infinite.")
+    if fit.solution.residual_params.get("theta") == np.inf:
+        notes.append("theta is infinite: the counts vary no more than Poisson counts do.")
     columns = zip(fit.design.groups, fit.solution.layout.columns, strict=True)
     if singular := [group.name for group, own in columns if optimum.zero[own].any()]:
         notes.append(

@@ -12,7 +12,7 @@ from mlmshrink.models.hypotheses import FixedEffectTests
 class TermTests(FixedEffectTests):
     """Tests and means that do not depend on how the factors are coded."""
 
-    def anova(self, type: int | str = 3, ddf: str = "satterthwaite") -> pd.DataFrame:
+    def anova(self, type: int | str = 3, ddf: str | None = None) -> pd.DataFrame:
         """An F test of each fixed term, as in lmerTest.
 
         Parameters
@@ -35,7 +35,7 @@ class TermTests(FixedEffectTests):
         by: means.Names = None,
         *,
         at: Mapping[str, Any] | None = None,
-        ddf: str = "satterthwaite",
+        ddf: str | None = None,
         alpha: float = 0.05,
     ) -> pd.DataFrame:
         """The mean response at each level of some factors, as in emmeans.
@@ -67,7 +67,7 @@ class TermTests(FixedEffectTests):
         adjust: str | None = "tukey",
         *,
         at: Mapping[str, Any] | None = None,
-        ddf: str = "satterthwaite",
+        ddf: str | None = None,
         alpha: float = 0.05,
     ) -> pd.DataFrame:
         """The difference between each pair of `marginal_means`, whose arguments it takes.

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy import special
 
@@ -16,7 +17,14 @@ def plot_profile(points: pd.DataFrame, intervals: pd.DataFrame, alpha: float, fi
     fig = figure(fig, (3 * across, 2.3 * down))
     for number, (name, lower, upper) in enumerate(intervals.itertuples()):
         axes, own = fig.add_subplot(down, across, number + 1), points[points["parameter"] == name]
-        axes.axvspan(lower, upper, color="C0", alpha=0.12, linewidth=0)
+        own = own[np.isfinite(own["value"])]
+        axes.axvspan(
+            max(lower, own["value"].min()),
+            min(upper, own["value"].max()),
+            color="C0",
+            alpha=0.12,
+            linewidth=0,
+        )
         axes.axhline(level, color="0.5", linestyle="--", linewidth=0.8)
         axes.plot(own["value"], own["zeta"].abs(), color="C0")
         axes.set_xlabel(name, parse_math=False, usetex=False)

@@ -1,0 +1,108 @@
+"""A generalized model's predictions and shrinkage on the scale of its response."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats, Ints
+from mlmshrink.effects.predict import Random, Target, mean_response
+from mlmshrink.engine.generalized.families import Outcome
+from mlmshrink.engine.generalized.links import LINKS, Link
+from mlmshrink.fitting.state import Fitted
+
+_REACH, _MAX_ITERATIONS = 8.0, 200
+
+
+def on_response_scale(which: str) -> bool:
+    """Whether ``which`` asks for the mean, as opposed to the linear predictor."""
+    if not isinstance(which, str) or which not in ("mean", "linear"):
+        raise ValueError(
+            f"which must be 'mean', for the response's scale, or 'linear', for the link's, "
+            f"not {which!r:.60}."
+        )
+    return which == "mean"
+
+
+def back_transformed(
+    table: pd.DataFrame, link: Link, centre: str, others: list[str]
+) -> pd.DataFrame:
+    """Take an estimate, its interval and other columns through the inverse link.
+
+    The standard error follows by the delta method.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        moved = {name: link.mean(table[name]) for name in (centre, "lower", "upper", *others)}
+        return table.assign(**moved, se=table["se"] * link.slope(table[centre]))
+
+
+def predict(fit: Fitted, new: Any, random: Random, which: str, average: bool) -> pd.Series:
+    """The linear predictor or the mean, which may be averaged over the effects that it lacks."""
+    target = Target.of(fit, new, random, all_slopes=average)
+    eta = target.mean(fit)
+    if not on_response_scale(which):
+        return target.spread(eta)
+    if not average:
+        return target.spread(fit.link.mean(eta))
+    variance, whole = np.zeros(len(eta)), slice(0, len(eta))
+    for f, group in enumerate(fit.design.groups):
+        loads = fit.problem.layout.corner(fit.solution.root, f).T @ target.rows.build(group, whole)
+        lacking = target.rows.codes[group.name] < 0 if f in target.factors else True
+        variance += (loads**2).sum(axis=0) * lacking
+    return target.spread(_averaged(fit.link, eta, variance))
+
+
+def _averaged(link: Link, eta: Floats, variance: Floats) -> Floats:
+    """The mean over a normal η. A large variance defeats Gauss-Hermite, but not the trapezoid."""
+    if link.mean is np.exp:
+        return np.exp(eta + variance / 2)
+    sd = np.sqrt(variance)
+    points = np.linspace(-_REACH, _REACH, 33 * int(min(sd.max(initial=0), 100) + 1))
+    weights = np.exp(-(points**2) / 2)
+    return sum(
+        w * link.mean(eta + z * sd) for z, w in zip(points, weights / weights.sum(), strict=True)
+    )  # type: ignore[return-value]
+
+
+def shrinkage(fit: Fitted, table: pd.DataFrame, factor: str, term: str) -> pd.DataFrame:
+    """The link scale's table as means, or for a slope as ratios, with each level's raw rate."""
+    if term != "Intercept":
+        require_ratios(fit)
+        return back_transformed(table, LINKS["log"], "shrunk", ["unpooled", "pooled"])
+    f, column = fit.design.effect_position(factor, term)
+    rows, group = fit.rows, fit.design.groups[f]
+    codes, slopes = rows.codes[factor], np.delete(np.arange(len(group.columns)), column)
+    eta = mean_response(fit, rows, [])
+    eta += (
+        rows.build(group, slice(0, len(rows)))[slopes] * fit.solution.effects[f][slopes][:, codes]
+    ).sum(axis=0)
+    own = _own_shifts(fit.outcome, fit.generalized.estimates.alpha or 0.0, eta, codes)
+    table = table.assign(unpooled=table["pooled"] + own)
+    return back_transformed(table, fit.link, "shrunk", ["unpooled", "pooled"])
+
+
+def require_ratios(fit: Fitted) -> None:
+    """Refuse a link on whose scale a difference is not the logarithm of a ratio."""
+    if fit.link not in (LINKS["logit"], LINKS["log"], LINKS["cloglog"]):
+        raise ValueError("A difference of probits is no ratio of anything. Use which='linear'.")
+
+
+@np.errstate(all="ignore")
+def _own_shifts(outcome: Outcome, alpha: float, eta: Floats, codes: Ints) -> Floats:
+    """What each level's rows alone would add to η. It is infinite if they are all at one bound."""
+    counts, dispersion = outcome.counts[0], np.full((1, 1), alpha)
+    low = np.bincount(codes, counts) == 0
+    high = outcome.bounded & (np.bincount(codes, outcome.trials - counts) == 0)
+    shifts, (lower, upper) = np.zeros(len(low)), np.full((2, len(low)), [[-np.inf], [np.inf]])
+    for _ in range(_MAX_ITERATIONS):
+        terms = outcome.terms(eta + shifts[codes], dispersion)
+        step = np.bincount(codes, terms.score[0]) / np.bincount(codes, terms.weight.ravel())
+        step = np.clip(np.nan_to_num(step), -2, 2) * ~(low | high)
+        if np.abs(step).max() < 1e-10:
+            break
+        lower, upper = np.where(step > 0, shifts, lower), np.where(step < 0, shifts, upper)
+        inside = (
+            (lower <= shifts + step) & (shifts + step <= upper) & (np.abs(step) < upper - lower)
+        )
+        shifts = np.where(inside, shifts + step, (lower + upper) / 2)
+    return np.select([low, high], [-np.inf, np.inf], shifts)

@@ -1,0 +1,78 @@
+"""The conditional modes of u, by penalised iteratively reweighted least squares."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, transposed
+from mlmshrink.engine.generalized.links import Terms
+from mlmshrink.engine.generalized.model import Linearised, Model
+from mlmshrink.engine.sparse.cholesky import Cholesky
+
+_MAX_ITERATIONS, _MAX_BACKTRACKS = 100, 15
+# A quadratic says little about an η that is further away than this.
+_TRUSTED = 6.0
+
+
+class Trial(NamedTuple):
+    """Some u, its η and terms, and -2ℓ + u'u."""
+
+    u: Floats
+    eta: Floats
+    terms: Terms
+    value: Floats
+
+
+class Modes(NamedTuple):
+    """The last trial and the Newton step that remains, which solves C step = residual.
+
+    A member that was not found has a NaN residual.
+    """
+
+    trial: Trial
+    linear: Linearised
+    cholesky: Cholesky
+    residual: Floats
+    step: Floats
+    rounding: Floats
+
+
+def find_modes(
+    model: Model, lambdas: Floats, extras: Floats, near: Linearised, tolerance: Floats
+) -> Modes:
+    """Start where ``near`` has its optimum, and stop at a Newton decrement of ``tolerance``."""
+    layout, (alpha, beta), turned = model.layout, model.split(extras), transposed(lambdas)
+    fixed = beta @ model.fixed + model.offset
+
+    def attempt(u: Floats) -> Trial:
+        eta = model.z_times(layout.multiply(lambdas, u), fixed.copy())
+        terms = model.outcome.terms(eta, alpha)
+        return Trial(u, eta, terms, (u**2).sum(axis=1) - 2 * terms.loglik.sum(axis=1))
+
+    pull = layout.multiply(turned, model.z_transposed_times(near.pull - near.weight * fixed))
+    trial = attempt(Cholesky(model.pattern, near.blocks, lambdas).inverse_times(pull))
+    if not np.abs(trial.eta - near.eta).max() < _TRUSTED:
+        better = trial.value < attempt(np.zeros_like(pull)).value
+        trial = trial if better.all() else attempt(np.where(better[:, None], trial.u, 0))
+
+    stuck = np.zeros(len(lambdas), bool)
+    for iteration in range(_MAX_ITERATIONS + 1):
+        blocks = model.refill.blocks(model.random, trial.terms.weight)
+        cholesky = Cholesky(model.pattern, blocks, lambdas)
+        residual = layout.multiply(turned, model.z_transposed_times(trial.terms.score)) - trial.u
+        step = cholesky.inverse_times(residual)
+        rounding = 32 * np.finfo(float).eps * (np.abs(trial.value) + model.outcome.magnitude)
+        going = (residual * step).sum(axis=1) > tolerance
+        if not (going & ~stuck).any() or iteration == _MAX_ITERATIONS:
+            break
+        length = 1.0 * (going & ~stuck)
+        for _ in range(_MAX_BACKTRACKS):
+            following = attempt(trial.u + length[:, None] * np.nan_to_num(step))
+            if not (stuck := ~(following.value <= trial.value + rounding) & (length > 0)).any():
+                break
+            length[stuck] /= 4
+        trial = following
+    residual[going] = np.nan
+    weight = trial.terms.weight
+    linear = Linearised(trial.eta, weight, weight * trial.eta + trial.terms.score, blocks)
+    return Modes(trial, linear, cholesky, residual, step, rounding)

@@ -1,0 +1,95 @@
+"""Finding the best optimum of a generalized model, with as many nodes as it needs."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.criterion import Criterion
+from mlmshrink.engine.generalized.descent import Ends, descend
+from mlmshrink.engine.generalized.model import Model
+from mlmshrink.engine.generalized.point import Point
+from mlmshrink.engine.newton import Report
+from mlmshrink.engine.search import SAME_CRITERION, Optimum, best_member, descent_end
+from mlmshrink.engine.starts import Starts
+
+# Standard deviations on the scale of the link, and a dispersion, to start from.
+_SIZES, _ALPHA = [0.7, 0.05, 3.0], 0.3
+_FEW_ROWS = 5000
+# Each count of nodes is checked by the next, and is enough if the criterion moves less than this.
+_LADDER, _MEASURABLE = (1, 7, 15, 31, 63, 127, 255), 0.01
+
+
+class Found(NamedTuple):
+    """An optimum, and the criterion evaluated there with stand-ins for the zero variances."""
+
+    optimum: Optimum
+    point: Point
+
+    @property
+    def value(self) -> float:
+        """The criterion with those variances at zero."""
+        return float(self.point.local().value[0])
+
+
+def member_found(model: Model, ends: Ends, member: int) -> Found:
+    """Evaluate one member's end."""
+    optimum, near = descent_end(ends.descent, member), ends.linear.members(np.array([member]))
+    return Found(optimum, Point(model, optimum.lambdas[None], ends.extras[member, None], near))
+
+
+def _best(model: Model, ends: Ends) -> Found:
+    return member_found(model, ends, best_member(ends.descent))
+
+
+def _first_points(model: Model, lambdas: Floats) -> Point:
+    """Each start takes the β of the linear model at the rows' own values."""
+    near = model.linearised(model.outcome.first_guess(), _ALPHA)
+    products = model.products(near, np.zeros(len(model.fixed)))
+    beta = Criterion(products, model.pattern, len(model.offset), False, 1.0, 0.0).at(lambdas).beta
+    extras = np.c_[np.full((len(beta), int(model.outcome.dispersed)), _ALPHA), beta]
+    return Point(model, lambdas, extras, near, 1e-4 * len(model.offset))
+
+
+def search(model: Model, starts: Starts, report: Report) -> Found:
+    """The best optimum from a few starts, or on a large design from one."""
+    many = starts.many and len(model.offset) <= _FEW_ROWS
+    first = _first_points(replace(model, nodes=1), starts.scaled(_SIZES if many else _SIZES[:1]))
+    if model.nodes > 1:
+        first = Point(model, first.lambdas, first.extras, first.linear)
+    found = _best(model, descend(first, report))
+    optimum, point = found
+    if many and len(optimum.zero) > 1 and optimum.zero.any():
+        lambdas = starts.toggled(optimum.lambdas, optimum.zero)
+        extras = np.repeat(point.extras, len(lambdas), axis=0)
+        ends = descend(Point(model, lambdas, extras, point.linear), report, to_beat=found.value)
+        if ends.descent.value.min() < found.value - SAME_CRITERION:
+            return _best(model, ends)
+    return found
+
+
+def with_enough_nodes(found: Found, report: Report) -> Found:
+    """Go on from Laplace's optimum until more nodes make no measurable difference."""
+    for nodes in _LADDER[1:]:
+        point = found.point
+        model = replace(point.model, nodes=nodes)
+        finer = Point(model, point.lambdas, point.extras, point.linear)
+        ends = descend(finer, report)
+        if (
+            abs(finer.local().value[0] - found.value)
+            + finer.local().value[0]
+            - ends.descent.value[0]
+            < _MEASURABLE
+        ):
+            break
+        found = _best(model, ends)
+    return found
+
+
+def search_replicates(model: Model, truth: Floats, extras: Floats) -> Ends:
+    """Fit responses that were drawn from the model at Λ = ``truth`` and these extras."""
+    count, (alpha, beta) = len(model.outcome.counts), model.split(extras[None])
+    near = model.linearised(np.tile(beta @ model.fixed + model.offset, (count, 1)), alpha.item())
+    lambdas, extras = np.repeat(truth[None], count, axis=0), np.repeat(extras[None], count, axis=0)
+    return descend(Point(model, lambdas, extras, near, 1e-4 * len(model.offset)))

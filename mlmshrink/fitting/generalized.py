@@ -1,0 +1,119 @@
+"""Preparing and fitting a generalized model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mlmshrink.engine.generalized.model import Linearised, Model
+from mlmshrink.engine.generalized.search import search, with_enough_nodes
+from mlmshrink.engine.generalized.solution import GeneralizedSolution
+from mlmshrink.engine.identify import require_identified
+from mlmshrink.engine.newton import Report
+from mlmshrink.engine.refill import Refill
+from mlmshrink.engine.starts import Starts
+from mlmshrink.fitting import working
+from mlmshrink.fitting.family import Family, refusal_of_nodes
+from mlmshrink.fitting.reduce import reduce_design
+from mlmshrink.fitting.refusals import named_refusals
+from mlmshrink.fitting.state import Prepared
+from mlmshrink.formula import response
+from mlmshrink.formula.design import Design, Rows
+from mlmshrink.formula.frame import Dropped
+from mlmshrink.formula.learn import learn
+from mlmshrink.limits import require_memory
+
+
+def prepare(
+    formula: str, data: Any, weights: Any, caller: Mapping[str, Any], family: Family
+) -> Prepared:
+    """Read the table."""
+    reader = response.successes if family.kind.bounded else response.numbers
+    design, rows, dropped = learn(formula, data, weights, caller, reader)
+    if len(values := rows.values[design.response]) == 2 and not values.any(axis=0).all():
+        # A row without trials is dropped as one with a weight of zero is.
+        every = np.zeros(len(rows) + len(dropped.positions))
+        every[np.delete(np.arange(len(every)), dropped.positions)] = rows.precisions * values.any(
+            axis=0
+        )
+        every[dropped.missing] = np.nan
+        design, rows, dropped = learn(formula, data, every, caller, reader)
+    return prepare_rows(design, rows, dropped, family)
+
+
+def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -> Prepared:
+    """The basis, the aliased columns and the pattern are those of a linear model of noise."""
+    _require_estimable(design, rows, family)
+    if reason := refusal_of_nodes(design, family.nagq or 1):
+        raise ValueError(reason)
+
+    noise = np.random.default_rng(0).random((1, len(rows)))
+    stand_in = replace(rows, values=rows.values | {design.response: noise}, weights=None)
+    with named_refusals(design, rows):
+        problem = reduce_design(replace(design, offsets=[]), stand_in)
+        criterion = problem.criterion(reml=True, scale=1.0)
+        require_identified(criterion.at(Starts(problem, criterion).scaled([0.5])))
+    return Prepared(design, problem, dropped, rows, False, 1.0, family)
+
+
+def _require_estimable(design: Design, rows: Rows, family: Family) -> None:
+    """Refuse a response outside the family's range, or one that leaves nothing to estimate."""
+    family.require_range(design, rows)
+    outcome, name = family.outcome(design, rows), design.response_name
+    some, short = outcome.counts[0] > 0, outcome.counts[0] < outcome.trials
+    if not some.any() or (outcome.bounded and not short.any()):
+        raise ValueError(
+            f"The response {name!r} has {'no failures' if some.any() else 'only zeros'}, "
+            "so there is nothing to model. Check the column."
+        )
+    for group in design.groups if outcome.bounded else ():
+        codes, succeeded = rows.codes[group.name], np.zeros(len(group.levels), bool)
+        succeeded[codes[some]] = True
+        if "Intercept" in group.columns and not (succeeded.take(codes) & short).any():
+            raise ValueError(
+                f"No level of {group.name!r} has both a success and a failure in {name!r}, so the "
+                "data cannot bound its variance. Remove the term, and if the response is measured "
+                "once for each level, keep one row a level."
+            )
+
+
+def model_of(prepared: Prepared, nodes: int) -> Model:
+    """The rows in the working basis, all in memory."""
+    assert prepared.family is not None
+    design, rows, layout = prepared.design, prepared.rows, prepared.problem.layout
+    require_memory(
+        8 * len(rows) * (30 + 3 * (layout.n_columns + len(prepared.names))),
+        f"A generalized model of {len(rows):,} rows",
+        "Add up the rows that share all predictors, or fit a subset.",
+    )
+    whole, codes = slice(0, len(rows)), [rows.codes[group.name] for group in design.groups]
+    return Model(
+        pattern=prepared.problem.pattern,
+        refill=Refill(layout, layout.factors, codes, len(rows)),
+        random=[working.random_columns(prepared, rows, whole, f) for f in layout.factors],
+        fixed=working.fixed_columns(prepared, rows, whole),
+        offset=rows.offset(design),
+        outcome=prepared.family.outcome(design, rows),
+        nodes=nodes,
+    )
+
+
+def linearised(model: Model, solution: GeneralizedSolution) -> Linearised:
+    """The quadratic approximation at a fit."""
+    effects = model.layout.multiply(solution.optimum.exact, solution.final.modes)
+    eta = model.z_times(effects, (solution.working_beta @ model.fixed + model.offset)[None])
+    return model.linearised(eta, solution.estimates.alpha or 0.0)
+
+
+# A trial point may overflow. It then has a NaN criterion and is rejected.
+@np.errstate(all="ignore")
+def solve(prepared: Prepared, report: Report) -> GeneralizedSolution:
+    """Find the optimum and its standard errors."""
+    assert prepared.family is not None
+    problem, nagq = prepared.problem, prepared.family.nagq
+    starts = Starts(problem, problem.criterion(reml=False, scale=None))
+    found = search(model_of(prepared, nagq or 1), starts, report)
+    if nagq is None and problem.layout.n_columns == 1:
+        found = with_enough_nodes(found, report)
+    return GeneralizedSolution.of(problem, found)

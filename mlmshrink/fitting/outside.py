@@ -1,0 +1,29 @@
+"""statsmodels' fits without random effects, as states of our own, so that the two compare."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mlmshrink.fitting import generalized
+from mlmshrink.fitting.family import Family
+from mlmshrink.fitting.solve import prepare, solve
+from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.formula.learn import learn
+
+
+def fit_again(model: Any, *, reml: bool) -> Fitted:
+    """Fit the response and matrix of a least-squares or a generalized linear model."""
+    columns = {f"_x{number}": column for number, column in enumerate(model.exog.T)}
+    formula, table = f"_y ~ 0 + {' + '.join(columns)}", columns | {"_y": model.endog}
+    if hasattr(model, "family"):
+        table["_offset"] = (
+            getattr(model, "offset", 0) + getattr(model, "exposure", 0) + np.zeros(len(model.endog))
+        )
+        weights, family = model.iweights * model.n_trials, Family.of(model.family, None, 1)
+        prepared = generalized.prepare(f"{formula} + offset(_offset)", table, weights, {}, family)
+    else:
+        design, rows, dropped = learn(formula, table, model.weights, {})
+        prepared = Prepared(design, prepare(design, rows), dropped, rows, reml, None)
+    name = getattr(model, "formula", type(model).__name__)
+    return solve(prepared.with_options(design=replace(prepared.design, formula=name)))

@@ -1,0 +1,57 @@
+"""Reading the left side of a formula."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats
+from mlmshrink.formula import labels
+from mlmshrink.formula.evaluate import Value
+from mlmshrink.formula.frame import squarable
+from mlmshrink.formula.parse import Expression
+from mlmshrink.notices import examples
+
+# Gives the response as columns × rows, and its labels if it has any.
+Reader = Callable[[Expression, Value], tuple[Floats, pd.Index | None]]
+
+
+def one_number(expression: Expression, value: Value, role: str) -> Floats:
+    """A single numeric or boolean column."""
+    column = value.column
+    if column.kind not in ("number", "boolean"):
+        seen = pd.Series(column.values).drop_duplicates().astype(str)
+        unreadable = seen[pd.to_numeric(seen, errors="coerce").isna()]
+        raise ValueError(
+            f"{role} {expression.name!r} must be numeric, but is of the kind {column.kind!r} "
+            f"(see {examples(unreadable if len(unreadable) else seen, 3)}). Convert it to numbers, "
+            "for instance with read_csv's decimal=, thousands= or na_values=."
+        )
+    if column.values.ndim != 1:
+        raise ValueError(
+            f"{role} {expression.name} must be one column. Only glmer's binomial family takes two."
+        )
+    return squarable(expression, value)
+
+
+def numbers(expression: Expression, value: Value) -> tuple[Floats, None]:
+    """The response of a linear or a count model."""
+    return one_number(expression, value, "The response"), None
+
+
+def successes(expression: Expression, value: Value) -> tuple[Floats, pd.Index | None]:
+    """Numbers, two columns of counts, or two labels of which the later is a success."""
+    column = value.column
+    if column.values.ndim == 2 and len(column.values) == 2:
+        return squarable(expression, value), None
+    if column.kind not in ("text", "category"):
+        return numbers(expression, value)
+    codes, levels = labels.encode(column.values)
+    if len(levels) != 2:
+        raise ValueError(
+            f"A binomial response needs two labels, and {expression.name!r} has {len(levels):,} "
+            f"({examples(levels.tolist())}). Clean them, or write a condition such as "
+            f"I({expression.name} == {levels.tolist()[-1]!r})."
+        )
+    labels.question_labels(expression.name, levels)
+    return np.array(codes[None], dtype=float), levels

@@ -1,0 +1,93 @@
+"""Whether a generalized model's family suits its response."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mlmshrink.arrays import Floats
+from mlmshrink.effects.predict import mean_response
+from mlmshrink.engine.generalized.families import Outcome
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.generalized import model_of
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.inference.bootstrap import report_failures
+from mlmshrink.inference.generalized_replicates import GeneralizedSimulator, require_distribution
+from mlmshrink.inference.replicates import Batch
+from mlmshrink.progress import in_parallel
+
+
+def residuals(fit: Fitted, kind: str) -> pd.Series:
+    """The "response", "pearson" or "deviance" residuals, given the random effects."""
+    outcome, alpha = fit.outcome, fit.generalized.estimates.alpha or 0.0
+    mean = outcome.link.mean(mean_response(fit, fit.rows, fit.problem.layout.factors))
+    values = outcome.counts[0] / outcome.trials - mean
+    if kind == "pearson":
+        values = _pearson(outcome, mean, alpha)[0]
+    elif kind == "deviance":
+        values = np.sign(values) * np.sqrt(_deviances(outcome, mean, alpha))
+    return pd.Series(values, fit.rows.index, copy=False)
+
+
+def _pearson(outcome: Outcome, mean: Floats, alpha: Floats | float) -> Floats:
+    variance = np.maximum(outcome.variance(mean, alpha), 1e-300)
+    return (outcome.counts - outcome.trials * mean) * np.sqrt(
+        outcome.weights / outcome.trials / variance
+    )
+
+
+def _deviances(outcome: Outcome, mean: Floats, alpha: float) -> Floats:
+    y, expected = outcome.counts[0], outcome.trials * mean
+    half = special.kl_div(y, expected)
+    if outcome.bounded:
+        half += special.kl_div(outcome.trials - y, outcome.trials - expected)
+    elif alpha:
+        half -= (y + 1 / alpha) * np.log1p((y - mean) / (mean + 1 / alpha)) - (y - mean)
+    return 2 * outcome.weights * np.maximum(half, 0)
+
+
+@single_threaded_blas()
+def quantile_residuals(fit: Fitted, seed: Any) -> pd.Series:
+    """Randomised quantiles (Dunn and Smyth 1996), given one draw of the random effects.
+
+    If the model is right, such a draw is as good as the true effects, so the residuals are
+    independent and uniform (Waagepetersen 2006). At the BLUPs they would be too narrow.
+    """
+    solution, generator, model = fit.generalized, np.random.default_rng(seed), model_of(fit, 1)
+    require_distribution(model)
+    final, outcome, layout = solution.final, model.outcome, model.layout
+    errors = generator.standard_normal(len(fit.names)) * ~solution.estimates.separating.any()
+    u = final.cholesky.solve(generator.standard_normal((1, 1, layout.n_effects)), transpose=True)
+    u = u[:, 0] + final.modes - errors @ final.loadings[0, :-1]
+    fixed = (solution.working_beta + errors @ final.cov_root[0]) @ model.fixed + model.offset
+    eta = model.z_times(layout.multiply(solution.optimum.exact, u), fixed[None])[0]
+    distribution = outcome.distribution(outcome.link.mean(eta), solution.estimates.alpha or 0.0)
+    below, upto = distribution.cdf(outcome.counts.round() - [[1], [0]])
+    return pd.Series(below + generator.random(len(eta)) * (upto - below), fit.rows.index)
+
+
+def overdispersion(fit: Fitted, count: int, seed: Any, n_jobs: int) -> pd.Series:
+    """Pearson's statistic against its values in a parametric bootstrap."""
+    simulator = GeneralizedSimulator(fit)
+    if (outcome := simulator.model.outcome).bounded and outcome.trials.max() == 1:
+        raise ValueError(
+            "A response of 0 and 1 cannot be overdispersed. Add up the rows that share their "
+            "predictors and groups, and fit cbind(successes, failures)."
+        )
+    batches = simulator.batches(count, seed)
+    task, sizes = partial(_statistics, simulator), [batch.size for batch in batches]
+    simulated = np.concatenate(in_parallel("Bootstrap", task, batches, sizes, n_jobs))
+    report_failures(["no convergence"] * (count - len(simulated)), count)
+    observed = (residuals(fit, "pearson") ** 2).sum()
+    p = (1 + np.count_nonzero(simulated >= observed)) / (1 + len(simulated))
+    expected = simulated.mean()
+    return pd.Series({"chi2": observed, "expected": expected, "ratio": observed / expected, "p": p})
+
+
+@single_threaded_blas()
+def _statistics(simulator: GeneralizedSimulator, batch: Batch) -> Floats:
+    model, ends = simulator.search(simulator.draw(batch))
+    mean, alpha = model.outcome.link.mean(ends.linear.eta), model.split(ends.extras)[0]
+    return (_pearson(model.outcome, mean, alpha) ** 2).sum(axis=1)[ends.descent.converged]

@@ -1,0 +1,179 @@
+"""The results of a generalized linear mixed model."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mlmshrink.arrays import Floats
+from mlmshrink.effects import response_scale
+from mlmshrink.effects.predict import Random
+from mlmshrink.effects.response_scale import back_transformed, on_response_scale
+from mlmshrink.engine.generalized.links import LINKS
+from mlmshrink.engine.solution import Solution
+from mlmshrink.inference import adequacy, means
+from mlmshrink.inference.denominator import Denominator, Normal
+from mlmshrink.inference.intervals import MeanPrediction, get_mean_prediction
+from mlmshrink.models.base import PreparedModel
+from mlmshrink.models.results import MixedResults
+
+
+class GeneralizedMixedResults(MixedResults):
+    """A fitted generalized linear mixed model. It has all that `MixedResults` has.
+
+    Tests of the fixed effects are Wald's, with infinite degrees of freedom.
+
+    Attributes
+    ----------
+    family, link : str
+    nagq : int
+        The number of quadrature nodes that were used. 1 is Laplace's approximation.
+    separated : list of str
+        The fixed effects whose estimates are infinite.
+    """
+
+    def __init__(self, model: PreparedModel, solution: Solution) -> None:
+        super().__init__(model, solution)
+        fit, self.use_t = self._fit, False
+        assert fit.family is not None
+        self.family, self.link = fit.family.name, fit.family.link_name
+        self.nagq, self.separated = fit.generalized.estimates.nodes, fit.separated
+
+    @cached_property
+    def _usual(self) -> Normal:
+        return Normal(self._fit.solution)
+
+    def _denominator(self, ddf: str | None) -> Denominator:
+        if ddf is not None:
+            raise ValueError(
+                f"ddf={ddf!r} is for linear models. Here tests are Wald's: leave ddf out, and for "
+                "few groups use profile() or compare(bootstrap=)."
+            )
+        return self._usual
+
+    @property
+    def resid(self) -> pd.Series:
+        """The response less the fitted mean. For a binomial response, both are proportions."""
+        return adequacy.residuals(self._fit, "response")
+
+    @property
+    def resid_pearson(self) -> pd.Series:
+        """The residuals over their standard deviations, given the random effects."""
+        return adequacy.residuals(self._fit, "pearson")
+
+    @property
+    def resid_deviance(self) -> pd.Series:
+        """The signed roots of the rows' deviances, given the random effects."""
+        return adequacy.residuals(self._fit, "deviance")
+
+    def quantile_residuals(self, *, seed: Any = None) -> pd.Series:
+        """Each response's randomised quantile, given simulated random effects.
+
+        If the model is right they are independent and uniform between 0 and 1, in any family.
+        """
+        return adequacy.quantile_residuals(self._fit, seed)
+
+    def overdispersion(self, n: int = 200, *, seed: Any = None, n_jobs: int = 1) -> pd.Series:
+        """Test whether the response varies more than its family allows.
+
+        The model is fitted to ``n`` simulated responses, as in `bootstrap`.
+
+        Returns
+        -------
+        Series
+            The sum of the squared Pearson residuals ``chi2``, its mean in the simulations
+            ``expected``, their ``ratio``, and the one-sided ``p``.
+        """
+        return adequacy.overdispersion(self._fit, n, seed, n_jobs)
+
+    def predict(
+        self, new: Any = None, random: Random = True, *, which: str = "mean", average: bool = False
+    ) -> pd.Series:
+        """The predicted mean response, which for a binomial one is a probability.
+
+        Parameters
+        ----------
+        new, random
+            As in a linear model. An effect that is left out or unseen counts as zero.
+        which : {"mean", "linear"}
+            The scale of the response, or that of the link.
+        average : bool
+            Average the mean over the distribution of those effects instead. With
+            ``random=False`` that is the mean of the population, not of its median group.
+        """
+        return response_scale.predict(self._fit, new, random, which, average)
+
+    def get_prediction(
+        self, new: Any = None, random: Random = True, *, which: str = "mean"
+    ) -> MeanPrediction:
+        """`predict` with Wald intervals from the link's scale, as ``summary_frame(alpha)``.
+
+        They carry the uncertainty of the fixed and random effects, and the whole variance of a
+        level that was not seen.
+        """
+        link = self._fit.link if on_response_scale(which) else None
+        return get_mean_prediction(self._fit, new, random, self._usual, link)
+
+    def shrinkage(
+        self, factor: str, term: str = "Intercept", alpha: float = 0.05, *, which: str = "linear"
+    ) -> pd.DataFrame:
+        """The table of `MixedResults.shrinkage`, for the linear model that matches this one.
+
+        With ``which="mean"``, an intercept becomes a probability or a rate at zero covariates and
+        offset, and ``unpooled`` is what the level's own rows give, such as its raw rate. A slope
+        becomes an odds, rate or hazard ratio.
+        """
+        table = super().shrinkage(factor, term, alpha)
+        if on_response_scale(which):
+            return response_scale.shrinkage(self._fit, table, factor, term)
+        return table
+
+    def anova(self, type: int | str = 3, ddf: str | None = None) -> pd.DataFrame:
+        """A Wald test of each fixed term: the linear model's table, with ``chi2`` in front."""
+        table = super().anova(type, ddf)
+        table.insert(0, "chi2", table["F"] * table["df_num"])
+        return table
+
+    def marginal_means(
+        self,
+        factors: means.Names,
+        by: means.Names = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        ddf: str | None = None,
+        alpha: float = 0.05,
+        which: str = "linear",
+    ) -> pd.DataFrame:
+        """As in a linear model, on the link's scale. ``which="mean"`` transforms them back."""
+        table = super().marginal_means(factors, by, at=at, ddf=ddf, alpha=alpha)
+        if on_response_scale(which):
+            return back_transformed(table, self._fit.link, "estimate", [])
+        return table
+
+    def pairwise(
+        self,
+        factor: means.Names,
+        by: means.Names = None,
+        adjust: str | None = "tukey",
+        *,
+        at: Mapping[str, Any] | None = None,
+        ddf: str | None = None,
+        alpha: float = 0.05,
+        which: str = "linear",
+    ) -> pd.DataFrame:
+        """As in a linear model. With ``which="mean"`` they are odds, rate or hazard ratios."""
+        table = super().pairwise(factor, by, adjust, at=at, ddf=ddf, alpha=alpha)
+        if on_response_scale(which):
+            response_scale.require_ratios(self._fit)
+            return back_transformed(table, LINKS["log"], "estimate", [])
+        return table
+
+    def _plotted_residuals(self) -> tuple[Floats, Floats, tuple[str, str]]:
+        """Against fitted values that hold the BLUPs, these residuals would show a false trend."""
+        uniform = self.quantile_residuals(seed=0).to_numpy()
+        fitted = self.predict(random=False, which="linear").to_numpy()
+        labels = f"Fixed part ({self.link} scale)", "Quantile residual"
+        return fitted, special.ndtri(np.clip(uniform, 1e-15, 1 - 1e-15)), labels

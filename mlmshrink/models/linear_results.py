@@ -1,0 +1,106 @@
+"""The results of a linear mixed model."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from mlmshrink.bayes.posterior import Posterior
+from mlmshrink.effects import predict
+from mlmshrink.effects.predict import Random
+from mlmshrink.inference.denominator import Denominator
+from mlmshrink.inference.intervals import Prediction, get_prediction
+from mlmshrink.inference.kenward_roger import KenwardRoger
+from mlmshrink.inference.satterthwaite import Satterthwaite
+from mlmshrink.models.diagnostics import Diagnostics
+from mlmshrink.models.results import MixedResults
+
+
+class LinearMixedResults(Diagnostics, MixedResults):
+    """A fitted linear mixed model. It has all that `MixedResults` has.
+
+    Tests of the fixed effects have Satterthwaite's degrees of freedom, unless ``ddf`` asks for
+    Kenward and Roger's.
+    """
+
+    @cached_property
+    def _usual(self) -> Satterthwaite:
+        return Satterthwaite(self._fit.solution)
+
+    @cached_property
+    def _kenward_roger(self) -> KenwardRoger:
+        return KenwardRoger(self._fit.solution)
+
+    def _denominator(self, ddf: str | None) -> Denominator:
+        method = "satterthwaite" if ddf is None else str(ddf).lower().replace("_", "-")
+        if method not in ("satterthwaite", "kenward-roger"):
+            raise ValueError(f"ddf must be 'satterthwaite' or 'kenward-roger', not {ddf!r}.")
+        return self._usual if method == "satterthwaite" else self._kenward_roger
+
+    def predict(self, new: Any = None, random: Random = True) -> pd.Series:
+        """The predicted mean response.
+
+        Parameters
+        ----------
+        new : table, optional
+            By default, the rows that were fitted. A row that lacks a predictor gives NaN.
+        random : bool or list of str
+            The grouping factors whose random effects are included: all, none, or some. A level
+            that the fit has not seen, or a missing one, gets the population value.
+        """
+        return predict.predict(self._fit, new, random)
+
+    def get_prediction(
+        self, new: Any = None, random: Random = True, *, weights: Any = None
+    ) -> Prediction:
+        """`predict` with confidence and prediction intervals.
+
+        They carry the uncertainty of the fixed effects and of the BLUPs, and the whole variance
+        of a level that was not seen. The factors that ``random`` leaves out add their variance
+        to the interval for an observation, but not to that for the mean.
+
+        Parameters
+        ----------
+        new, random
+            As in `predict`.
+        weights : str or array_like, optional
+            The precisions of the new observations. By default a new row has the mean residual
+            variance of the fitted ones.
+
+        Returns
+        -------
+        Prediction
+            With ``summary_frame(alpha)`` and ``conf_int(obs, alpha)``, as in statsmodels.
+        """
+        return get_prediction(self._fit, new, random, weights, self._usual)
+
+    def sample(
+        self,
+        draws: int = 1000,
+        chains: int = 4,
+        prior: Mapping[str, Any] | None = None,
+        *,
+        seed: Any = None,
+    ) -> Posterior:
+        """Sample the joint posterior of all parameters and random effects.
+
+        Parameters
+        ----------
+        draws, chains : int
+            Each chain keeps ``draws`` draws after its warm-up.
+        prior : dict, optional
+            By a parameter's name, or by "fixed", "sd" or "cor" for all of that kind: a frozen
+            ``scipy.stats.norm`` for a fixed effect, any frozen continuous distribution for an sd
+            or "sigma", and `mlmshrink.bayes.LKJ` for a term's correlations. The defaults are flat,
+            half-Student-t(3) on the scale of the data, and LKJ(1).
+        seed : optional
+            Anything that ``numpy.random.default_rng`` takes.
+
+        Returns
+        -------
+        Posterior
+            With ``draws``, ``summary()``, ``conf_int()``, ``icc()``, ``shrinkage()``, ``ranks()``,
+            ``ranef_draws()``, ``simulate()``, ``to_datatree()`` and plots.
+        """
+        return Posterior(self._fit, draws, chains, prior, seed)
