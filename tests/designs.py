@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 RANDOM_PARTS = [
     "(1 | a)",
@@ -65,3 +66,35 @@ def crossed(seed, n=300, levels=(25, 8)):
     for ids, slope in ((a, x), (b, z)):
         y += rng.normal(size=n)[ids] + 0.7 * rng.normal(size=n)[ids] * slope
     return pd.DataFrame({"y": y, "x": x, "z": z, "f": f, "w": w, "a": a, "b": b})
+
+
+FAMILIES = [
+    ("binomial", "logit"),
+    ("binomial", "logit"),
+    ("binomial", "probit"),
+    ("binomial", "cloglog"),
+    ("poisson", "log"),
+    ("poisson", "log"),
+    ("negative_binomial", "log"),
+]
+
+
+def awkward_counts(seed, size=1):
+    """The same designs with a generalized response: the formula, the data and glmer's options."""
+    formula, data = awkward(seed, size)
+    rng, (family, link) = np.random.default_rng([seed, 1]), FAMILIES[seed % len(FAMILIES)]
+    n, x = len(data), stats.zscore(data["x"].to_numpy())
+    eta = rng.choice([-1.5, 0, 1]) + 0.4 * x
+    for name in (name for name in "abc" if name in formula):
+        root = rng.normal(size=(2, rng.integers(1, 3))) * rng.choice([0, 0.2, 0.6, 1.5], (2, 1))
+        effects = (rng.normal(size=(n, root.shape[1])) @ root.T)[data[name]]
+        eta += effects[:, 0] + effects[:, 1] * x * (name == "a") * ("x |" in formula) / 2
+    if family == "binomial":
+        trials = rng.integers(1, 1 + rng.choice([1, 1, 30]), n)
+        y = rng.binomial(trials, stats.logistic.cdf(eta))
+        formula, data = formula.replace("y", "cbind(y, m)", 1), data.assign(m=trials - y)
+    else:
+        spread = rng.gamma(shape := rng.choice([0.5, 3, 1e6]), 1 / shape, n)
+        mean = np.exp(eta.clip(max=8) + rng.choice([0, 0, 4]))
+        y = rng.poisson(mean * (spread if family == "negative_binomial" else 1))
+    return formula, data.assign(y=y), {"family": family, "link": link}

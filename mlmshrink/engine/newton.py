@@ -49,21 +49,13 @@ def descend(
             converged, iteration, to_beat if criterion.one_response else None
         )
         if iteration >= _PATIENCE:
-            crawling = (paths.rate > _SLOW) & (step.gain < NEAR) & (paths.length == 1)
-            for member in np.flatnonzero(searching & crawling):
-                _use_exact_hessian(paths, criterion, int(member))
+            for member in np.flatnonzero(searching & paths.crawling(_SLOW)):
+                own = criterion.members(member[None])
+                if (lambdas := exact_newton_point(own, paths.lambdas[member])) is not None:
+                    paths.aim(int(member), lambdas)
 
         paths.advance(criterion.layout, searching, converged)
         if not len(active := np.flatnonzero(searching)):
             break
         point = criterion.members(active).at(paths.lambdas[active])  # noqa: F841
     return paths.descent(converged, iteration)
-
-
-def _use_exact_hessian(paths: Paths, criterion: Criterion, member: int) -> None:
-    """Replace the step of a member that has just moved."""
-    step, own = paths.step, criterion.members(np.array([member]))
-    if (lambdas := exact_newton_point(own, paths.lambdas[member])) is not None:
-        root = np.linalg.solve(step.basis[member], lambdas)
-        step.change[member] = root @ root.T - step.origin[member]
-        step.slope[member] = 0

@@ -79,6 +79,16 @@ class Paths:
         going &= iteration < MAX_ITERATIONS
         return going & ~self._outclassed(to_beat) if to_beat is not None and going.any() else going
 
+    def crawling(self, slow: float) -> Flags:
+        """The members that have just moved, near the optimum, at more than this rate."""
+        return (self.rate > slow) & (self.step.gain < NEAR) & (self.length == 1)
+
+    def aim(self, member: int, lambdas: Floats) -> None:
+        """Replace a member's step by the one to a Λ that is known to be better."""
+        root = np.linalg.solve(self.step.basis[member], lambdas)
+        self.step.change[member] = root @ root.T - self.step.origin[member]
+        self.step.slope[member] = 0
+
     def advance(self, layout: Layout, searching: Flags, converged: Flags) -> Floats:
         """Put Λ at each member's next trial, or its end, and return the share of its step."""
         taken = self.length * (searching | (converged & (self.length >= _SHORTEST)))

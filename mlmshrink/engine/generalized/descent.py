@@ -9,16 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, Ints, diagonals, transposed
+from mlmshrink.arrays import Floats, diagonals, transposed
 from mlmshrink.engine.cone import minimise_on_cone
+from mlmshrink.engine.generalized.hessian import Observed
 from mlmshrink.engine.generalized.model import Linearised
 from mlmshrink.engine.generalized.point import EXACT, Point
+from mlmshrink.engine.generalized.secants import Secants
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.newton import Report
 from mlmshrink.engine.paths import MAX_ITERATIONS, NEAR, Descent, Paths
 from mlmshrink.engine.step import Local, Step
 
-_MEMORY = 8
+# After this many iterations, a gain that shrinks more slowly than this calls for the exact Hessian.
+_PATIENCE, _SLOW = 12, 0.3
 # The modes need to be no more exact than this share of the gain that led to them.
 _FORCING = 1e-4
 
@@ -29,63 +32,6 @@ class Ends(NamedTuple):
     descent: Descent
     extras: Floats
     linear: Linearised
-
-
-class _Secants:
-    """The last points of each member and their gradients, in the working covariance itself."""
-
-    def __init__(self, layout: Layout, count: int, n_extras: int) -> None:
-        self._layout = layout
-        size = layout.n_columns
-        self._covariances = np.full((2, count, _MEMORY, size, size), np.nan)
-        self._extras = np.full((2, count, _MEMORY, n_extras), np.nan)
-
-    def corrected(self, members: Ints, point: Point, local: Local, hessian: Floats) -> Floats:
-        """Apply BFGS's update for each of the steps that led to these points."""
-        basis, layout = local.basis, self._layout
-        inverse = np.linalg.inv(np.where(np.isfinite(basis), basis, np.eye(basis.shape[1])))
-        slope = transposed(inverse) @ layout.to_matrix(local.gradient) @ inverse
-        own = np.array([point.lambdas @ transposed(point.lambdas), slope])
-        self._trial = (
-            np.concatenate([self._covariances[:, members], own[:, :, None]], axis=2),
-            np.concatenate(
-                [self._extras[:, members], np.array([point.extras, point.gradient])[:, :, None]],
-                axis=2,
-            ),
-        )
-        (steps, changes), extras = (np.diff(history, axis=2) for history in self._trial)
-        steps = layout.to_vector(inverse[:, None] @ steps @ transposed(inverse)[:, None])
-        changes = layout.to_vector(transposed(basis)[:, None] @ changes @ basis[:, None])
-        steps, changes = np.concatenate([np.array([steps, changes]), extras], axis=3)
-        return _updated(hessian, steps, changes, layout.n_parameters)
-
-    def keep(self, members: Ints, better: Flags) -> None:
-        """Remember the points that were accepted."""
-        for kept, trial in zip((self._covariances, self._extras), self._trial, strict=True):
-            kept[:, members[better]] = trial[:, better, 1:]
-
-
-def _updated(hessian: Floats, steps: Floats, changes: Floats, m: int) -> Floats:
-    # Across a large change of the reliabilities, a secant says little about the curvature here.
-    usable = np.abs(steps[:, :, :m]).max(axis=2, initial=0) < LONG
-    usable &= np.isfinite(changes.sum(axis=2))
-    usable = np.cumprod(usable[:, ::-1], axis=1)[:, ::-1] > 0
-    for pair in np.flatnonzero(usable.any(axis=0)):
-        step, change = steps[:, pair], changes[:, pair]
-        modelled = (hessian @ step[:, :, None])[:, :, 0]
-        expected, found = (step * modelled).sum(axis=1), (step * change).sum(axis=1)
-        # Powell's damping keeps the matrix positive definite.
-        share = np.where(found < 0.2 * expected, 0.8 * expected / (expected - found), 1)[:, None]
-        change = share * change + (1 - share) * modelled
-        update = change[:, :, None] * (change / (step * change).sum(axis=1)[:, None])[:, None]
-        update -= modelled[:, :, None] * (modelled / expected[:, None])[:, None]
-        hessian = np.where(
-            (usable[:, pair] & (expected > 1e-12))[:, None, None], hessian + update, hessian
-        )
-    return hessian
-
-
-LONG = 0.3
 
 
 @lru_cache(maxsize=4)
@@ -128,7 +74,7 @@ def descend(point: Point, report: Report = lambda _: None, *, to_beat: float = n
     """Minimise from each member of ``point``. If all share one response, they compete."""
     model, paths, count = point.model, Paths(point.lambdas), len(point.lambdas)
     step, active, linear = paths.step, np.arange(count), point.linear
-    secants = _Secants(model.layout, count, point.extras.shape[1])
+    secants = Secants(model.layout, count, point.extras.shape[1])
     origin, change = point.extras.copy(), np.zeros_like(point.extras)
     rival = to_beat if len(model.outcome.counts) == 1 else None
     for iteration in range(1, MAX_ITERATIONS + 1):
@@ -151,6 +97,13 @@ def descend(point: Point, report: Report = lambda _: None, *, to_beat: float = n
 
         converged = paths.converged()
         searching = paths.searching(converged, iteration, rival)
+        if iteration >= _PATIENCE:
+            for member in np.flatnonzero(searching & paths.crawling(_SLOW)):
+                own, near = model.members(member[None]), linear.members(member[None])
+                centre = Point(own, paths.lambdas[member, None], origin[member, None], near)
+                if (exact := Observed(centre, paths.zero[member]).newton_point()) is not None:
+                    paths.aim(int(member), exact[0] * ~paths.zero[member])
+                    change[member] = exact[1] - origin[member]
         extras = origin + paths.advance(model.layout, searching, converged)[:, None] * change
         if model.outcome.dispersed:
             extras[:, 0] *= extras[:, 0] > 1e-12 * origin[:, 0]

@@ -85,6 +85,12 @@ class Model:
             return extras[:, :1], extras[:, 1:]
         return np.zeros((len(extras), 1)), extras
 
+    def feasible(self, extras: Floats) -> Floats:
+        """Raise a negative α to zero, in place."""
+        alpha, _ = self.split(extras)
+        alpha *= alpha > 0
+        return extras
+
     def z_times(self, effects: Floats, added_to: Floats) -> Floats:
         """Add Zb to batch × rows, in place."""
         return self.refill.add_times(added_to, self.random, effects)

@@ -55,7 +55,9 @@ def _first_points(model: Model, lambdas: Floats) -> Point:
 def search(model: Model, starts: Starts, report: Report) -> Found:
     """The best optimum from a few starts, or on a large design from one."""
     many = starts.many and len(model.offset) <= _FEW_ROWS
-    first = _first_points(replace(model, nodes=1), starts.scaled(_SIZES if many else _SIZES[:1]))
+    # For binary data Laplace's approximation has false peaks at huge variances, not to be sought.
+    sizes = _SIZES[: 3 - model.outcome.bounded if many else 1]
+    first = _first_points(replace(model, nodes=1), starts.scaled(sizes))
     if model.nodes > 1:
         first = Point(model, first.lambdas, first.extras, first.linear)
     found = _best(model, descend(first, report))

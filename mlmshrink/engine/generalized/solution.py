@@ -5,13 +5,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.generalized.errors import equivalent_products, fixed_precision
+from mlmshrink.engine.crossproducts import CrossProducts
+from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.generalized.families import Outcome
+from mlmshrink.engine.generalized.hessian import Observed
+from mlmshrink.engine.generalized.point import Point
 from mlmshrink.engine.generalized.search import Found
 from mlmshrink.engine.generalized.separation import separating_directions
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.solution import Solution
+from mlmshrink.engine.sparse.cholesky import Cholesky
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,21 @@ def separating_in_user_columns(problem: Problem, directions: Floats) -> Floats:
     return mapped * (np.abs(mapped) > 1e-7 * noise)
 
 
+def _equivalent_products(centre: Point, exact: Floats, precision: Floats) -> CrossProducts:
+    """The working model's, with X's part set so that β and Cov(β) come out as they are here.
+
+    Whatever is said of a linear fit's random effects then holds for this one too.
+    """
+    model = centre.model
+    products = model.products(centre.linear, model.split(centre.extras)[1][0])
+    border = model.layout.multiply(exact.T, products.random_fixed)[None]
+    border = Cholesky(model.pattern, products, exact[None]).solve(border)
+    fixed = row_products(border, border)[0]
+    fixed[:-1, :-1] += precision
+    fixed[-1, -1] += 1 + fixed[-1, -1]
+    return replace(products, fixed=fixed)
+
+
 class GeneralizedSolution(Solution):
     """``final`` is the working linear model at the optimum, with this fit's β and Cov(β)."""
 
@@ -70,7 +89,8 @@ class GeneralizedSolution(Solution):
         """Find the standard errors at an optimum."""
         (optimum, point), model = found, found.point.model
         alpha, (beta,) = model.split(point.extras)
-        products = equivalent_products(point, optimum.exact, fixed_precision(point, optimum.zero))
+        precision = Observed(point, optimum.zero).fixed_precision()
+        products = _equivalent_products(point, optimum.exact, precision)
         fixed_map = problem.fixed_map.copy()
         fixed_map[:-1, -1] = -fixed_map[:-1, :-1] @ beta
         latent = latent_variance(model.outcome, alpha[0]).item()

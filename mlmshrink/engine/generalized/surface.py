@@ -31,9 +31,7 @@ class GeneralizedSurface:
         self.bounds[: self._first] = [(-alpha / step, None)] * self._first
 
     def _extras(self, others: Floats) -> Floats:
-        extras = self._estimate + others @ self._units
-        extras[..., : self._first] = np.maximum(extras[..., : self._first], 0)
-        return extras
+        return self._model.feasible(self._estimate + np.atleast_2d(others) @ self._units)
 
     def residual(self, others: Floats) -> Floats:
         """The latent residual variance, for a batch."""
@@ -42,7 +40,7 @@ class GeneralizedSurface:
 
     def derivatives(self, root: Floats, others: Floats) -> tuple[float, Floats, Floats]:
         """At a root of the working covariance: the value, and its gradients in E and the others."""
-        point = Point(self._model, root[None], self._extras(others)[None], self._near, 1e-10)
+        point = Point(self._model, root[None], self._extras(others), self._near, 1e-10)
         if np.isfinite(point.value[0]):
             self._near = point.linear
         return point.value[0], point.gradient_in_e[0], self._units @ point.gradient[0]

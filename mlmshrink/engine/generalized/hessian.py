@@ -1,0 +1,82 @@
+"""The observed Hessian in all parameters that are off the boundary, by differences."""
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats
+from mlmshrink.engine.curvature import RankMoves
+from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.generalized.point import Point
+
+# In standard errors, and at most in η: a separated coefficient's standard error is huge.
+_STEP, _MOST_IN_ETA = 2e-5, 1e-4
+# A direction in which the criterion is flat adds nothing.
+_FLAT = 1e-6
+_LENGTHS = np.array([2, 1, 0.4, 0.1, 0.02])
+
+
+class Observed:
+    """Around a batch of one, in the moves of Λ, log α, and β over the working model's errors."""
+
+    def __init__(self, centre: Point, zero: Flags) -> None:
+        model, (alpha, _) = centre.model, centre.model.split(centre.extras)
+        self._centre, self._rank = centre, RankMoves(model.layout, zero, centre.moments[0][0])
+        self._information = centre.fixed_information()[0]
+        self._root = root = inverse_cholesky(self._information[None])[0]
+        m, p = len(self._rank.moves), len(root)
+        self._first = first = m + int(alpha[0, 0] > 0)
+        self._shifts = np.zeros((first + p, centre.extras.shape[1]))
+        self._shifts[m:first, :1], self._shifts[first:, self._shifts.shape[1] - p :] = alpha, root
+        reach = np.array([np.abs(row @ model.fixed).max() for row in root])
+        steps = np.r_[np.full(first, _STEP / 4), np.minimum(_STEP, _MOST_IN_ETA / reach)]
+
+        self._gradient = self._gradients(centre, np.zeros((1, len(steps))))[0]
+        hessian = np.empty((len(steps),) * 2)
+        for start in range(0, len(steps), model.batch_size):
+            own = slice(start, start + model.batch_size)
+            changes = np.diag(steps)[own]
+            hessian[own] = self._gradients(self._at(changes), changes) - self._gradient
+        hessian /= steps[:, None]
+        self._hessian = (hessian + hessian.T) / 2
+
+    def _growth(self, changes: Floats) -> Floats:
+        moves = self._rank.moves
+        return np.eye(moves.shape[1]) + np.tensordot(changes[:, : len(moves)], moves, 1)
+
+    def _at(self, changes: Floats) -> Point:
+        centre = self._centre
+        extras = centre.model.feasible(centre.extras + changes @ self._shifts)
+        return Point(centre.model, centre.lambdas @ self._growth(changes), extras, centre.linear)
+
+    def _gradients(self, point: Point, changes: Floats) -> Floats:
+        in_moves = self._rank.gradient(self._growth(changes), point.gradient_in_e)
+        return np.c_[in_moves, point.gradient @ self._shifts[in_moves.shape[1] :].T]
+
+    def _axes(self, count: int) -> tuple[Floats, Floats]:
+        """The curvatures and axes of the first variables, once each has a curvature of one."""
+        hessian = self._hessian[:count, :count]
+        size = np.sqrt(np.abs(hessian.diagonal())) + 1e-150
+        curvatures, axes = np.linalg.eigh(hessian / size / size[:, None])
+        return curvatures, axes / size[:, None]
+
+    def fixed_precision(self) -> Floats:
+        """The inverse of Cov(β), allowing for the errors of the other parameters."""
+        if not np.isfinite(self._hessian).all():
+            return self._information
+        first, (curvatures, axes) = self._first, self._axes(self._first)
+        curved = curvatures > _FLAT
+        shared = self._hessian[first:, :first] @ axes[:, curved] / np.sqrt(curvatures[curved])
+        # Away from an optimum the Hessian may be indefinite, and the fit has then said so.
+        values, vectors = np.linalg.eigh((self._hessian[first:, first:] - shared @ shared.T) / 2)
+        half = np.linalg.solve(self._root, vectors * np.sqrt(np.maximum(values, _FLAT)))
+        return half @ half.T
+
+    def newton_point(self) -> tuple[Floats, Floats] | None:
+        """A better Λ of the same rank and its extras, for valleys in which secants crawl."""
+        if not np.isfinite(self._hessian).all():
+            return None
+        curvatures, axes = self._axes(len(self._hessian))
+        direction = axes @ (-self._gradient @ axes / np.maximum(np.abs(curvatures), _FLAT))
+        trials = self._at(_LENGTHS[:, None] * direction)
+        best = np.argmin(np.nan_to_num(trials.value, nan=np.inf))
+        better = trials.value[best] < self._centre.value[0]
+        return (trials.lambdas[best], trials.extras[best]) if better else None
