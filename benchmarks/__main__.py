@@ -19,9 +19,13 @@ def run(name: str, packages: list[str], options: argparse.Namespace) -> pd.DataF
     """A row for each package, with its time and criterion relative to mlmshrink's."""
     workload = WORKLOADS[name]
     data = workload.make(np.random.default_rng(options.seed), options.scale)
-    able = [p for p in packages if p not in ONE_FACTOR_ONLY or has_one_factor(workload.formula)]
+    able = [
+        p
+        for p in packages
+        if p not in ONE_FACTOR_ONLY or has_one_factor(workload.formula, workload.family)
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        rows = [measure(p, workload.formula, data, Path(folder), options.cap) for p in able]
+        rows = [measure(p, workload, data, Path(folder), options.cap) for p in able]
     table = pd.DataFrame(rows, pd.Index(able, name="package"))
     table["ratio"] = table["seconds"] / table.loc["mlmshrink", "seconds"]
     table["gap"] = table["criterion"] - table.loc["mlmshrink", "criterion"]

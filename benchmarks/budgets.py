@@ -37,7 +37,7 @@ def _data(name: str, options: argparse.Namespace, scale: float = 1) -> pd.DataFr
 
 def _measure(name: str, data: pd.DataFrame, threads: int | None = 1) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
-        result = measure("mlmshrink", WORKLOADS[name].formula, data, Path(folder), 600, threads)
+        result = measure("mlmshrink", WORKLOADS[name], data, Path(folder), 600, threads)
     return result.seconds, result.memory
 
 
@@ -134,7 +134,8 @@ def main() -> None:
     checks = {check.__name__: check for check in (methods, threads, startup, growth, memory)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.budgets", description=__doc__)
     parser.add_argument("--checks", nargs="+", choices=checks, default=list(checks))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    linear = [name for name, workload in WORKLOADS.items() if workload.family == "gaussian"]
+    parser.add_argument("--workloads", nargs="+", choices=linear, default=linear)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--scale", type=float, default=1.0)
     options = parser.parse_args()

@@ -1,21 +1,26 @@
-# What measure.py does, for lme4: Rscript lme4.R FORMULA TABLE.csv
+# What measure.py does, for lme4: Rscript lme4.R FORMULA FAMILY TABLE.csv
 suppressMessages(library(lme4))
 arguments <- commandArgs(trailingOnly = TRUE)
-data <- read.csv(arguments[2], stringsAsFactors = TRUE)
-control <- lmerControl(calc.derivs = FALSE)
+data <- read.csv(arguments[3], stringsAsFactors = TRUE)
 
-fit <- function(formula, data) {
+fit <- function(formula, data, family = arguments[2]) {
   start <- Sys.time()
-  model <- suppressWarnings(suppressMessages(lmer(formula, data, control = control)))
+  model <- suppressWarnings(suppressMessages(
+    if (family == "gaussian") {
+      lmer(formula, data, control = lmerControl(calc.derivs = FALSE))
+    } else {
+      glmer(formula, data, family, glmerControl(optimizer = "nloptwrap", calc.derivs = FALSE))
+    }
+  ))
   errors <- sqrt(diag(chol2inv(getME(model, "RX")))) * sigma(model)
-  c(as.numeric(Sys.time() - start, units = "secs"), REMLcrit(model))
+  c(as.numeric(Sys.time() - start, units = "secs"), -2 * logLik(model))
 }
 resident <- function(field) {
   if (!file.exists("/proc/self/status")) return(NaN)
   1024 * as.numeric(gsub("\\D", "", grep(field, readLines("/proc/self/status"), value = TRUE)))
 }
 
-invisible(fit(Yield ~ (1 | Batch), Dyestuff))
+invisible(fit(Yield ~ (1 | Batch), Dyestuff, "gaussian"))
 if (file.exists("/proc/self/clear_refs")) cat("5", file = "/proc/self/clear_refs")
 before <- resident("VmRSS")
 first <- fit(as.formula(arguments[1]), data)

@@ -44,20 +44,21 @@ def watch_memory() -> Callable[[], float]:
     return lambda: _resident("VmHWM") - before
 
 
-def warm_up(package: str) -> None:
+def warm_up(package: str, family: str) -> None:
     """Load the package and its compiled code, on a table too small to leave memory behind."""
     rng = np.random.default_rng(0)
     data = pd.DataFrame({name: rng.integers(80, size=600) for name in "ab"})
     data["y"] = rng.normal(size=600) + np.sin(data["a"]) + np.cos(data["b"])
+    data["y"] = data["y"] if family == "gaussian" else (data["y"] > 0).astype(int)
     crossed = " + (1 | b)" * (package == "mlmshrink")
-    FITTERS[package](f"y ~ 1 + (1 | a){crossed}", data)()
+    FITTERS[package](f"y ~ 1 + (1 | a){crossed}", family, data)()
 
 
-def main(package: str, formula: str, table: str) -> None:
+def main(package: str, formula: str, family: str, table: str) -> None:
     """Print the seconds, the peak bytes and the criterion."""
     warnings.simplefilter("ignore")
-    warm_up(package)
-    fit, results = FITTERS[package](formula, pd.read_pickle(table)), []
+    warm_up(package, family)
+    fit, results = FITTERS[package](formula, family, pd.read_pickle(table)), []
     peak = watch_memory()
     elapsed = seconds(lambda: results.append(fit()))
     memory = peak()

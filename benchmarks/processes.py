@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from benchmarks.fitters import FITTERS
+from benchmarks.workloads import Workload
 
 ROOT = Path(__file__).resolve().parents[1]
 _THREAD_SETTINGS = ("OMP", "OPENBLAS", "MKL", "RAYON", "NUMBA")
@@ -42,7 +43,7 @@ def installed_packages() -> list[str]:
 
 def measure(
     package: str,
-    formula: str,
+    workload: Workload,
     data: pd.DataFrame,
     folder: Path,
     cap: float,
@@ -57,7 +58,7 @@ def measure(
         command = [sys.executable, "-m", "benchmarks.measure", package]
     try:
         run = subprocess.run(
-            [*command, formula, str(table)],
+            [*command, workload.formula, workload.family, str(table)],
             cwd=ROOT, env=environment(threads), timeout=cap, capture_output=True, text=True,
         )  # fmt: skip
     except subprocess.TimeoutExpired:

@@ -1,4 +1,4 @@
-"""Warnings about the data, attributed to the user's own line."""
+"""Warnings about the data, attributed to the user's own line, and values as text."""
 
 import inspect
 import warnings
@@ -21,3 +21,8 @@ def examples(values: Iterable[object], most: int = 5) -> str:
     listed = list(values)
     shown = ", ".join(repr(value) for value in listed[:most])
     return shown if len(listed) <= most else f"{shown} and {len(listed) - most:,} more"
+
+
+def level_text(level: object) -> str:
+    """A level, which may be a combination, as R writes it."""
+    return ":".join(map(str, level)) if isinstance(level, tuple) else str(level)

@@ -142,3 +142,18 @@ def test_regression_refusals(sleep):
         mlm.bayes.regression("Reaction ~ Days", sleep, 0)
     with pytest.raises(ValueError, match="fitted perfectly"):
         mlm.bayes.regression("I(2 * Days) ~ Days", sleep, 1)
+
+
+def test_own_estimates_follow_the_posterior_of_beta(sleep):
+    fit = mlm.lmer("Reaction ~ Days + (1 | Subject)", sleep)
+    posterior = fit.sample(prior={"Days": stats.norm(0, 0.5)}, seed=1)
+    adjusted = sleep["Reaction"] - posterior.draws["Days"].mean() * sleep["Days"]
+    own = adjusted.groupby(sleep["Subject"]).mean()
+    np.testing.assert_allclose(posterior.shrinkage()["unpooled"], own)
+
+
+def test_datatree_keeps_every_name(data):
+    data = data.rename(columns={"z": "sigma", "w": "chain"})
+    fit = mlm.lmer("y ~ sigma + chain + (0 + I(x / 7) | b)", data)
+    names = list(fit.sample(10, seed=1).to_datatree(True)["posterior"].data_vars)
+    assert names == ["Intercept", "sigma", "chain_", "sd(I(x ÷ 7)|b)", "sigma_", "I(x ÷ 7)|b"]

@@ -176,3 +176,15 @@ def test_seeds_repeat(sleep):
 def test_refusals(sleep, options, message):
     with pytest.raises(ValueError, match=message):
         mlm.lmer("Reaction ~ Days + (Days | Subject)", sleep).sample(**options)
+
+
+@pytest.mark.parametrize(
+    ("effects", "origin", "prior"),
+    [("t", 1e7, None), ("0 + f + t", 2000, None), ("t", 2000, {"cor": mlm.bayes.LKJ(2)})],
+)
+def test_a_far_origin_leaves_the_slope_alone(sleep, effects, origin, prior):
+    sleep["f"] = np.where(sleep["Days"] % 2, "odd", "even")
+    formula = f"Reaction ~ t + f + ({effects} | Subject)"
+    fits = (mlm.lmer(formula, sleep.assign(t=sleep["Days"] + shift)) for shift in (0, origin))
+    near, far = (fit.sample(prior=prior, seed=1).draws["sd(t|Subject)"] for fit in fits)
+    assert far.mean() == pytest.approx(near.mean(), rel=0.03)

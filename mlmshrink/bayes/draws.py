@@ -17,6 +17,11 @@ _MOST_RHAT, _LEAST_ESS_PER_CHAIN = 1.01, 100
 _MOST_PANELS = 8
 
 
+def tree_name(name: str) -> str:
+    """A name without the slash, which would separate the nodes of a ``DataTree``."""
+    return name.replace("/", "÷")
+
+
 class Draws:
     """A sample from a posterior.
 
@@ -70,7 +75,9 @@ class Draws:
         table = self._diagnostics
         ess = table[["ess_bulk", "ess_tail"]].min(axis=1)
         mixed = (table["r_hat"] <= _MOST_RHAT) & (ess >= _LEAST_ESS_PER_CHAIN * self._shape[0])
-        if not mixed.all():
+        if ess.isna().all():
+            warn("There are too few draws to tell whether the chains have mixed. Take more.")
+        elif not mixed.all():
             warn(
                 f"The chains have not mixed for {examples(table.index[~mixed])}: R-hat is up to "
                 f"{table['r_hat'].max():.3f}, and the effective sample size as low as "
@@ -86,19 +93,23 @@ class Draws:
             import xarray
         except ImportError as error:
             raise ImportError("to_datatree() needs xarray. Install it, or ArviZ.") from error
-        # A slash would separate the nodes of the tree.
-        variables = {
-            name.replace("/", "÷"): (("chain", "draw"), values.to_numpy().reshape(self._shape))
-            for name, values in self.draws.items()
-        }
         own = {"chain": np.arange(self._shape[0]), "draw": np.arange(self._shape[1])}
-        dataset = xarray.Dataset(variables | more, own | (coordinates or {}))
+        scalars = [
+            (name, (tuple(own), values.to_numpy().reshape(self._shape)))
+            for name, values in self.draws.items()
+        ]
+        variables = {}
+        for name, variable in [*scalars, *more.items()]:
+            while (name := tree_name(name)) in variables or name in own:
+                name += "_"
+            variables[name] = variable
+        dataset = xarray.Dataset(variables, own | (coordinates or {}))
         return xarray.DataTree.from_dict({"posterior": dataset.copy(deep=True)})
 
     def plot_trace(self, parameters: str | Sequence[str] | None = None, fig: Any = None) -> Any:
         """Draw each chain's histogram and path, and return the figure.
 
-        By default for all parameters, or for the last eight, which are the variances.
+        By default for all parameters, or for eight: the sds first, and the correlations last.
         """
         return posterior.plot_trace(self._chosen(parameters), fig)
 
@@ -108,7 +119,9 @@ class Draws:
 
     def _chosen(self, parameters: str | Sequence[str] | None) -> pd.DataFrame:
         if parameters is None:
-            return self.draws.iloc[:, -_MOST_PANELS:]
+            names = self.draws.columns
+            ranks = 1.0 * names.str.startswith("cor(") - names.str.match(r"sd\(|sigma$")
+            return self.draws.iloc[:, np.sort(np.argsort(ranks, kind="stable")[:_MOST_PANELS])]
         return self.draws.iloc[:, positions_of(parameters, self.draws.columns)]
 
     def __repr__(self) -> str:

@@ -26,7 +26,9 @@ def shrinkage(
         tally.add(layout.of_factor(batch.effects, f)[:, column] + pooled[batch.numbers, None])
         reliability += _reliabilities(batch, f, column).sum(axis=0) / len(draws)
     (shrunk, se), (lower, upper) = tally.moments(), tally.interval()
+    evidence = fit.solution.own_evidence(f, beta.mean(axis=0))
     return at_estimates.shrinkage(fit, factor, term, alpha).assign(
+        unpooled=pooled.mean() + at_estimates.own_estimates(fit, f, column, *evidence),
         pooled=pooled.mean(),
         shrunk=shrunk,
         reliability=reliability,

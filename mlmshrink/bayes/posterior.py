@@ -7,18 +7,19 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.bayes import levels as by_level
-from mlmshrink.bayes.draws import Draws
+from mlmshrink.bayes.draws import Draws, tree_name
 from mlmshrink.bayes.effects import EffectDraws
 from mlmshrink.bayes.marginal import Marginal
 from mlmshrink.bayes.predictive import predictive
 from mlmshrink.bayes.priors import priors
 from mlmshrink.bayes.sampler.chains import require_counts, run_chains
 from mlmshrink.effects import parameters, variance
-from mlmshrink.effects.predict import Random
+from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.bootstrap import percentiles
 from mlmshrink.limits import require_memory
+from mlmshrink.notices import level_text
 
 
 class Posterior(Draws):
@@ -66,8 +67,8 @@ class Posterior(Draws):
         """The fit's ``shrinkage`` table, with the uncertainty of the variances in it.
 
         ``pooled``, ``shrunk`` and ``reliability`` are posterior means, ``se`` is the posterior sd
-        of ``shrunk``, and ``lower, upper`` its credible interval. ``unpooled`` is the fit's.
-        By default it is for the first factor's first effect.
+        of ``shrunk``, and ``lower, upper`` its credible interval. ``unpooled`` is taken at
+        the mean of β. By default it is for the first factor's first effect.
         """
         self._warn_unless_mixed()
         return by_level.shrinkage(self._effects, self._beta, *self._effect(factor, term), alpha)
@@ -142,20 +143,17 @@ class Posterior(Draws):
         """
         return predictive(self._effects, self._beta, n, new, random, weights, seed)
 
-    def to_datatree(self, random: str | Sequence[str] = ()) -> Any:
+    def to_datatree(self, random: Random = False) -> Any:
         """The draws as an ``xarray.DataTree`` for ArviZ. Needs xarray.
 
         The random effects of the factors in ``random`` are added, named like ``Days|Subject``.
         """
         variables, coordinates = {}, {}
-        for factor in [random] if isinstance(random, str) else random:
-            f = self._fit.design.group_number(factor)
-            group, axis = self._fit.design.groups[f], f"{factor} level"
-            coordinates[axis] = (
-                [":".join(map(str, np.atleast_1d(level))) for level in group.levels]
-                if group.levels.nlevels > 1
-                else group.levels.to_numpy()
-            )
+        for f in chosen_factors(self._fit, random):
+            group = self._fit.design.groups[f]
+            factor, axis = group.name, tree_name(f"{group.name} level")
+            nested = group.levels.nlevels > 1
+            coordinates[axis] = np.asarray(group.levels.map(level_text) if nested else group.levels)
             values = by_level.effect_draws(self._effects, f, group.levels)
             for term, own in zip(group.columns, values.swapaxes(0, 1), strict=True):
                 variables[f"{term}|{factor}"] = (

@@ -98,17 +98,18 @@ def priors(model: Prepared, prior: Mapping[str, Any] | None) -> Priors:
             "This fit was saved without its rows by a release that did not keep what the default "
             "priors need. Fit it again."
         )
+    constant = np.concatenate([group.constant for group in model.design.groups])
     to_working = np.linalg.inv(problem.random_map)
     means = spread.random_means @ to_working
-    covariance = problem.mean_squares - np.outer(spread.random_means, spread.random_means)
-    variances = (to_working.T @ (covariance * layout.in_block) @ to_working).diagonal()
-    # A constant column has only rounding error for a variance, and is an intercept in its units.
-    units = np.where(variances > 1e-13 * means**2, np.sqrt(np.abs(variances)), np.abs(means))
+    # Column j is the j-th predictor less its mean, where its block has the columns for that.
+    centring = np.eye(len(means)) - np.outer(constant, means * ~constant) * layout.in_block
+    centred, left = to_working @ centring, means @ centring
+    variances = (problem.mean_squares @ centred * centred).sum(axis=0) - left**2
+    # A column of one value has only rounding error for a variance, and is an intercept too.
+    units = np.where(variances > 1e-13 * left**2, np.sqrt(np.abs(variances)), np.abs(means))
 
-    sds = [SdPrior.half_t(spread.response_sd / unit) for unit in units]
+    sds = [SdPrior.half_t(spread.response_sd / unit) for unit in np.where(constant, 1, units)]
     etas, shapes = np.ones(layout.n_columns), dict[int, LKJ]()
-    names = [name for group in model.design.groups for name in group.columns]
-    centred = {block.start: block for block in layout.blocks if names[block.start] == "Intercept"}
     for name, _, _, (i, j) in (c for c in listed if c.name in given):
         block = next(block for block in layout.blocks if i < block.stop)
         if i == j:
@@ -119,17 +120,14 @@ def priors(model: Prepared, prior: Mapping[str, Any] | None) -> Priors:
             raise ValueError(f"{name} shares one LKJ prior with its term's other correlations.")
         else:
             etas[block] = given[name].eta
-        # Centring changes the meaning of the intercept and of the correlations, not of a slope.
-        if i == block.start or i != j:
-            centred.pop(block.start, None)
+        if i == j and constant[i]:
+            # A prior on an intercept is about the intercept that is reported.
+            centred[:, block] = to_working[:, block]
 
-    from_centred = np.eye(layout.n_columns)
-    for first, block in centred.items():
-        from_centred[first, first + 1 : block.stop] = -means[first + 1 : block.stop]
     if model.known_scale is None:
         default = SdPrior.half_t(spread.response_sd * spread.mean_weight**0.5)
         sds.append(SdPrior.of("sigma", given["sigma"]) if "sigma" in given else default)
-    return Priors(_normal_rows(model.names, given), sds, etas, to_working @ from_centred)
+    return Priors(_normal_rows(model.names, given), sds, etas, centred)
 
 
 def _by_parameter(model: Prepared, prior: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -144,8 +142,11 @@ def _by_parameter(model: Prepared, prior: Mapping[str, Any] | None) -> dict[str,
     if unknown := [key for key in prior if key not in kinds and key not in kinds.values()]:
         raise ValueError(
             f"prior has the key {unknown[0]!r}, which is not a parameter of this model. Choose "
-            f"from {examples(kinds, 20)}, or 'fixed', 'sd' or 'cor' for all of one kind."
+            f"from {examples(kinds, 20)}, or for all of one kind from "
+            f"{examples(sorted(set(kinds.values()) - {'sigma'}))}."
         )
+    if prior and "sigma" in model.names:
+        raise ValueError("A predictor is named 'sigma', as the residual sd is. Rename the column.")
     by_kind = {name: prior[kind] for name, kind in kinds.items() if kind in prior.keys() - kinds}
     return by_kind | {name: prior[name] for name in kinds if name in prior}
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from mlmshrink.arrays import Floats
 from mlmshrink.bayes.draws import Draws
@@ -14,11 +13,11 @@ from mlmshrink.bayes.priors import SdPrior
 from mlmshrink.bayes.sampler.chains import require_counts, run_chains
 from mlmshrink.bayes.sampler.state import State
 from mlmshrink.bayes.variances import Sds
+from mlmshrink.confidence import normal_quantile
 from mlmshrink.engine.dense import stacked_root
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.scope import environment
-from mlmshrink.inference.wald import require_alpha
 from mlmshrink.limits import require_memory
 
 
@@ -87,9 +86,8 @@ class ExactPosterior(Draws):
 
     def summary(self, alpha: float = 0.05) -> pd.DataFrame:
         """Each coefficient's ``mean, sd`` and credible interval ``lower, upper``."""
-        require_alpha(alpha)
         sd = np.sqrt(np.diag(self.cov))
-        reach = special.ndtri(1 - alpha / 2) * sd
+        reach = normal_quantile(alpha) * sd
         ends = {"lower": self.mean - reach, "upper": self.mean + reach}
         return pd.DataFrame({"mean": self.mean, "sd": sd} | ends)
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.inference.wald import require_alpha
+from mlmshrink.confidence import require_alpha
 from mlmshrink.limits import require_memory
 
 

@@ -31,7 +31,7 @@ class Target:
     @classmethod
     def of(cls, fit: Fitted, new: Any, random: Random, *, all_slopes: bool = False) -> "Target":
         """Read a table, or without one take the fitted rows."""
-        factors, groups = _factors(fit, random), fit.design.groups
+        factors, groups = chosen_factors(fit, random), fit.design.groups
         if new is None:
             table = Table(pd.DataFrame(index=fit.rows.index))
             return cls(table, fit.rows, np.ones(len(table), bool), factors)
@@ -118,7 +118,8 @@ def mean_response(fit: Fitted, rows: Rows, factors: Sequence[int]) -> Floats:
     return result
 
 
-def _factors(fit: Fitted, random: Random) -> list[int]:
+def chosen_factors(fit: Fitted, random: Random) -> list[int]:
+    """The positions of all factors, of none, or of the named ones."""
     if isinstance(random, bool | np.bool_):
         return list(fit.solution.layout.factors) if random else []
     if random is None:

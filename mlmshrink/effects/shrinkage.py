@@ -2,9 +2,9 @@
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from mlmshrink.arrays import Floats
+from mlmshrink.confidence import normal_quantile
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 
@@ -20,7 +20,7 @@ def shrinkage(fit: Fitted, factor: str, term: str, alpha: float) -> pd.DataFrame
     solution, (f, column) = fit.solution, fit.design.effect_position(factor, term)
     group = fit.design.groups[f]
     root = solution.layout.corner(solution.root, f)[column]
-    precision, score, basis = solution.own_evidence(f)
+    precision, _, basis = evidence = solution.own_evidence(f, solution.beta)
 
     errors = -solution.fixed_loadings(f)[:, column]
     pooled = 0.0
@@ -31,11 +31,11 @@ def shrinkage(fit: Fitted, factor: str, term: str, alpha: float) -> pd.DataFrame
     weighted = np.tensordot(root, precision, (0, 0))
     se = np.sqrt(np.maximum(root @ root - root @ weighted, 0) + (errors**2).sum(axis=0))
     shrunk = pooled + solution.effects[f][column]
-    reach = special.ndtri(1 - alpha / 2) * se
+    reach = normal_quantile(alpha) * se
     return pd.DataFrame(
         {
             "n": solution.problem.counts[f],
-            "unpooled": pooled + _own_estimates(fit, f, column, precision, score, basis),
+            "unpooled": pooled + own_estimates(fit, f, column, *evidence),
             "pooled": pooled,
             "shrunk": shrunk,
             "reliability": np.linalg.inv(basis)[:, column] @ weighted + 0.0,
@@ -47,7 +47,7 @@ def shrinkage(fit: Fitted, factor: str, term: str, alpha: float) -> pd.DataFrame
     )
 
 
-def _own_estimates(
+def own_estimates(
     fit: Fitted, f: int, column: int, precision: Floats, score: Floats, basis: Floats
 ) -> Floats:
     """One element of (Z'V⁻¹Z)⁻¹Z'V⁻¹r for each level, with NaN where it is not estimable.

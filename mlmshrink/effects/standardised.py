@@ -2,9 +2,9 @@
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from mlmshrink.arrays import Floats, diagonals
+from mlmshrink.confidence import normal_quantile
 from mlmshrink.fitting.state import Fitted
 
 # Below this share of its whole variance, what is left of an estimate's is rounding error.
@@ -17,7 +17,7 @@ def effect_intervals(
     """By term, each level's BLUP with the interval of its conditional variance."""
     f = fit.design.group_number(factor)
     group, variances = fit.design.groups[f], diagonals(fit.solution.conditional_covariances(f))
-    reaches = special.ndtri(1 - alpha / 2) * np.sqrt(np.maximum(variances.T, 0))
+    reaches = normal_quantile(alpha) * np.sqrt(np.maximum(variances.T, 0))
     tables = {
         term: pd.DataFrame({"estimate": b, "lower": b - reach, "upper": b + reach}, group.levels)
         for term, b, reach in zip(group.columns, fit.solution.effects[f], reaches, strict=True)

@@ -95,8 +95,8 @@ class Solution:
         return self.layout.corner(self.root, factor) @ loadings
 
     @single_threaded_blas()
-    def own_evidence(self, factor: int) -> tuple[Floats, Floats, Floats]:
-        """Each level's Z'V⁻¹Z (k × k × levels) and Z'V⁻¹r (k × levels), in a basis.
+    def own_evidence(self, factor: int, beta: Floats) -> tuple[Floats, Floats, Floats]:
+        """Each level's Z'V⁻¹Z (k × k × levels) and Z'V⁻¹r (k × levels) at this β, in a basis.
 
         The third result takes coefficients in that basis to the user's.
         """
@@ -105,4 +105,9 @@ class Solution:
             np.eye(layout.widths[factor])[:, :, None] - point.cholesky.inverse_blocks[factor][0]
         )
         basis = layout.corner(self.problem.random_map @ self.optimum.lambdas, factor)
-        return precision, layout.of_factor(point.modes[0], factor), basis * self.scale**0.5
+        modes = point.modes[0]
+        if beta is not self.beta:
+            modes = (
+                modes - np.linalg.solve(self.cov_root.T, beta - self.beta) @ point.loadings[0, :-1]
+            )
+        return precision, layout.of_factor(modes, factor), basis * self.scale**0.5

@@ -37,7 +37,7 @@ class Family:
             raise ValueError(
                 f"The {name} family takes link= from {list(links)}, not {link_name!r}."
             )
-        counted = isinstance(nagq, Integral) and 1 <= nagq <= MAX_NODES
+        counted = isinstance(nagq, Integral) and 1 <= int(nagq) <= MAX_NODES
         if not counted and not (isinstance(nagq, str) and nagq == "auto"):
             raise ValueError(
                 f"nagq must be 'auto' or a whole number from 1 to {MAX_NODES}, not {nagq!r:.60}."

@@ -17,12 +17,16 @@ from mlmshrink.fitting import working
 from mlmshrink.fitting.family import Family, refusal_of_nodes
 from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.refusals import named_refusals
-from mlmshrink.fitting.state import Prepared
+from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula import response
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped
 from mlmshrink.formula.learn import learn
 from mlmshrink.limits import require_memory
+from mlmshrink.notices import examples
+
+# Groups one sd apart then differ by a factor of 20,000 in their odds or rates.
+_HUGE_SD = 10
 
 
 def prepare(
@@ -117,3 +121,24 @@ def solve(prepared: Prepared, report: Report) -> GeneralizedSolution:
     if nagq is None and problem.layout.n_columns == 1:
         found = with_enough_nodes(found, report)
     return GeneralizedSolution.of(problem, found)
+
+
+def separation(fit: Fitted) -> list[str]:
+    """What there is to say of estimates that are infinite, or as good as."""
+    findings, name = [], fit.design.response_name
+    if fit.separated:
+        findings.append(
+            f"Separation: the estimates of {examples(fit.separated, 10)} are infinite, because "
+            f"they predict {name!r} perfectly in some rows. They have no Wald tests. "
+            "Use profile() or compare(), merge those levels, or drop the predictor."
+        )
+    root, layout = fit.solution.optimum.exact, fit.problem.layout
+    variances = (fit.problem.mean_squares @ root * root).sum(axis=1)
+    groups = zip(fit.design.groups, layout.columns, strict=True)
+    if huge := [group.name for group, own in groups if variances[own].sum() > _HUGE_SD**2]:
+        findings.append(
+            f"Separation: the effects of {examples(huge)} have an sd above {_HUGE_SD} on the scale "
+            f"of the link, because with them {name!r} is predicted almost perfectly. The sizes of "
+            "all estimates are then arbitrary. Simplify the model."
+        )
+    return findings

@@ -22,11 +22,7 @@ def layout_of(design: Design) -> Layout:
 def reduce_design(design: Design, rows: Rows) -> Problem:
     """The cross-products of a design's rows, with the offsets taken off the response."""
     groups, layout = design.groups, layout_of(design)
-    constant = np.concatenate([
-        *(matrix.constant & correlated for g in groups for matrix, correlated in g.terms),
-        design.fixed.constant,
-        [False],
-    ])  # fmt: skip
+    constant = np.concatenate([*(g.constant for g in groups), design.fixed.constant, [False]])
 
     def build(chunk: slice) -> Floats:
         out = np.empty((len(constant), chunk.stop - chunk.start))

@@ -16,7 +16,7 @@ from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula.design import Design, Rows
-from mlmshrink.notices import examples, warn
+from mlmshrink.notices import warn
 from mlmshrink.progress import progress
 
 # With this much work in a factorisation, the first iteration alone takes seconds.
@@ -51,12 +51,9 @@ def solve(prepared: Prepared) -> Fitted:
             f"could still fall by about {optimum.gain:.2g}. Simplify the random terms."
         )
     fit = prepared.with_solution(solution)
-    if prepared.family is not None and fit.separated:
-        warn(
-            f"Separation: the estimates of {examples(fit.separated, 10)} are infinite, because "
-            f"they predict {fit.design.response_name!r} perfectly in some rows. They have no Wald "
-            "tests. Use profile() or compare(), merge those levels, or drop the predictor."
-        )
+    if prepared.family is not None:
+        for finding in generalized.separation(fit):
+            warn(finding)
     return fit
 
 

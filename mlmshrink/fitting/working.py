@@ -32,7 +32,8 @@ def all_columns(model: Prepared, rows: Rows) -> Floats:
 def random_matrix(model: Prepared) -> sparse.csr_array:
     """Z itself, with its columns in the order of the vector of all random effects."""
     layout, rows = model.problem.layout, model.rows
-    values, columns = [np.zeros((0, len(rows)))], [np.zeros((0, len(rows)), int)]
+    values: list[Floats] = [np.zeros((0, len(rows)))]
+    columns = [np.zeros((0, len(rows)), int)]
     for f, group in enumerate(model.design.groups):
         values.append(random_columns(model, rows, slice(0, len(rows)), f))
         columns.append(layout.of_factor(np.arange(layout.n_effects), f)[:, rows.codes[group.name]])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, Ints, consecutive
+from mlmshrink.arrays import Flags, Floats, Ints, consecutive
 from mlmshrink.formula.evaluate import TransformStates
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.parse import Expression
@@ -58,6 +58,11 @@ class Group:
             for matrix, correlated in self.terms
             for size in ([len(matrix.names)] if correlated else [1] * len(matrix.names))
         ]
+
+    @property
+    def constant(self) -> Flags:
+        """The columns that add up to one within their block."""
+        return np.concatenate([matrix.constant & correlated for matrix, correlated in self.terms])
 
     def positions(self, levels: Any) -> Ints:
         """Where the levels that the user named are, or all of them."""

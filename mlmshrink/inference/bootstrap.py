@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
+from mlmshrink.confidence import require_alpha
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.replicates import Batch, Simulator
 from mlmshrink.inference.simulation import simulator_of
-from mlmshrink.inference.wald import require_alpha
 from mlmshrink.notices import warn
 from mlmshrink.progress import in_parallel
 

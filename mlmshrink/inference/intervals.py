@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from mlmshrink.arrays import Floats
+from mlmshrink.confidence import require_alpha
 from mlmshrink.effects import predict
 from mlmshrink.effects.errors import row_errors
 from mlmshrink.effects.response_scale import back_transformed
@@ -17,7 +18,6 @@ from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows
 from mlmshrink.inference.denominator import Normal
 from mlmshrink.inference.satterthwaite import Satterthwaite
-from mlmshrink.inference.wald import require_alpha
 
 
 @dataclass(frozen=True, repr=False)

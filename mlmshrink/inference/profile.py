@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special
+from scipy import optimize
 
+from mlmshrink.confidence import normal_quantile
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine import constrained
 from mlmshrink.engine.generalized.surface import GeneralizedSurface
@@ -17,7 +18,6 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting import generalized
 from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference.wald import require_alpha
 from mlmshrink.plots.profile import plot_profile
 from mlmshrink.progress import progress
 
@@ -54,9 +54,8 @@ class _Curve:
 
     def interval(self, alpha: float) -> tuple[float, float]:
         """Where the profile reaches the normal quantile, or the limits of the parameter."""
-        require_alpha(alpha)
         if alpha not in self.ends:
-            target, self.seen[self.estimate] = special.ndtri(1 - alpha / 2), 0.0
+            target, self.seen[self.estimate] = normal_quantile(alpha), 0.0
             self.ends[alpha] = self._end(target, self.limits[0]), self._end(target, self.limits[1])
         return self.ends[alpha]
 

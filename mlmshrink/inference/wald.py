@@ -9,18 +9,13 @@ import patsy
 from scipy import linalg, special
 
 from mlmshrink.arrays import Floats, Ints
+from mlmshrink.confidence import require_alpha
 from mlmshrink.engine.dense import triangular_root
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.notices import examples
 
 # SciPy's F distribution gives NaN at infinite df, which a known scale can lead to.
 HUGE_DF = 1e12
-
-
-def require_alpha(alpha: float) -> None:
-    """Refuse a significance level that is not one."""
-    if not 0 < alpha < 1:
-        raise ValueError(f"alpha must lie between 0 and 1, such as 0.05 for 95%, not {alpha!r}.")
 
 
 def t_table(estimate: Floats, se: Floats, df: Floats, alpha: float, index: Any) -> pd.DataFrame:

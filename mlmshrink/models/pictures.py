@@ -9,7 +9,6 @@ import pandas as pd
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import choice, lines, standardised, variance
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference.wald import require_alpha
 from mlmshrink.plots.diagnostics import plot_diagnostics
 from mlmshrink.plots.lines import plot_lines
 from mlmshrink.plots.ranef import plot_ranef
@@ -128,7 +127,6 @@ class Pictures:
         -------
         Figure
         """
-        require_alpha(alpha)
         tables = {
             name: standardised.effect_intervals(self._fit, name, columns, alpha)
             for name, columns in choice.terms(self._fit, factor, term).items()

@@ -19,7 +19,6 @@ from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import simulation
 from mlmshrink.inference.bootstrap import Bootstrap, bootstrap
 from mlmshrink.inference.profile import Profile, icc_intervals
-from mlmshrink.inference.wald import require_alpha
 from mlmshrink.models import files, saved
 from mlmshrink.models.base import PreparedModel
 from mlmshrink.models.pictures import Pictures
@@ -182,7 +181,6 @@ class MixedResults(TermTests, Pictures):
             the weight of its own estimate in that, ``reliability``; and ``se, lower, upper``,
             which include the uncertainty of the fixed effects but not of the variances.
         """
-        require_alpha(alpha)
         return shrinkage.shrinkage(self._fit, factor, term, alpha)
 
     def profile(self, parameters: str | Sequence[str] | None = None) -> Profile:

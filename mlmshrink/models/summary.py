@@ -7,6 +7,7 @@ from mlmshrink.arrays import consecutive
 from mlmshrink.effects import predict, variance
 from mlmshrink.effects.parameters import correlation
 from mlmshrink.fitting.family import Family
+from mlmshrink.fitting.generalized import separation
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import adequacy
 from mlmshrink.models.report import Section, Summary, figures
@@ -157,8 +158,7 @@ def _notes(fit: Fitted) -> list[str]:
     notes, optimum = [], fit.solution.optimum
     if fit.aliased:
         notes.append(f"Aliased columns dropped: {examples(fit.aliased, 20)}")
-    if fit.separated:
-        notes.append(f"Separation: the estimates of {examples(fit.separated, 20)} are infinite.")
+    notes += separation(fit) if fit.family is not None else []
     if fit.solution.residual_params.get("theta") == np.inf:
         notes.append("theta is infinite: the counts vary no more than Poisson counts do.")
     columns = zip(fit.design.groups, fit.solution.layout.columns, strict=True)

@@ -7,12 +7,13 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.plots.figure import figure
+from mlmshrink.plots.style import OWN, SHRUNK
 
 _MOST_ROWS = 12
 _STYLES: dict[str, dict[str, Any]] = {
     "Prior": {"color": "0.35", "linestyle": "--", "linewidth": 1.2, "zorder": 3},
-    "Likelihood": {"color": "C1", "linewidth": 1.2, "zorder": 2.5},
-    "Posterior": {"color": "C0", "linewidth": 2.0},
+    "Likelihood": {"color": OWN, "linewidth": 1.2, "zorder": 2.5},
+    "Posterior": {"color": SHRUNK, "linewidth": 2.0},
 }
 _PLAIN_TEXT = {"parse_math": False, "usetex": False}
 # A curve is in view to this many sds, and is a vertical line if its sd is below this share of it.
@@ -94,7 +95,7 @@ def _curves(ax: Any, rows: list[dict[str, Curves]], labels: pd.Index | None) -> 
             y = base + stretch * np.minimum(density, top * (2 if len(rows) == 1 else 1))
             ax.plot(x, y, label=name, **_STYLES[name])
             if name == "Posterior":
-                ax.fill_between(x, base, y, color="C0", alpha=0.15, linewidth=0)
+                ax.fill_between(x, base, y, color=SHRUNK, alpha=0.15, linewidth=0)
     ax.set_xlim(view)
 
     names = [] if labels is None else [_text(label) for label in labels]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.plots.figure import figure
-from mlmshrink.plots.style import LITERAL
+from mlmshrink.plots.style import LITERAL, SHRUNK
 
 _MOST_POINTS, _BINS = 4000, 40
 
@@ -43,13 +43,14 @@ def plot_pairs(draws: pd.DataFrame, fig: Any) -> Any:
     for i, j in zip(*np.tril_indices(count), strict=True):
         axes = fig.add_subplot(grid[i, j], xlim=limits[j])
         if i == j:
-            axes.hist(draws.iloc[:, j], _BINS, range=limits[j], color="C0", histtype="stepfilled")
+            axes.hist(draws.iloc[:, j], _BINS, range=limits[j], color=SHRUNK, histtype="stepfilled")
             axes.set_yticks([])
         else:
             points = some.iloc[:, j], some.iloc[:, i]
-            axes.scatter(*points, s=3, alpha=0.2, color="C0", linewidths=0, rasterized=True)
+            axes.scatter(*points, s=3, alpha=0.2, color=SHRUNK, linewidths=0, rasterized=True)
             axes.set_ylim(limits[i])
         axes.spines[["top", "right", *["left"] * int(i == j)]].set_visible(False)
+        axes.locator_params(axis="x", nbins=3)
         axes.tick_params(labelbottom=i == count - 1, labelleft=j == 0, labelsize="small")
         # A long name breaks at its bar.
         across, down = (str(draws.columns[n]).replace("|", "\n| ") for n in (j, i))

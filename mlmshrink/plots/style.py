@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlmshrink.arrays import Ints
+from mlmshrink.notices import level_text
 from mlmshrink.plots.figure import inches, require_matplotlib
 
 # Orange and blue stay apart in grey print and for colour-blind readers.
@@ -21,8 +22,7 @@ MOST_VECTORS = 1500
 
 def name(level: Any, most: int = 28) -> str:
     """A level as text. A long one loses its middle, since labels often differ only at one end."""
-    text = ":".join(map(str, level)) if isinstance(level, tuple) else str(level)
-    text = " ".join(text.split())
+    text = " ".join(level_text(level).split())
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.bayes.conjugate.distributions import Beta, Normal
 from mlmshrink.bayes.conjugate.groups import Groups
-from mlmshrink.inference.wald import require_alpha
+from mlmshrink.confidence import require_alpha
 from mlmshrink.notices import examples
 from mlmshrink.plots.conjugate import plot_update
 

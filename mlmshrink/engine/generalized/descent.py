@@ -76,17 +76,19 @@ def descend(point: Point, report: Report = lambda _: None, *, to_beat: float = n
     step, active, linear = paths.step, np.arange(count), point.linear
     secants = Secants(model.layout, count, point.extras.shape[1])
     origin, change = point.extras.copy(), np.zeros_like(point.extras)
+    exactness = np.zeros(count)
     rival = to_beat if len(model.outcome.counts) == 1 else None
     for iteration in range(1, MAX_ITERATIONS + 1):
         local = point.local()
         hessian = point.information(local, step.gain[active] < NEAR)
         found, shift = _step(point, local, secants.corrected(active, point, local, hessian))
-        # The last value was only as exact as its modes.
-        slack = point.rounding + np.minimum(_FORCING * step.gain[active], 1) / 10
-        better = paths.judge(active, found, slack)
+        # A value is only as exact as its modes, so one that no short step beats may be too low.
+        doubt = 30 * exactness[active] * (paths.length[active] < 0.1)
+        better = paths.judge(active, found, point.rounding + doubt)
         secants.keep(active, better)
         moved = active[better]
         origin[moved], change[moved] = point.extras[better], shift[better]
+        exactness[moved] = point.tolerance[better]
         if len(moved) == count:
             linear = point.linear
         else:

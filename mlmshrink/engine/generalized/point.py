@@ -35,7 +35,8 @@ class Point:
     ) -> None:  # fmt: skip
         self.model, self.lambdas, self.extras = model, lambdas, extras
         layout, outcome, alpha = model.layout, model.outcome, model.split(extras)[0]
-        modes = find_modes(model, lambdas, extras, near, np.asarray(tolerance))
+        self.tolerance = np.zeros(len(lambdas)) + tolerance
+        modes = find_modes(model, lambdas, extras, near, self.tolerance)
         trial, turned, batch = modes.trial, transposed(lambdas), len(lambdas)
         self.linear, self.rounding, self.cholesky = modes.linear, modes.rounding, modes.cholesky
         if model.nodes == 1:
