@@ -1,7 +1,7 @@
 """Each Python package's fastest exact call, from a DataFrame to estimates with standard errors.
 
 A fitter does any preparation that is not timed, and returns the call that is. That call returns
-the REML criterion, or Laplace's. Packages are imported here, so that each runs alone in its process.
+the criterion. Packages are imported here, so that each runs alone in its process.
 """
 
 import re

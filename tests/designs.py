@@ -98,3 +98,15 @@ def awkward_counts(seed, size=1):
         mean = np.exp(eta.clip(max=8) + rng.choice([0, 0, 4]))
         y = rng.poisson(mean * (spread if family == "negative_binomial" else 1))
     return formula, data.assign(y=y), {"family": family, "link": link}
+
+
+def counted(family, seed=0, n=150, levels=(14, 6), trials=4):
+    """The crossed design with counts, or successes among ``n`` trials, as its response."""
+    data, rng = crossed(seed, n, levels), np.random.default_rng([seed, 2])
+    a, b = rng.normal(size=(levels[0], 2))[data["a"]], rng.normal(size=levels[1])[data["b"]]
+    eta = 0.4 * data["x"] + 0.7 * a[:, 0] + 0.5 * a[:, 1] * data["x"] + 0.6 * b
+    data["n"] = rng.integers(1, trials + 1, n)
+    if family == "binomial":
+        return data.assign(y=rng.binomial(data["n"], stats.logistic.cdf(eta)))
+    spread = rng.gamma(2, 0.5, n) if family == "negative_binomial" else 1
+    return data.assign(y=rng.poisson(np.exp(eta + 0.5) * spread))

@@ -17,9 +17,8 @@ def fit_again(model: Any, *, reml: bool) -> Fitted:
     columns = {f"_x{number}": column for number, column in enumerate(model.exog.T)}
     formula, table = f"_y ~ 0 + {' + '.join(columns)}", columns | {"_y": model.endog}
     if hasattr(model, "family"):
-        table["_offset"] = (
-            getattr(model, "offset", 0) + getattr(model, "exposure", 0) + np.zeros(len(model.endog))
-        )
+        offsets = (getattr(model, name, None) for name in ("offset", "exposure"))
+        table["_offset"] = sum((o for o in offsets if o is not None), np.zeros(len(model.endog)))
         weights, family = model.iweights * model.n_trials, Family.of(model.family, None, 1)
         prepared = generalized.prepare(f"{formula} + offset(_offset)", table, weights, {}, family)
     else:

@@ -13,7 +13,8 @@ from mlmshrink.arrays import Floats, diagonals, transposed
 from mlmshrink.engine.cone import minimise_on_cone
 from mlmshrink.engine.generalized.hessian import Observed
 from mlmshrink.engine.generalized.model import Linearised
-from mlmshrink.engine.generalized.point import EXACT, Point
+from mlmshrink.engine.generalized.modes import EXACT, POLISHED
+from mlmshrink.engine.generalized.point import Point
 from mlmshrink.engine.generalized.secants import Secants
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.newton import Report
@@ -24,6 +25,9 @@ from mlmshrink.engine.step import Local, Step
 _PATIENCE, _SLOW = 12, 0.3
 # The modes need to be no more exact than this share of the gain that led to them.
 _FORCING = 1e-4
+_NEARBY = 0.3
+# A step with at most this gain is the last if the rate so far leaves less than that after it.
+_SMALL_GAIN, _LEFTOVER = 1e-5, 1e-9
 
 
 class Ends(NamedTuple):
@@ -77,10 +81,14 @@ def descend(point: Point, report: Report = lambda _: None, *, to_beat: float = n
     secants = Secants(model.layout, count, point.extras.shape[1])
     origin, change = point.extras.copy(), np.zeros_like(point.extras)
     exactness = np.zeros(count)
+    formed_at = linear.eta
     rival = to_beat if len(model.outcome.counts) == 1 else None
     for iteration in range(1, MAX_ITERATIONS + 1):
         local = point.local()
-        hessian = point.information(local, step.gain[active] < NEAR)
+        # This costs most where X is wide, and while η stays put the secants keep it up to date.
+        if iteration == 1 or count > 1 or not np.abs(point.linear.eta - formed_at).max() < _NEARBY:
+            fixed, formed_at = point.fixed_information(), point.linear.eta
+        hessian = point.information(local, step.gain[active] < NEAR, fixed)
         found, shift = _step(point, local, secants.corrected(active, point, local, hessian))
         # A value is only as exact as its modes, so one that no short step beats may be too low.
         doubt = 30 * exactness[active] * (paths.length[active] < 0.1)
@@ -98,11 +106,14 @@ def descend(point: Point, report: Report = lambda _: None, *, to_beat: float = n
         report(min(float(step.value.min()), to_beat))
 
         converged = paths.converged()
+        converged |= (step.gain < _SMALL_GAIN) & (step.gain * paths.rate < _LEFTOVER)
         searching = paths.searching(converged, iteration, rival)
         if iteration >= _PATIENCE:
             for member in np.flatnonzero(searching & paths.crawling(_SLOW)):
                 own, near = model.members(member[None]), linear.members(member[None])
-                centre = Point(own, paths.lambdas[member, None], origin[member, None], near)
+                centre = Point(
+                    own, paths.lambdas[member, None], origin[member, None], near, POLISHED
+                )
                 if (exact := Observed(centre, paths.zero[member]).newton_point()) is not None:
                     paths.aim(int(member), exact[0] * ~paths.zero[member])
                     change[member] = exact[1] - origin[member]

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats
+from mlmshrink.arrays import Flags, Floats, transposed
 from mlmshrink.engine.curvature import RankMoves
 from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.generalized.model import Linearised
 from mlmshrink.engine.generalized.point import Point
 
 # In standard errors, and at most in η: a separated coefficient's standard error is huge.
@@ -34,7 +35,10 @@ class Observed:
         for start in range(0, len(steps), model.batch_size):
             own = slice(start, start + model.batch_size)
             changes = np.diag(steps)[own]
-            hessian[own] = self._gradients(self._at(changes), changes) - self._gradient
+            # The prediction leaves α out.
+            near = centre.linear if first > m else self._predicted_modes(changes)
+            ahead = self._at(changes, near)
+            hessian[own] = self._gradients(ahead, changes) - self._gradient
         hessian /= steps[:, None]
         self._hessian = (hessian + hessian.T) / 2
 
@@ -42,10 +46,19 @@ class Observed:
         moves = self._rank.moves
         return np.eye(moves.shape[1]) + np.tensordot(changes[:, : len(moves)], moves, 1)
 
-    def _at(self, changes: Floats) -> Point:
+    def _at(self, changes: Floats, near: Linearised | Floats) -> Point:
         centre = self._centre
         extras = centre.model.feasible(centre.extras + changes @ self._shifts)
-        return Point(centre.model, centre.lambdas @ self._growth(changes), extras, centre.linear)
+        return Point(centre.model, centre.lambdas @ self._growth(changes), extras, near)
+
+    def _predicted_modes(self, changes: Floats) -> Floats:
+        """To first order in Λ and β, which for so small a step leaves nothing to iterate."""
+        centre, layout = self._centre, self._centre.model.layout
+        moves = self._growth(changes) - np.eye(layout.n_columns)
+        pulls = layout.multiply(moves + transposed(moves), centre.modes)
+        pulls -= changes[:, self._first :] @ self._root @ centre.border[0]
+        solved = centre.cholesky.solve(centre.cholesky.solve(pulls[None]), transpose=True)[0]
+        return centre.modes + solved - layout.multiply(moves, centre.modes)
 
     def _gradients(self, point: Point, changes: Floats) -> Floats:
         in_moves = self._rank.gradient(self._growth(changes), point.gradient_in_e)
@@ -76,7 +89,7 @@ class Observed:
             return None
         curvatures, axes = self._axes(len(self._hessian))
         direction = axes @ (-self._gradient @ axes / np.maximum(np.abs(curvatures), _FLAT))
-        trials = self._at(_LENGTHS[:, None] * direction)
+        trials = self._at(_LENGTHS[:, None] * direction, self._centre.linear)
         best = np.argmin(np.nan_to_num(trials.value, nan=np.inf))
         better = trials.value[best] < self._centre.value[0]
         return (trials.lambdas[best], trials.extras[best]) if better else None

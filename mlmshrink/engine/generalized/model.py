@@ -12,7 +12,7 @@ from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.refill import Refill
 from mlmshrink.engine.sparse.pattern import Pattern
 
-_WORK_PER_BATCH = 1e7
+_WORK_PER_BATCH = 2e7
 
 
 class Linearised(NamedTuple):

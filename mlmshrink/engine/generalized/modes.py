@@ -12,6 +12,8 @@ from mlmshrink.engine.sparse.cholesky import Cholesky
 _MAX_ITERATIONS, _MAX_BACKTRACKS = 100, 15
 # A quadratic says little about an η that is further away than this.
 _TRUSTED = 6.0
+# The decrements that a step needs, and that differences of the gradient need.
+EXACT, POLISHED = 1e-12, 1e-18
 
 
 class Trial(NamedTuple):
@@ -38,9 +40,9 @@ class Modes(NamedTuple):
 
 
 def find_modes(
-    model: Model, lambdas: Floats, extras: Floats, near: Linearised, tolerance: Floats
+    model: Model, lambdas: Floats, extras: Floats, near: Linearised | Floats, tolerance: Floats
 ) -> Modes:
-    """Start where ``near`` has its optimum, and stop at a Newton decrement of ``tolerance``."""
+    """Stop at a Newton decrement of ``tolerance``. ``near`` is u, or a model with its optimum."""
     layout, (alpha, beta), turned = model.layout, model.split(extras), transposed(lambdas)
     fixed = beta @ model.fixed + model.offset
 
@@ -49,20 +51,25 @@ def find_modes(
         terms = model.outcome.terms(eta, alpha)
         return Trial(u, eta, terms, (u**2).sum(axis=1) - 2 * terms.loglik.sum(axis=1))
 
-    pull = layout.multiply(turned, model.z_transposed_times(near.pull - near.weight * fixed))
-    trial = attempt(Cholesky(model.pattern, near.blocks, lambdas).inverse_times(pull))
-    if not np.abs(trial.eta - near.eta).max() < _TRUSTED:
-        better = trial.value < attempt(np.zeros_like(pull)).value
-        trial = trial if better.all() else attempt(np.where(better[:, None], trial.u, 0))
+    if isinstance(near, Linearised):
+        pull = layout.multiply(turned, model.z_transposed_times(near.pull - near.weight * fixed))
+        trial = attempt(Cholesky(model.pattern, near.blocks, lambdas).inverse_times(pull))
+        if not np.abs(trial.eta - near.eta).max() < _TRUSTED:
+            better = trial.value < attempt(np.zeros_like(pull)).value
+            trial = trial if better.all() else attempt(np.where(better[:, None], trial.u, 0))
+    else:
+        trial = attempt(near)
 
-    stuck = np.zeros(len(lambdas), bool)
+    stuck, decrement = np.zeros(len(lambdas), bool), np.full(len(lambdas), np.inf)
     for iteration in range(_MAX_ITERATIONS + 1):
         blocks = model.refill.blocks(model.random, trial.terms.weight)
         cholesky = Cholesky(model.pattern, blocks, lambdas)
         residual = layout.multiply(turned, model.z_transposed_times(trial.terms.score)) - trial.u
         step = cholesky.inverse_times(residual)
         rounding = 32 * np.finfo(float).eps * (np.abs(trial.value) + model.outcome.magnitude)
-        going = (residual * step).sum(axis=1) > tolerance
+        # A tolerance below EXACT may be below rounding error too, so it gets only one more step.
+        before, decrement = decrement, (residual * step).sum(axis=1)
+        going = (decrement > tolerance) & (np.maximum(before, decrement) > EXACT)
         if not (going & ~stuck).any() or iteration == _MAX_ITERATIONS:
             break
         length = 1.0 * (going & ~stuck)

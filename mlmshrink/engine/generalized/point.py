@@ -1,5 +1,7 @@
 """Minus twice the marginal log-likelihood, with its exact gradient."""
 
+from functools import cached_property
+
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, transposed
@@ -7,11 +9,8 @@ from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.generalized import integrals
 from mlmshrink.engine.generalized.families import NegativeBinomial
 from mlmshrink.engine.generalized.model import Linearised, Model
-from mlmshrink.engine.generalized.modes import find_modes
+from mlmshrink.engine.generalized.modes import EXACT, find_modes
 from mlmshrink.engine.step import Local
-
-# The decrement of the modes at which the gradient has all its digits.
-EXACT = 1e-12
 
 
 class Point:
@@ -30,7 +29,7 @@ class Point:
     """
 
     def __init__(
-        self, model: Model, lambdas: Floats, extras: Floats, near: Linearised,
+        self, model: Model, lambdas: Floats, extras: Floats, near: Linearised | Floats,
         tolerance: Floats | float = EXACT,
     ) -> None:  # fmt: skip
         self.model, self.lambdas, self.extras = model, lambdas, extras
@@ -83,8 +82,11 @@ class Point:
         """The points in a step's coordinates."""
         return Local(self.model.layout, self.lambdas, self.value, self.moments, self.tilt)
 
-    def information(self, local: Local, near: Flags) -> Floats:
-        """The working linear model's Hessian, in a step's coordinates and the extras."""
+    def information(self, local: Local, near: Flags, fixed: Floats) -> Floats:
+        """The working linear model's Hessian, in a step's coordinates and the extras.
+
+        ``fixed`` is the `fixed_information` here or nearby.
+        """
         model, weight = self.model, self.linear.weight
         layout, m, p = model.layout, model.layout.n_parameters, len(model.fixed)
         first = m + model.outcome.dispersed
@@ -94,15 +96,22 @@ class Point:
         hessian[:, :m, :m] -= row_products(self.cholesky.solve(moved), moved)
         if model.outcome.dispersed:
             hessian[:, m, m] = self._alpha_information
-        hessian[:, first:, first:] = 2 * self.fixed_information()
+        hessian[:, first:, first:] = 2 * fixed
         return hessian
+
+    @cached_property
+    def border(self) -> Floats:
+        """Λ'Z'WX, as batch × p × q."""
+        model = self.model
+        border = model.refill.transposed_times(model.random, model.fixed, self.linear.weight)
+        return model.layout.multiply(transposed(self.lambdas)[:, None], border)
 
     def fixed_information(self) -> Floats:
         """X'V⁻¹X of the working linear model."""
-        model, weight = self.model, self.linear.weight
-        border = model.refill.transposed_times(model.random, model.fixed, weight)
-        border = self.cholesky.solve(
-            model.layout.multiply(transposed(self.lambdas)[:, None], border)
+        model, weight, border = (
+            self.model,
+            self.linear.weight,
+            self.cholesky.solve(self.border.copy()),
         )
         whole = model.fixed * weight[:, None] @ model.fixed.T
         # A separated direction has no information, and must not get less from rounding.

@@ -9,6 +9,7 @@ from mlmshrink.arrays import Floats
 from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.generalized.descent import Ends, descend
 from mlmshrink.engine.generalized.model import Model
+from mlmshrink.engine.generalized.modes import POLISHED
 from mlmshrink.engine.generalized.point import Point
 from mlmshrink.engine.newton import Report
 from mlmshrink.engine.search import SAME_CRITERION, Optimum, best_member, descent_end
@@ -36,7 +37,9 @@ class Found(NamedTuple):
 def member_found(model: Model, ends: Ends, member: int) -> Found:
     """Evaluate one member's end."""
     optimum, near = descent_end(ends.descent, member), ends.linear.members(np.array([member]))
-    return Found(optimum, Point(model, optimum.lambdas[None], ends.extras[member, None], near))
+    return Found(
+        optimum, Point(model, optimum.lambdas[None], ends.extras[member, None], near, POLISHED)
+    )
 
 
 def _best(model: Model, ends: Ends) -> Found:
