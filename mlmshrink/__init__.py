@@ -1,6 +1,7 @@
 """Multilevel models for Python, as a statsmodels extension."""
 
 from mlmshrink import bayes
+from mlmshrink.formula.residuals import AR1
 from mlmshrink.models.comparison import compare
 from mlmshrink.models.generalized import GeneralizedMixedModel, glmer
 from mlmshrink.models.generalized_results import GeneralizedMixedResults
@@ -12,6 +13,7 @@ from mlmshrink.models.results import MixedResults
 __version__ = "0.1.0"
 
 __all__ = [
+    "AR1",
     "GeneralizedMixedModel",
     "GeneralizedMixedResults",
     "LinearMixedModel",

@@ -4,6 +4,7 @@ import psutil
 
 MAX_FIXED_COLUMNS = 5000
 MAX_RANDOM_COLUMNS = 60
+MAX_STRATA = 1000
 # Leaves room for products of columns and weights to be squared.
 MAX_MAGNITUDE = 1e50
 # Beyond this, rounding error in a count's log-likelihood reaches its third decimal.

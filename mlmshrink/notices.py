@@ -9,10 +9,12 @@ _PACKAGE = str(Path(__file__).parent)
 
 
 def warn(message: str) -> None:
-    """Issue a ``UserWarning`` from the first caller outside this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
+    """Issue a ``UserWarning`` from the line that first called this package."""
+    frame, depth, level = inspect.currentframe(), 1, 1
+    while frame is not None:
+        depth += 1
+        level = depth if frame.f_code.co_filename.startswith(_PACKAGE) else level
+        frame = frame.f_back
     warnings.warn(message, UserWarning, stacklevel=level)
 
 

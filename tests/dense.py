@@ -15,10 +15,10 @@ class Dense:
         self.columns = {g: np.asarray(patsy.dmatrix(terms, data)) for g, terms in random.items()}
         self.codes = {g: pd.factorize(data[g], sort=True)[0] for g in random}
         self.w = np.ones(len(data)) if weights is None else data[weights].to_numpy()
-        self.reml = reml
+        self.reml, self.R = reml, np.diag(1 / self.w)
 
     def V(self, covariances, scale):
-        return np.diag(scale / self.w) + sum(
+        return scale * self.R + sum(
             Z @ np.asarray(covariances[g]) @ Z.T * (self.codes[g][:, None] == self.codes[g])
             for g, Z in self.columns.items()
         )
@@ -102,3 +102,33 @@ class Dense:
             lambda theta: self.criterion(*self.unpack(theta)),
             start, method="SLSQP", constraints=constraint, tol=1e-10,
         ).fun  # fmt: skip
+
+
+class DenseSerial(Dense):
+    """Series ``s`` along ``t``, and strata ``f``. Before σ come ρ and the log variance ratios."""
+
+    def __init__(self, data, fixed, random, reml=True):
+        super().__init__(data, fixed, random, "w", reml)
+        self.lags = np.abs(np.subtract.outer(*[data["t"].to_numpy()] * 2))
+        self.same = np.equal.outer(*[data["s"].to_numpy()] * 2)
+        self.strata = pd.factorize(data["f"], sort=True)[0]
+
+    def unpack(self, theta):
+        rho, *logs = theta[-2 - self.strata.max() : -1]
+        sds = np.sqrt(np.exp([0, *logs])[self.strata] / self.w)
+        self.R = np.real((rho + 0j) ** self.lags) * self.same * np.outer(sds, sds)
+        return super().unpack(theta)
+
+    def pack(self, covariances, scale):
+        return np.insert(super().pack(covariances, scale), -1, self.own)
+
+    def at(self, fit):
+        """The fit's parameters, which the other methods then use."""
+        rho, *ratios = fit.residual_params
+        self.own = [rho, *np.log(ratios)]
+        theta = self.pack(fit.cov_re, fit.scale)
+        self.unpack(theta)
+        return theta
+
+    def value(self, theta):
+        return self.criterion(*self.unpack(theta))

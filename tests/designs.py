@@ -110,3 +110,24 @@ def counted(family, seed=0, n=150, levels=(14, 6), trials=4):
         return data.assign(y=rng.binomial(data["n"], stats.logistic.cdf(eta)))
     spread = rng.gamma(2, 0.5, n) if family == "negative_binomial" else 1
     return data.assign(y=rng.poisson(np.exp(eta + 0.5) * spread))
+
+
+def visits(seed=0, rho=0.6, regular=True, subjects=16, most=12):
+    """Unsorted series ``s`` with missed visits, crossed with raters ``b``, in strata ``f``."""
+    rng = np.random.default_rng(seed)
+    s, t = np.divmod(np.arange(subjects * most), most)
+    t = t + (0 if regular else rng.uniform(0, 0.9, len(t)))
+    root = np.linalg.cholesky(
+        rho ** np.abs(np.subtract.outer(*[t.reshape(-1, most)] * 2)).diagonal(0, 0, 2).T
+    )
+    errors = (root @ rng.normal(size=(subjects, most, 1))).ravel()
+    b, f, w = (
+        rng.integers(6, size=len(s)),
+        rng.choice(["p", "q", "r"], len(s)),
+        rng.uniform(0.5, 2, len(s)),
+    )
+    x, effects = rng.normal(size=len(s)), rng.normal(size=(4, subjects + 6))
+    y = 1 + 0.3 * t + x + errors * np.where(f == "q", 2, 1) / np.sqrt(w)
+    y += 2 * effects[0, s] + effects[1, s] * x + effects[2, b] + effects[3, b] * x
+    table = pd.DataFrame({"y": y, "x": x, "t": t, "s": s, "b": b, "f": f, "w": w})
+    return table.sample(frac=0.75, random_state=seed).reset_index(drop=True)

@@ -160,7 +160,7 @@ def test_separation(family):
     data = counted(family)
     data.loc[data["f"] == "top", "y"] = 0
     formula = f"{left(family)} ~ f + x + (1 | a) + (1 | b)"
-    with pytest.warns(UserWarning, match=r"estimates of 'f\[T.top\]' are infinite"):
+    with pytest.warns(UserWarning, match=r"'f\[T.top\]' have no finite estimates"):
         fit = mlm.glmer(formula, data, family)
     rest = mlm.glmer(formula, data[data["f"] != "top"], family)
     np.testing.assert_allclose(fit.coef_table().drop("f[T.top]"), rest.coef_table(), rtol=2e-3)
@@ -236,3 +236,44 @@ def test_awkward_designs_converge(seed):
 def test_refusals(formula, options, message):
     with pytest.raises(ValueError, match=message):
         mlm.glmer(formula, counted("binomial"), **{"family": "binomial"} | options)
+
+
+def rare(seed, n=200, size=5, intercept=-4):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame(
+        {"a": np.arange(n) // size, "x": rng.normal(size=n), "z": rng.normal(size=n)}
+    )
+    data["f"], data["n"] = rng.choice(list("abc"), n), 1
+    return data.assign(y=rng.binomial(1, 1 / (1 + np.exp(-intercept)), n))
+
+
+# An event at its group's largest x has its supremum at an infinite variance, and says so.
+@pytest.mark.filterwarnings("ignore:Separation", "ignore:The fit did not converge")
+@pytest.mark.parametrize("fixed", ["x", "f + x + z"])
+@pytest.mark.parametrize("seed", [0, 9, 15, 18, 26])
+def test_rare_events_are_no_worse_than_without_the_random_effect(seed, fixed):
+    data = rare(seed)
+    fit = mlm.glmer(f"y ~ {fixed} + (1 | a)", data, "binomial")
+    X, signs = DenseGlmm(data, fixed, {}, "binomial", "logit").X, 2 * data["y"].to_numpy() - 1
+    plain = optimize.minimize(lambda b: np.logaddexp(0, -signs * (X @ b)).sum(), X[0] * 0)
+    assert fit.llf > -plain.fun - 1e-3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_complete_separation(seed):
+    data = rare(seed)
+    with pytest.warns(UserWarning, match="no finite estimates") as said:
+        fit = mlm.glmer("I(x > 0) ~ x + z + (1 | a)", data, "binomial")
+    assert said[0].filename == __file__
+    np.testing.assert_array_equal(fit.params, [np.nan, np.inf, np.nan])
+    assert fit.llf == pytest.approx(0, abs=1e-12)
+    assert (fit.fittedvalues == (data["x"] > 0)).all()
+    assert fit.r2().isna().all()
+
+
+def test_an_offset_without_its_logarithm_ends_in_a_fit():
+    data = counted("poisson").assign(o=np.linspace(1, 500, 150))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        fit = mlm.glmer("y ~ x + offset(o) + (1 | a)", data, "poisson")
+    assert not fit.converged or fit.llf < -1000

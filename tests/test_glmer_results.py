@@ -142,7 +142,7 @@ def test_a_separated_replicate_is_infinite():
     result = mlm.glmer("y ~ rare + (1 | a)", data, "binomial").bootstrap(100, seed=1)
     draws = result.draws["rare[T.True]"]
     assert np.isinf(draws).any()
-    assert (np.isinf(draws) | (draws.abs() < 6)).all()
+    assert (~np.isfinite(draws) | (draws.abs() < 6)).all()
     assert result.conf_int(0.02).loc["rare[T.True]"].tolist() == [-np.inf, np.inf]
 
 
@@ -211,3 +211,25 @@ def test_saving(dispersed):
     loaded = pickle.loads(pickle.dumps(loaded))
     assert loaded.shrinkage("a").equals(dispersed.shrinkage("a"))
     assert loaded.predict(new, average=True).equals(dispersed.predict(new, average=True))
+
+
+def test_quantile_residuals_are_uniform_in_tiny_groups():
+    rng, g = np.random.default_rng(0), np.repeat(range(5000), 3)
+    y = rng.poisson(np.exp(rng.normal(-1, 1.5, 5000)[g]))
+    fit = mlm.glmer("y ~ 1 + (1 | g)", {"y": y, "g": g}, "poisson")
+    assert stats.kstest(fit.quantile_residuals(seed=1), "uniform").pvalue > 0.01
+
+
+def test_profile_without_fixed_effects():
+    data = counted("poisson")
+    fit = mlm.glmer("y ~ 0 + (1 | a)", data, "poisson", nagq=1)
+    dense = DenseGlmm(data, "0", {"a": "1"}, "poisson", "log")
+    for end in fit.profile().conf_int().iloc[0]:
+        assert dense.laplace([end]) + 2 * fit.llf == pytest.approx(3.841, abs=0.01)
+
+
+def test_compare_takes_a_glm_of_labels():
+    data = counted("binomial", trials=1).astype({"y": bool})
+    plain = sm.formula.glm("y ~ x", data, family=sm.families.Binomial()).fit()
+    table = mlm.compare(plain, mlm.glmer("y ~ x + (1 | a)", data, "binomial"))
+    assert table["llf"].iloc[0] == pytest.approx(plain.llf)

@@ -16,6 +16,7 @@ from mlmshrink.bayes.sampler.chains import require_counts, run_chains
 from mlmshrink.effects import parameters, variance
 from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.serial import require_independent
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.bootstrap import percentiles
 from mlmshrink.limits import require_memory
@@ -36,6 +37,7 @@ class Posterior(Draws):
         self, fit: Fitted, draws: int, chains: int, prior: Mapping[str, Any] | None, seed: Any
     ) -> None:
         require_counts(draws, chains)
+        require_independent(fit, "sample()", "Use profile() or bootstrap() for intervals.")
         width = 10 * fit.n_parameters + 5 * fit.problem.layout.n_columns**2
         require_memory(8 * draws * chains * width, f"A sample of {draws:,} draws", "Take fewer.")
         generator = np.random.default_rng(seed)
@@ -55,7 +57,7 @@ class Posterior(Draws):
         self._warn_unless_mixed()
         fit, (roots, scales) = self._fit, self._effects.marginal.variances(self._effects.positions)
         each = variance.icc_columns(
-            fit, variance.row_squares(fit, at), roots, scales * fit.problem.mean_inverse_weight
+            fit, variance.rows_at(fit, at)[0], roots, scales * fit.problem.mean_inverse_weight
         )
         index = variance.factor_index(fit)
         table = pd.DataFrame({name: values.mean(axis=0) for name, values in each.items()}, index)

@@ -7,14 +7,21 @@ import pandas as pd
 
 from mlmshrink.arrays import Ints
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.formula.design import Group
 
 _ALL_ROWS, _SOME_ROWS = 200, 125
 _ALL_LEVELS, _SOME_LEVELS = 24, 12
 
 
+def _groups(fit: Fitted) -> list[Group]:
+    if not fit.design.groups:
+        raise ValueError("This model has no random effects to draw. Use plot_diagnostics().")
+    return fit.design.groups
+
+
 def terms(fit: Fitted, factor: str | None, term: Any) -> dict[str, list[str]]:
     """By factor, the random terms that were asked for. None stands for all."""
-    groups = fit.design.groups
+    groups = _groups(fit)
     if factor is not None:
         groups = [groups[fit.design.group_number(factor)]]
     available = {group.name: group.columns for group in groups}
@@ -34,7 +41,7 @@ def sloped_factor(fit: Fitted, factor: str | None) -> int:
     """The position of that factor, or of the first with a random slope, or of the first."""
     if factor is not None:
         return fit.design.group_number(factor)
-    return int(np.argmax([group.columns != ["Intercept"] for group in fit.design.groups]))
+    return int(np.argmax([group.columns != ["Intercept"] for group in _groups(fit)]))
 
 
 def levels(fit: Fitted, f: int, wanted: Any, room: int | None) -> Ints:
@@ -58,8 +65,13 @@ def telling_rows(fit: Fitted) -> Ints:
     Rows taken at random from a large table would share no group. So each factor in turn keeps its
     commonest levels among the rows that remain, within each group that it is nested in.
     """
-    order = coarse_to_fine(fit)
-    table = pd.DataFrame({f: fit.rows.codes[fit.design.groups[f].name] for f in order})
+    order, serial = coarse_to_fine(fit), fit.rows.serial
+    by_time = np.arange(len(fit.rows)) if serial is None else serial.sorted_gaps()[0]
+    if not order:
+        return by_time[: _SOME_ROWS if len(by_time) > _ALL_ROWS else None]
+    table = pd.DataFrame({f: fit.rows.codes[fit.design.groups[f].name] for f in order}).iloc[
+        by_time
+    ]
     if len(table) > _ALL_ROWS:
         each = max(round(_SOME_ROWS ** (1 / (len(order) + 1))), 2)
         for number, f in enumerate(order):

@@ -1,7 +1,7 @@
 """The error of the fitted mean of a row: the uncertainty of β and of the BLUPs together."""
 
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -29,20 +29,27 @@ class RowErrors(NamedTuple):
     conditional: Floats
 
 
-def row_errors(fit: Fitted, rows: Rows, chunk: slice, factors: Sequence[int]) -> RowErrors:
-    """The errors of Xβ plus some factors' BLUPs. An unseen level adds nothing here."""
+def row_errors(
+    fit: Fitted, parts: Sequence[tuple[Rows, Floats | float]], chunk: slice, factors: Sequence[int]
+) -> RowErrors:
+    """The errors of Xβ plus some factors' BLUPs, for a weighted sum of sets of rows.
+
+    An unseen level adds nothing here.
+    """
     solution, layout, point = fit.solution, fit.problem.layout, fit.solution.final
-    through_fixed = point.cov_root[0] @ working.fixed_columns(fit, rows, chunk)
-    conditional, loads, codes = np.zeros(chunk.stop - chunk.start), {}, {}
-    for f in factors:
-        codes[f] = rows.codes[fit.design.groups[f].name][chunk]
+    fixed = sum(working.fixed_columns(fit, rows, chunk) * weights for rows, weights in parts)
+    through_fixed = point.cov_root[0] @ fixed
+    conditional, touches = np.zeros(chunk.stop - chunk.start), []
+    for f, (rows, weights) in product(factors, parts):
+        codes = rows.codes[fit.design.groups[f].name][chunk]
         root = layout.corner(solution.optimum.exact, f) * solution.scale**0.5
-        loads[f] = root.T @ working.random_columns(fit, rows, chunk, f) * (codes[f] >= 0)
-        loadings = layout.of_factor(point.loadings[0, :-1], f)[..., codes[f]]
-        through_fixed -= np.einsum("pkr,kr->pr", loadings, loads[f])
-        conditional += _form(loads[f], point.cholesky.inverse_blocks[f][0][..., codes[f]], loads[f])
-    for f, g in combinations(factors, 2):
-        conditional += 2 * _form(loads[f], _between(fit, f, g, codes[f], codes[g]), loads[g])
+        loads = root.T @ working.random_columns(fit, rows, chunk, f) * ((codes >= 0) * weights)
+        loadings = layout.of_factor(point.loadings[0, :-1], f)[..., codes]
+        through_fixed -= np.einsum("pkr,kr->pr", loadings, loads)
+        conditional += _form(loads, point.cholesky.inverse_blocks[f][0][..., codes], loads)
+        touches.append((f, np.where(loads.any(axis=0), codes, -1), loads))
+    for (f, left, a), (g, right, b) in combinations(touches, 2):
+        conditional += 2 * _form(a, _between(fit, f, g, left, right), b)
     return RowErrors(through_fixed, np.maximum(conditional, 0))
 
 
@@ -53,9 +60,12 @@ def _form(left: Floats, blocks: Floats, right: Floats) -> Floats:
 def _between(fit: Fitted, f: int, g: int, left: Ints, right: Ints) -> Floats:
     """The blocks of (LL')⁻¹ between pairs of levels. The selected inverse has those of edges."""
     layout, cholesky = fit.problem.layout, fit.solution.final.cholesky
-    edges = fit.problem.edge_numbers(f, g, left, right)
-    blocks = cholesky.inverse_between[f, g][0][..., edges]
-    new = np.flatnonzero((edges < 0) & (left >= 0) & (right >= 0))
+    if f == g:
+        blocks, missing = cholesky.inverse_blocks[f][0][..., left], left != right
+    else:
+        edges = fit.problem.edge_numbers(f, g, left, right)
+        blocks, missing = cholesky.inverse_between[f, g][0][..., edges], edges < 0
+    new = np.flatnonzero(missing & (left >= 0) & (right >= 0))
     if not len(new):
         return blocks
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.predict import mean_response
+from mlmshrink.fitting.serial import whitened
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows, Variable
 from mlmshrink.formula.matrix import Matrix
@@ -119,8 +120,8 @@ def _lines(
 
     columns, base = own.build(group, slice(0, len(own))).T, mean_response(fit, own, others)
     if fit.family is None:
-        root = np.sqrt(own.precisions)
-        unpooled = _least_squares(columns * root[:, None], (fit.observed(own) - base) * root, along)
+        white = whitened(fit, own, np.vstack([columns.T, fit.observed(own) - base]))
+        unpooled = _least_squares(white[:-1].T, white[-1], along)
     else:
         unpooled = _maximum_likelihood(
             fit, own, columns, base, fit.solution.effects[f][:, level], along

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.effects.forecast import Neighbours, neighbours
+from mlmshrink.effects.strata import mean_inverse_weight, strata_of, stratum_ratios
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.apply import new_rows, own_codes
@@ -44,6 +46,10 @@ class Target:
     def mean(self, fit: Fitted) -> Floats:
         """The mean response of the complete rows, with NaN where it cannot be estimated."""
         values = mean_response(fit, self.rows, self.factors)
+        for chunk in self.rows.chunks(len(fit.names)) if fit.separated else ():
+            contrasts = self.rows.build(fit.design.fixed, chunk)[fit.problem.kept].T
+            own = values[chunk]
+            own[fit.generalized.limits.diverging(contrasts)] *= np.inf
         if (
             fit.aliased
             and self.rows is not fit.kept_rows
@@ -56,14 +62,28 @@ class Target:
             )
         return values
 
+    def strata(self, fit: Fitted) -> Ints | None:
+        """Each complete row's stratum, or -1 for a missing one, if the model and table have any."""
+        if self.rows.serial is not None:
+            return self.rows.serial.strata
+        strata = strata_of(fit, self.table)
+        return None if strata is None else strata[self.complete]
+
     def inverse_weights(self, fit: Fitted, weights: Any) -> Floats:
         """Each complete row's residual variance over σ², by default the fitted rows' mean."""
+        ratios = stratum_ratios(fit, self.strata(fit))
         if weights is not None:
             with np.errstate(divide="ignore"):
-                return 1 / precision_weights(self.table, weights)[self.complete]
+                return ratios / precision_weights(self.table, weights)[self.complete]
         if self.rows.weights is not None:
-            return 1 / self.rows.weights
-        return np.full(len(self.rows), fit.problem.mean_inverse_weight)
+            return ratios / self.rows.weights
+        return np.full(len(self.rows), ratios * mean_inverse_weight(fit))
+
+    def forecast(self, fit: Fitted, weights: Any) -> Neighbours:
+        """The fitted rows whose residuals say something of these rows'."""
+        if self.rows is fit.kept_rows or len(self.factors) < len(fit.design.groups):
+            raise ValueError("forecast=True needs a table of new rows, and all random effects.")
+        return neighbours(fit, self.table, self.complete, self.inverse_weights(fit, weights))
 
     def all_codes(self, fit: Fitted, f: int) -> Ints:
         """Each row's level, with those whose effects are not known numbered after the rest."""
@@ -83,10 +103,16 @@ class Target:
         return pd.Series(values, self.table.index, copy=False)
 
 
-def predict(fit: Fitted, new: Any, random: Random) -> pd.Series:
+def predict(fit: Fitted, new: Any, random: Random, forecast: bool = False) -> pd.Series:
     """The mean response of a table's rows, or of the fitted ones."""
     target = Target.of(fit, new, random)
-    return target.spread(target.mean(fit))
+    mean = target.mean(fit)
+    return target.spread(mean + carried_over(fit, target.forecast(fit, None)) if forecast else mean)
+
+
+def carried_over(fit: Fitted, near: Neighbours) -> Floats:
+    """The expected residuals of new rows."""
+    return (near.weights * residuals(fit).to_numpy()[near.positions]).sum(axis=0)
 
 
 def residuals(fit: Fitted) -> pd.Series:
@@ -96,8 +122,8 @@ def residuals(fit: Fitted) -> pd.Series:
 
 
 def pearson_residuals(fit: Fitted) -> pd.Series:
-    """The residuals times the roots of their weights."""
-    return residuals(fit) * np.sqrt(fit.rows.precisions)
+    """The residuals over their standard deviations in units of σ."""
+    return residuals(fit) / np.sqrt(fit.residual_variances(fit.rows))
 
 
 @single_threaded_blas()

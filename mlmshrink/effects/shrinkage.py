@@ -19,6 +19,8 @@ def shrinkage(fit: Fitted, factor: str, term: str, alpha: float) -> pd.DataFrame
     """A row for each level: its own, the pooled and the partially pooled coefficient."""
     solution, (f, column) = fit.solution, fit.design.effect_position(factor, term)
     group = fit.design.groups[f]
+    if term in fit.separated:
+        raise ValueError(f"{term!r} is separated, so each level's is infinite too. Use ranef().")
     root = solution.layout.corner(solution.root, f)[column]
     precision, _, basis = evidence = solution.own_evidence(f, solution.beta)
 

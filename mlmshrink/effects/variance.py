@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, Ints
 from mlmshrink.effects.parameters import components, correlation
+from mlmshrink.effects.strata import mean_inverse_weight, strata_of, stratum_ratios
+from mlmshrink.engine.serial.structure import correlations
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.apply import new_rows
@@ -26,25 +28,38 @@ def cov_re(fit: Fitted) -> dict[str, pd.DataFrame]:
 
 def variance_components(fit: Fitted) -> pd.DataFrame:
     """A row for each variance and each covariance, indexed by the parameter's name."""
-    covariance, scale = fit.solution.root @ fit.solution.root.T, fit.solution.scale
-    correlations, rows = correlation(covariance), {}
+    covariance = fit.solution.root @ fit.solution.root.T
+    matrix, rows = correlation(covariance), {}
     for name, group, terms, (i, j) in components(fit):
         if i == j:
             rows[name] = [group, terms[0], None, covariance[i, i], covariance[i, i] ** 0.5, np.nan]
         else:
-            rows[name] = [group, *terms, covariance[i, j], np.nan, correlations[i, j]]
-    if fit.family is None:
-        rows["sigma"] = ["Residual", None, None, scale, scale**0.5, np.nan]
+            rows[name] = [group, *terms, covariance[i, j], np.nan, matrix[i, j]]
+    rows |= residual_rows(fit)
     columns = ["group", "term", "term2", "variance", "sd", "corr"]
     return pd.DataFrame(list(rows.values()), list(rows), columns)
 
 
+def residual_rows(fit: Fitted) -> dict[str, list[Any]]:
+    """That table's last rows: one, one for each stratum, or in a generalized model none."""
+    strata, scale = fit.design.strata, fit.solution.scale
+    if strata is None:
+        return {} if fit.family else {"sigma": ["Residual", None, None, scale, scale**0.5, np.nan]}
+    return {
+        f"sigma({level}|{strata.name})": ["Residual", str(level), None, own, own**0.5, np.nan]
+        for level, own in zip(strata, scale * fit.serial.ratios, strict=True)
+    }
+
+
 def icc(fit: Fitted, at: Any) -> pd.DataFrame:
     """Each factor's share of the variance, and the correlation of two rows in one of its groups."""
-    squares, scale = row_squares(fit, at), np.array(fit.solution.scale)
+    (squares, strata), scale = rows_at(fit, at), fit.solution.scale
+    residual = fit.problem.mean_inverse_weight
+    if strata is not None:
+        residual = float(stratum_ratios(fit, strata).mean()) * mean_inverse_weight(fit)
     root = fit.solution.optimum.exact * scale**0.5
     return pd.DataFrame(
-        icc_columns(fit, squares, root, scale * fit.problem.mean_inverse_weight), factor_index(fit)
+        icc_columns(fit, squares, root, np.array(scale * residual)), factor_index(fit)
     )
 
 
@@ -63,18 +78,22 @@ def icc_columns(fit: Fitted, squares: Floats, roots: Floats, residual: Floats) -
     return {"variance": variances, "share": share, "icc": share @ fit.problem.nesting.T}
 
 
-def row_squares(fit: Fitted, at: Any) -> Floats:
-    """The mean products of each block's working columns, in the fitted rows or in ``at``."""
+def rows_at(fit: Fitted, at: Any) -> tuple[Floats, Ints | None]:
+    """The mean products of each block's working columns in the fitted rows or in ``at``.
+
+    Also returns the strata, if ``at`` has any.
+    """
     if at is None:
-        return fit.problem.mean_squares
+        return fit.problem.mean_squares, None
     if isinstance(at, Mapping) and at:
         at = dict(zip(at, np.broadcast_arrays(*map(np.atleast_1d, at.values())), strict=True))
-    rows, complete = new_rows(fit.design, Table(at), fit.design.groups, fixed=False)
+    table, layout = Table(at), fit.problem.layout
+    rows, complete = new_rows(fit.design, table, fit.design.groups, fixed=False)
     if not len(rows) or not complete.all():
         raise ValueError("at= needs a value, with no gaps, for each variable of the random slopes.")
-    layout = fit.problem.layout
-    columns = np.vstack([random_columns(fit, rows, slice(0, len(rows)), f) for f in layout.factors])
-    return columns @ columns.T / len(rows) * layout.in_block
+    parts = [random_columns(fit, rows, slice(0, len(rows)), f) for f in layout.factors]
+    columns = np.vstack([np.zeros((0, len(rows))), *parts])
+    return columns @ columns.T / len(rows) * layout.in_block, strata_of(fit, table)
 
 
 def r2(fit: Fitted) -> pd.Series:
@@ -88,6 +107,7 @@ def r2(fit: Fitted) -> pd.Series:
         # A constant has no variance, but a huge one would leave its rounding error.
         beta -= np.linalg.solve(solution.fixed_map, constant) * (problem.fixed_means @ beta)
     fixed = max(beta @ spread @ beta, 0) * problem.nobs / (problem.nobs - 1)
+    fixed = np.nan if fit.separated else fixed
     random = icc(fit, None)["variance"].sum()
     total = fixed + random + solution.scale * problem.mean_inverse_weight
     return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total})
@@ -103,7 +123,7 @@ def _loads(fit: Fitted, rows: Rows) -> list[Floats]:
 
 
 def marginal_cov(fit: Fitted, positions: Any) -> pd.DataFrame:
-    """ZΣZ' + σ²/w for the fitted rows at some positions."""
+    """ZΣZ' plus the residuals' covariance, for the fitted rows at some positions."""
     try:
         chosen = np.atleast_1d(np.arange(len(fit.rows))[positions])
     except IndexError as error:
@@ -112,11 +132,20 @@ def marginal_cov(fit: Fitted, positions: Any) -> pd.DataFrame:
             f"or a mask of that length: {error}."
         ) from None
     require_memory(
-        25 * len(chosen) ** 2, f"The covariance of {len(chosen):,} rows", "Ask for fewer rows."
+        50 * len(chosen) ** 2, f"The covariance of {len(chosen):,} rows", "Ask for fewer rows."
     )
     rows = fit.rows.take(chosen)
-    covariance = (chosen[:, None] == chosen) * (fit.solution.scale / rows.precisions)
+    sds = np.sqrt(fit.solution.scale * fit.residual_variances(rows))
+    covariance = _residual_correlations(fit, rows, chosen) * sds * sds[:, None]
     for group, loads in zip(fit.design.groups, _loads(fit, rows), strict=True):
         codes = rows.codes[group.name]
         covariance += loads.T @ loads * (codes[:, None] == codes)
     return pd.DataFrame(covariance, rows.index, rows.index, copy=False)
+
+
+def _residual_correlations(fit: Fitted, rows: Rows, positions: Ints) -> Floats:
+    if rows.serial is None or fit.design.residuals is None:
+        return 1.0 * (positions[:, None] == positions)
+    times, series, _ = rows.serial
+    gaps = np.where(series[:, None] == series, np.abs(times[:, None] - times), np.inf)
+    return correlations(fit.serial.psi[0], fit.design.residuals.steps(gaps))[0]

@@ -112,6 +112,8 @@ class Chart:
         # The gradient does not vanish at a bound, unless both of a correlation's variances do.
         stuck &= ~self._positive | stuck[self._positive].all()
         start = np.where(stuck, _OFF_BOUNDARY, start)
+        if not len(start):
+            return optimize.OptimizeResult(x=start, fun=self._objective(start, surface, value)[0])
         own = [(0 if p else None, None) for p in self._positive[: self._free.sum()]]
         return optimize.minimize(
             self._objective, start / self._units, (surface, value), "L-BFGS-B",
@@ -135,4 +137,4 @@ class Chart:
         if not np.isfinite(criterion + gradient.sum() + in_others.sum()):
             return surface.solution.value + 1e6, np.zeros_like(scaled)
         linear = np.tensordot(covariances[1:], gradient) + others[1:] @ in_others
-        return criterion, np.subtract(*linear.reshape(2, -1)) / (2 * _DIFFERENCE)
+        return criterion, np.subtract(*linear.reshape(2, len(scaled))) / (2 * _DIFFERENCE)

@@ -60,6 +60,8 @@ class Problem:
         For each aliased column of X, a combination of X's columns that is zero in every row.
     counts
         The rows in each level of each factor.
+    nesting
+        Whether two rows in one group of the i-th factor are always in one group of the j-th.
     mean_squares
         The unweighted mean over the rows of the products of each block's working columns.
     fixed_means, fixed_squares
@@ -78,6 +80,7 @@ class Problem:
     kept: Ints
     null_space: Floats
     counts: tuple[Ints, ...]
+    nesting: Flags
     mean_squares: Floats
     fixed_means: Floats
     fixed_squares: Floats
@@ -95,15 +98,6 @@ class Problem:
         """Itself, spared the analysis of edges that another problem has too."""
         vars(self)["pattern"] = pattern
         return self
-
-    @property
-    def nesting(self) -> Flags:
-        """Whether two rows in one group of the i-th factor are always in one group of the j-th."""
-        levels = self.layout.levels
-        within = np.eye(len(levels), dtype=bool)
-        for (f, g), ends in self.products.edges.items():
-            within[f, g], within[g, f] = ends.shape[1] == levels[f], ends.shape[1] == levels[g]
-        return within
 
     def edge_numbers(self, f: int, g: int, left: Ints, right: Ints) -> Ints:
         """The edge that joins each pair of levels of two factors, or -1 if they share no row."""
@@ -196,6 +190,7 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
         kept=bases[-1].kept[:-1],
         null_space=bases[-1].null_space[:-1],
         counts=tuple(np.bincount(codes) for codes in source.codes),
+        nesting=nesting_of(layout, incidence.edges),
         mean_squares=squares[:width, :width] * layout.in_block / nobs,
         fixed_means=sums[kept] / nobs,
         fixed_squares=squares[kept, kept] / nobs,
@@ -208,6 +203,14 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
             mean_weight=1.0 if weights is None else float(weights.mean()),
         ),
     )
+
+
+def nesting_of(layout: Layout, edges: dict[Pair, Ints]) -> Flags:
+    """A factor is nested in another if each of its levels has one edge to it."""
+    within = np.eye(len(layout.levels), dtype=bool)
+    for (f, g), ends in edges.items():
+        within[f, g], within[g, f] = (ends.shape[1] == layout.levels[own] for own in (f, g))
+    return within
 
 
 def _require_memory(layout: Layout, incidence: Incidence, n_fixed: int) -> None:

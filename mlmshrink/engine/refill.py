@@ -8,7 +8,7 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, Ints
+from mlmshrink.arrays import Floats, Ints, rank_keys
 from mlmshrink.engine.crossproducts import Blocks, Incidence, Pair
 from mlmshrink.engine.jit import kernel
 from mlmshrink.engine.layout import Layout
@@ -97,11 +97,12 @@ class Refill:
 
 def _edges(ends: list[Ints], n_left: int, n_right: int, one_factor: bool) -> tuple[Ints, Ints]:
     """The distinct pairs of levels, and each row's. A level has no edge to itself."""
-    used = ends[0] != ends[1] if one_factor else slice(None)
-    found = Incidence.of([side[used] for side in ends], [n_left, n_right])
-    slots = np.zeros(len(ends[0]), np.uint32)
-    slots[used] = found.edge_codes[0, 1]
-    return found.edges[0, 1], slots
+    if not one_factor:
+        found = Incidence.of(ends, [n_left, n_right])
+        return found.edges[0, 1], found.edge_codes[0, 1].astype(np.uint32)
+    used, slots = ends[0] != ends[1], np.zeros(len(ends[0]), np.uint32)
+    keys, slots[used] = rank_keys((ends[0] * n_right + ends[1])[used], n_left * n_right)
+    return np.stack(np.divmod(keys, n_right)), slots
 
 
 @kernel

@@ -64,15 +64,15 @@ def search(
         return start
 
     descent = descend(first(), report, hasty=not starts.many)
-    optimum, final = _best(criterion, descent)
+    optimum, final = best_end(criterion, descent)
     if not starts.many and not _fell_as_predicted(descent, final):
-        optimum, final = _best(criterion, descend(criterion.at(descent.lambdas), report))
+        optimum, final = best_end(criterion, descend(criterion.at(descent.lambdas), report))
 
     more = starts.more(final, optimum.lambdas, optimum.zero, optimum.iterations)
     for batch in [more] if starts.many and len(more) else more[:, None]:
         descent = descend(criterion.at(batch), report, to_beat=final.value[0])
         if descent.value.min() < final.value[0] - SAME_CRITERION:
-            optimum, final = _best(criterion, descent)
+            optimum, final = best_end(criterion, descent)
     if criterion.scale is None and not final.rss[0] > _NO_RESIDUAL * problem.products.fixed[-1, -1]:
         raise PerfectFit("random")
     return optimum, final
@@ -94,7 +94,8 @@ def descent_end(descent: Descent, member: int) -> Optimum:
     )
 
 
-def _best(criterion: Criterion, descent: Descent) -> tuple[Optimum, Evaluation]:
+def best_end(criterion: Criterion, descent: Descent) -> tuple[Optimum, Evaluation]:
+    """The best member's optimum, and the criterion evaluated there."""
     optimum = descent_end(descent, best_member(descent))
     return optimum, criterion.at(optimum.exact[None])
 

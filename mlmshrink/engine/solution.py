@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import Optimum
@@ -36,9 +36,9 @@ class Solution:
         self.root = problem.random_map @ optimum.exact * self.scale**0.5
         self.residual_params: dict[str, float] = {}
 
-    def diverging(self, contrasts: Floats) -> Flags:
-        """The rows of a matrix of contrasts that have no finite estimate."""
-        return np.zeros(len(contrasts), bool)
+    def estimate(self, contrasts: Floats) -> Floats:
+        """Contrasts of β."""
+        return contrasts @ self.beta
 
     @cached_property
     def no_residual(self) -> bool:

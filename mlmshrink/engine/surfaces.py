@@ -11,7 +11,7 @@ from scipy import linalg
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.charts import Bounds
 from mlmshrink.engine.constrained import Held, Section
-from mlmshrink.engine.criterion import Criterion
+from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.newton import descend
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.starts import Starts
@@ -39,12 +39,20 @@ class LinearSurface:
 
     def residual(self, others: Floats) -> Floats:
         """The mean residual variance of a row, for a batch."""
-        return self.scale(others) * self.solution.problem.mean_inverse_weight
+        return self.scale(others) * self.inverse_weight(others)
+
+    def inverse_weight(self, others: Floats) -> Floats:
+        """The mean residual variance of a row over σ²."""
+        return np.full(len(others), self.solution.problem.mean_inverse_weight)
 
     def derivatives(self, root: Floats, others: Floats) -> tuple[float, Floats, Floats]:
         """At a root of the working covariance: the value, and its gradients in E and the others."""
         scale = self.scale(others)
-        point = replace(self.solution.criterion, scale=scale).at(root[None] / scale**0.5)
+        return self._at_point(
+            replace(self.solution.criterion, scale=scale).at(root[None] / scale**0.5)
+        )
+
+    def _at_point(self, point: Evaluation) -> tuple[float, Floats, Floats]:
         moments = np.subtract(*point.moments())
         return point.value[0], moments[0], point.scale_slope(moments) * self._unit
 

@@ -55,14 +55,16 @@ class Family:
         return LINKS[self.link_name]
 
     def outcome(self, design: Design, rows: Rows) -> Outcome:
-        """The response of these rows. Beside one binomial column, weights are numbers of trials."""
+        """The response of these rows. Whole weights of one binomial column are its trials."""
         values, weights, ones = rows.values[design.response], rows.precisions, np.ones(len(rows))
         if len(values) == 2:
             return self.kind(
                 self.link_name, values[:1].round(), values.round().sum(axis=0), weights
             )
+        if self.kind.bounded and np.allclose(weights, weights.round(), rtol=1e-9, atol=0):
+            return self.kind(self.link_name, values * weights.round(), weights.round(), ones)
         if self.kind.bounded:
-            return self.kind(self.link_name, values * weights, weights, ones)
+            return self.kind(self.link_name, values, ones, weights)
         return self.kind(self.link_name, values.round(), ones, weights)
 
     def require_range(self, design: Design, rows: Rows) -> None:

@@ -8,9 +8,11 @@ import numpy as np
 
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.search import search, with_enough_nodes
-from mlmshrink.engine.generalized.solution import GeneralizedSolution
+from mlmshrink.engine.generalized.separation import find_separation
+from mlmshrink.engine.generalized.solution import GeneralizedSolution, limiting_model
 from mlmshrink.engine.identify import require_identified
 from mlmshrink.engine.newton import Report
+from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.refill import Refill
 from mlmshrink.engine.starts import Starts
 from mlmshrink.fitting import working
@@ -115,12 +117,22 @@ def linearised(model: Model, solution: GeneralizedSolution) -> Linearised:
 def solve(prepared: Prepared, report: Report) -> GeneralizedSolution:
     """Find the optimum and its standard errors."""
     assert prepared.family is not None
-    problem, nagq = prepared.problem, prepared.family.nagq
+    return solve_model(
+        prepared.problem,
+        model_of(prepared, prepared.family.nagq or 1),
+        prepared.family.nagq is None,
+        report,
+    )
+
+
+def solve_model(problem: Problem, model: Model, auto: bool, report: Report) -> GeneralizedSolution:
+    """The same for rows that are ready, with ``auto`` for as many nodes as are needed."""
     starts = Starts(problem, problem.criterion(reml=False, scale=None))
-    found = search(model_of(prepared, nagq or 1), starts, report)
-    if nagq is None and problem.layout.n_columns == 1:
-        found = with_enough_nodes(found, report)
-    return GeneralizedSolution.of(problem, found)
+    separated = find_separation(model.outcome, model.fixed)
+    found = search(limiting_model(model, separated), starts, report)
+    if auto and problem.layout.n_columns == 1:
+        found = with_enough_nodes(found, starts, report)
+    return GeneralizedSolution.of(problem, model, found, separated)
 
 
 def separation(fit: Fitted) -> list[str]:
@@ -128,8 +140,8 @@ def separation(fit: Fitted) -> list[str]:
     findings, name = [], fit.design.response_name
     if fit.separated:
         findings.append(
-            f"Separation: the estimates of {examples(fit.separated, 10)} are infinite, because "
-            f"they predict {name!r} perfectly in some rows. They have no Wald tests. "
+            f"Separation: {examples(fit.separated, 10)} have no finite estimates, because they "
+            f"predict {name!r} perfectly in some rows. They have no Wald tests. "
             "Use profile() or compare(), merge those levels, or drop the predictor."
         )
     root, layout = fit.solution.optimum.exact, fit.problem.layout

@@ -10,7 +10,7 @@ from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import search
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting import generalized
+from mlmshrink.fitting import generalized, serial
 from mlmshrink.fitting.pilot import pilot_estimate
 from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.refusals import named_refusals
@@ -42,9 +42,7 @@ def solve(prepared: Prepared) -> Fitted:
         def report(criterion: float) -> None:
             advance(1, f"criterion {criterion:.4f}")
 
-        solution = (_solve_linear if prepared.family is None else generalized.solve)(
-            prepared, report
-        )
+        solution = _solution(prepared, report)
     if not (optimum := solution.optimum).converged:
         warn(
             f"The fit did not converge: after {optimum.iterations} iterations the criterion "
@@ -57,9 +55,19 @@ def solve(prepared: Prepared) -> Fitted:
     return fit
 
 
-def _solve_linear(prepared: Prepared, report: Report) -> Solution:
+def _solution(prepared: Prepared, report: Report) -> Solution:
+    if prepared.family is not None:
+        return generalized.solve(prepared, report)
+    if prepared.design.residuals is not None:
+        return serial.solve(prepared, report)
     found = search(prepared.problem, prepared.criterion(), report, pilot_estimate(prepared))
     return Solution(prepared.problem, *found)
+
+
+def without_rows(fit: Fitted) -> Fitted:
+    """The fit, once what its tests need of the rows has been taken from them."""
+    serial.errors(fit)
+    return replace(fit, kept_rows=None)
 
 
 def by_method(fit: Fitted, *, reml: bool) -> Fitted:

@@ -13,6 +13,7 @@ from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.generalized.links import Link
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
 from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.serial.solution import SerialSolution
 from mlmshrink.engine.solution import Solution
 from mlmshrink.fitting.family import Family
 from mlmshrink.formula.design import Design, Rows
@@ -64,6 +65,8 @@ class Prepared:
     @property
     def residual_names(self) -> list[str]:
         """The names of the ``residual_params``."""
+        if self.design.residuals is not None:
+            return self.design.residuals.names
         return ["theta"] if self.family is not None and self.family.kind.dispersed else []
 
     @property
@@ -112,16 +115,27 @@ class Fitted(Prepared):
         assert isinstance(self.solution, GeneralizedSolution)
         return self.solution
 
+    @property
+    def serial(self) -> SerialSolution:
+        """The solution of a model with a residual structure."""
+        assert isinstance(self.solution, SerialSolution)
+        return self.solution
+
+    def residual_variances(self, rows: Rows) -> Floats:
+        """Those of some fitted rows, over σ²."""
+        ratios = 1 if rows.serial is None else self.serial.ratios[rows.serial.strata]
+        return ratios / rows.precisions
+
     @cached_property
     def beta(self) -> Floats:
-        """The fixed effects as they are reported: infinite where there is separation."""
-        beta = self.solution.beta
-        return np.where(self.solution.diverging(np.eye(len(beta))), np.copysign(np.inf, beta), beta)
+        """The fixed effects as they are reported: not finite where there is separation."""
+        solution = self.solution
+        return solution.beta if self.family is None else solution.estimate(np.eye(len(self.names)))
 
     @property
     def separated(self) -> list[str]:
-        """The names of the infinite ones."""
-        return [self.names[column] for column in np.flatnonzero(np.isinf(self.beta))]
+        """The names of those."""
+        return [self.names[column] for column in np.flatnonzero(~np.isfinite(self.beta))]
 
     @property
     def aic(self) -> float:

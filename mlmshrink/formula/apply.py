@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Flags, Ints
+from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.formula import labels
 from mlmshrink.formula.design import Design, Group, Rows, Variable
 from mlmshrink.formula.evaluate import Value, evaluate
 from mlmshrink.formula.frame import finite_numbers
 from mlmshrink.formula.matrix import Matrix
+from mlmshrink.formula.residuals import Residuals, read_times
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
 from mlmshrink.notices import examples
@@ -111,13 +112,51 @@ def _group_codes(
     for row, variable, levels in zip(codes, parts, known, strict=True):
         results, present = _evaluate_complete(design, [variable], columns, n_rows)
         if results:
-            row[present] = labels.look_up(results[0].column.values, levels)
-            if (unseen := row[present] < 0).any():
-                new = labels.encode(results[0].column.values[unseen])[1]
-                _refuse_other_type(variable.expression.name, new, levels)
-    if len(parts) == 1:
+            row[present] = _look_up(variable.expression.name, results[0].column, levels)
+    return _combined(group.levels, codes)
+
+
+def _look_up(name: str, column: Column, levels: pd.Index) -> Ints:
+    codes = labels.look_up(column.values, levels)
+    if (codes < 0).any():
+        _refuse_other_type(name, labels.encode(column.values[codes < 0])[1], levels)
+    return codes
+
+
+def _combined(levels: pd.Index, codes: Ints) -> Ints:
+    if len(codes) == 1:
         return codes[0]
-    return np.asarray(group.levels.get_indexer(pd.MultiIndex(known, codes, verify_integrity=False)))
+    return np.asarray(
+        levels.get_indexer(pd.MultiIndex(levels.levels, codes, verify_integrity=False))
+    )
+
+
+def column_codes(levels: pd.Index, table: Table) -> Ints:
+    """Each row's place among levels named after columns, or -1 for a new or missing one."""
+    codes = np.full((levels.nlevels, len(table)), -1)
+    for row, name, own in zip(
+        codes, levels.names, getattr(levels, "levels", [levels]), strict=True
+    ):
+        column = _named_column(table, name)
+        row[~column.missing] = _look_up(name, column.take(~column.missing), own)
+    return _combined(levels, codes)
+
+
+def new_series(learnt: Residuals, table: Table) -> tuple[Floats, Ints]:
+    """Each row's time, or NaN, and its series."""
+    column, times = _named_column(table, str(learnt.time)), np.full(len(table), np.nan)
+    times[~column.missing] = read_times(
+        str(learnt.time), column.take(~column.missing), learnt.origin
+    )
+    return times, np.zeros(len(table), int) if learnt.series is None else column_codes(
+        learnt.series, table
+    )
+
+
+def _named_column(table: Table, name: str) -> Column:
+    if name not in table.names:
+        raise ValueError(unknown_column(name, table.names))
+    return table.column(name)
 
 
 def _refuse_other_type(name: str, new: pd.Index, levels: pd.Index) -> None:

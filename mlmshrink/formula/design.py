@@ -11,6 +11,7 @@ from mlmshrink.arrays import Flags, Floats, Ints, consecutive
 from mlmshrink.formula.evaluate import TransformStates
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.parse import Expression
+from mlmshrink.formula.residuals import Residuals, Serial
 from mlmshrink.formula.scope import Captured
 from mlmshrink.notices import examples
 
@@ -104,11 +105,17 @@ class Design:
     offsets: list[str]
     fixed: Matrix
     groups: list[Group]
+    residuals: Residuals | None = None
 
     @property
     def response_name(self) -> str:
         """The response as the user wrote it."""
         return self.variables[self.response].expression.name
+
+    @property
+    def strata(self) -> pd.Index | None:
+        """The levels that have their own residual variances."""
+        return None if self.residuals is None else self.residuals.strata
 
     def group_number(self, name: str) -> int:
         """The position of a grouping factor."""
@@ -141,6 +148,7 @@ class Rows:
     values: dict[str, Any]
     codes: dict[str, Ints]
     weights: Floats | None = None
+    serial: Serial | None = None
 
     def __len__(self) -> int:
         return len(self.index)
@@ -171,4 +179,5 @@ class Rows:
             {code: values[..., rows] for code, values in self.values.items()},
             {name: codes[rows] for name, codes in self.codes.items()},
             None if self.weights is None else self.weights[rows],
+            self.serial and Serial._make(values[rows] for values in self.serial),
         )

@@ -37,11 +37,15 @@ class Frame:
     dropped: Dropped
 
 
-def training_frame(formula: Formula, table: Table, arrays: dict[str, Any], weights: Any) -> Frame:
+def training_frame(
+    formula: Formula, table: Table, arrays: dict[str, Any], weights: Any, others: list[str]
+) -> Frame:
     """Read the columns and drop, once, the rows with a gap or a zero weight."""
     if not len(table):
         raise ValueError("The data has no rows.")
-    names = dict.fromkeys(name for e in formula.expressions for name in e.columns.values())
+    names = dict.fromkeys(
+        [*(name for e in formula.expressions for name in e.columns.values()), *others]
+    )
     columns = {
         name: table.outside_array(arrays[name], repr(name))
         if name in arrays

@@ -85,3 +85,16 @@ def question_labels(name: str, levels: pd.Index) -> None:
             f"{name!r} has labels that look like missing values: {examples(markers)}. "
             "Each is a level of its own; replace them with None to drop those rows."
         )
+
+
+def combinations(parts: list[tuple[Ints, pd.Index]]) -> tuple[Ints, pd.Index]:
+    """Codes and levels for the combinations that occur, of some parts' codes and named levels."""
+    codes, levels = parts[0]
+    if len(parts) == 1:
+        return codes, levels
+    part_codes: list[Ints] = [np.arange(len(levels))]
+    for inner, own in parts[1:]:
+        used, codes = rank_keys(codes * len(own) + inner, len(part_codes[0]) * len(own))
+        part_codes = [*(known[used // len(own)] for known in part_codes), used % len(own)]
+    each, names = [own for _, own in parts], [own.name for _, own in parts]
+    return codes, pd.MultiIndex(each, part_codes, names=names, verify_integrity=False)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Ints, rank_keys
+from mlmshrink.arrays import Ints
 from mlmshrink.formula import labels, response
 from mlmshrink.formula.design import Design, Group, Rows, Variable
 from mlmshrink.formula.evaluate import TransformStates, Value, evaluate
 from mlmshrink.formula.frame import Dropped, squarable, training_frame
 from mlmshrink.formula.matrix import Matrix, code_terms
-from mlmshrink.formula.parse import Expression, Formula, Term
+from mlmshrink.formula.parse import Expression, Formula
+from mlmshrink.formula.residuals import Wanted, learn_residuals
 from mlmshrink.formula.scope import Captured, resolve
 from mlmshrink.formula.table import Table
 from mlmshrink.formula.typical import typical_values
@@ -28,11 +29,12 @@ def learn(
     weights: Any,
     caller: Mapping[str, Any],
     read: response.Reader = response.numbers,
+    wanted: Wanted | None = None,
 ) -> tuple[Design, Rows, Dropped]:
     """The design, the complete rows, and a count of the others."""
     table = Table(data)
     formula, arrays, variables = resolve(text, table, caller)
-    frame = training_frame(formula, table, arrays, weights)
+    frame = training_frame(formula, table, arrays, weights, wanted.columns(table) if wanted else [])
 
     states: dict[Expression, TransformStates] = {e: [] for e in formula.expressions}
     results = {e: evaluate(e, frame.columns, variables, states[e]) for e in states}
@@ -66,6 +68,9 @@ def learn(
     groups, codes = _groups(formula, random, encoded)
     if outcomes is not None:
         shapes[formula.response] = outcomes, None
+    residuals, serial = (
+        learn_residuals(wanted, frame.columns, len(frame.index)) if wanted else (None, None)
+    )
     design = Design(
         formula=text,
         variables={e.code: _variable(e, states[e], shapes.get(e, (1, None))[0]) for e in states},
@@ -75,8 +80,11 @@ def learn(
         offsets=[offset.code for offset in formula.offsets],
         fixed=fixed,
         groups=groups,
+        residuals=residuals,
     )
-    rows = Rows(frame.index, {e.code: value for e, value in values.items()}, codes, frame.weights)
+    rows = Rows(
+        frame.index, {e.code: value for e, value in values.items()}, codes, frame.weights, serial
+    )
     return design, rows, frame.dropped
 
 
@@ -124,7 +132,8 @@ def _groups(
         key = frozenset(term.group)
         if key not in groups:
             name = ":".join(part.name for part in term.group)
-            codes[name], levels = _combinations(term.group, encoded)
+            parts = [(encoded[e][0], encoded[e][1].rename(e.name)) for e in term.group]
+            codes[name], levels = labels.combinations(parts)
             _require_two_levels(name, levels)
             groups[key] = Group(name, [part.code for part in term.group], levels, [])
         groups[key].terms.append((matrix, term.correlated))
@@ -137,18 +146,3 @@ def _groups(
             f"levels, write (1 | {widest.name}:f) instead of (f | {widest.name})."
         )
     return list(groups.values()), codes
-
-
-def _combinations(parts: Term, encoded: dict[Expression, Encoded]) -> Encoded:
-    """Codes and levels for the combinations that occur."""
-    codes, levels = encoded[parts[0]]
-    if len(parts) == 1:
-        return codes, levels.rename(parts[0].name)
-    part_codes: list[Ints] = [np.arange(len(levels))]
-    for part in parts[1:]:
-        inner, count = encoded[part][0], len(encoded[part][1])
-        used, codes = rank_keys(codes * count + inner, len(part_codes[0]) * count)
-        part_codes = [*(known[used // count] for known in part_codes), used % count]
-    names = [part.name for part in parts]
-    levels = [encoded[part][1] for part in parts]
-    return codes, pd.MultiIndex(levels, part_codes, names=names, verify_integrity=False)

@@ -9,12 +9,13 @@ from scipy import special
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.predict import mean_response
+from mlmshrink.engine.generalized.effects import draw_eta
 from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.generalized import model_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.bootstrap import report_failures
-from mlmshrink.inference.generalized_replicates import GeneralizedSimulator, require_distribution
+from mlmshrink.inference.generalized_replicates import GeneralizedSimulator
 from mlmshrink.inference.replicates import Batch
 from mlmshrink.progress import in_parallel
 
@@ -56,13 +57,7 @@ def quantile_residuals(fit: Fitted, seed: Any) -> pd.Series:
     independent and uniform (Waagepetersen 2006). At the BLUPs they would be too narrow.
     """
     solution, generator, model = fit.generalized, np.random.default_rng(seed), model_of(fit, 1)
-    require_distribution(model)
-    final, outcome, layout = solution.final, model.outcome, model.layout
-    errors = generator.standard_normal(len(fit.names)) * ~solution.estimates.separating.any()
-    u = final.cholesky.solve(generator.standard_normal((1, 1, layout.n_effects)), transpose=True)
-    u = u[:, 0] + final.modes - errors @ final.loadings[0, :-1]
-    fixed = (solution.working_beta + errors @ final.cov_root[0]) @ model.fixed + model.offset
-    eta = model.z_times(layout.multiply(solution.optimum.exact, u), fixed[None])[0]
+    outcome, eta = model.outcome, draw_eta(model, solution, generator)
     distribution = outcome.distribution(outcome.link.mean(eta), solution.estimates.alpha or 0.0)
     below, upto = distribution.cdf(outcome.counts.round() - [[1], [0]])
     return pd.Series(below + generator.random(len(eta)) * (upto - below), fit.rows.index)

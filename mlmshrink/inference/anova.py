@@ -46,7 +46,7 @@ def _test(
     spread = contrasts @ denominator.cov_root.T
     if not (rows := wald.independent_rows(spread)):
         return np.nan, 0, np.nan, np.nan
-    if fit.solution.diverging(contrasts).any():
+    if not np.isfinite(fit.solution.estimate(contrasts)).all():
         return np.nan, len(rows), np.nan, np.nan
     df, multiplier = denominator.joint(contrasts[rows])
     f = multiplier * wald.chi_square(contrasts[rows] @ fit.solution.beta, spread[rows]) / len(rows)

@@ -42,6 +42,7 @@ class Normal(Denominator):
         root = solution.cov_root
         super().__init__(root, root, np.zeros((0, *root.shape)))
         self.scale_slopes: Floats = np.zeros(0)
+        self.strata_slopes: Floats = np.zeros((0, 1))
         self.random_slopes: Floats = np.zeros((0, *solution.root.shape))
 
     def joint(self, contrasts: Floats) -> tuple[float, float]:

@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.generalized.descent import Ends
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.search import member_found, search_replicates
-from mlmshrink.engine.generalized.separation import separating_directions
+from mlmshrink.engine.generalized.separation import find_separation
 from mlmshrink.engine.generalized.solution import (
     GeneralizedSolution,
     latent_variance,
-    separating_in_user_columns,
 )
-from mlmshrink.fitting.generalized import model_of
+from mlmshrink.fitting.generalized import model_of, solve_model
 from mlmshrink.fitting.solve import with_values
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.replicates import Batch, Refits, Simulator
@@ -28,7 +27,11 @@ class GeneralizedSimulator(Simulator):
         self._solution = solution = fit.generalized
         self.model = model_of(fit, solution.estimates.nodes)
         self._alpha, self._beta = solution.estimates.alpha or 0.0, solution.working_beta
-        require_distribution(self.model)
+        if (self.model.outcome.weights != 1).any():
+            raise ValueError(
+                "Weights other than whole numbers of binomial trials define no distribution to "
+                "draw from. Fit again with the rows repeated, or with an exposure as an offset."
+            )
 
     @property
     def batch_size(self) -> int:
@@ -57,44 +60,47 @@ class GeneralizedSimulator(Simulator):
             model, self._solution.optimum.lambdas, np.r_[extras, self._beta]
         )
 
+    @np.errstate(all="ignore")
     def refit(self, draws: Floats) -> Refits:
         """All at once, with the fit's own number of nodes."""
         fit, (model, ends) = self.fit, self.search(draws)
         (alpha, beta), descent = model.split(ends.extras), ends.descent
-        beta = beta @ self._solution.fixed_map.T
-        for member in np.flatnonzero(descent.converged & (np.abs(ends.linear.eta).max(axis=1) > 4)):
-            outcome, eta = model.outcome.members(member[None]), ends.linear.eta[member]
-            directions = separating_directions(outcome, model.fixed, eta)
-            infinite = separating_in_user_columns(fit.problem, directions).any(axis=1)
-            beta[member, infinite] = np.copysign(np.inf, beta[member, infinite])
+        beta, roots = beta @ self._solution.fixed_map.T, descent.lambdas * ~descent.zero[:, None]
+        values, converged, again = descent.value - descent.gain, descent.converged, {}
+        for member in np.flatnonzero(~converged | _near_bounds(model, ends.linear.eta)):
+            own = model.members(member[None])
+            if not converged[member] or find_separation(own.outcome, own.fixed) is not None:
+                again[member] = found = solve_model(fit.problem, own, False, lambda _: None)
+                beta[member], roots[member] = (
+                    found.estimate(np.eye(len(fit.names))),
+                    found.optimum.exact,
+                )
+                alpha[member], values[member] = found.estimates.alpha or 0.0, found.value
+                converged[member] = found.optimum.converged
 
         @np.errstate(all="ignore")
         def whole(member: int) -> Fitted:
-            found = member_found(model.members(np.array([member])), ends, member)
-            prepared = with_values(fit, self.responses(draws[:, [member]])[:, 0])
-            return prepared.with_solution(GeneralizedSolution.of(fit.problem, found))
-
-        with np.errstate(divide="ignore"):
-            return Refits(
-                beta=beta,
-                roots=descent.lambdas * ~descent.zero[:, None],
-                scales=np.ones(len(beta)),
-                own=1 / alpha[:, : model.outcome.dispersed],
-                residual=latent_variance(model.outcome, alpha[:, 0]),
-                values=descent.value - descent.gain,
-                converged=descent.converged & (draws.max(axis=0) > 0),
-                whole=whole,
+            own = model.members(np.array([member]))
+            solution = again.get(member) or GeneralizedSolution.of(
+                fit.problem, own, member_found(own, ends, member), None
+            )
+            return with_values(fit, self.responses(draws[:, [member]])[:, 0]).with_solution(
+                solution
             )
 
-
-def require_distribution(model: Model) -> None:
-    """Refuse weights that make a likelihood but no distribution to draw from."""
-    outcome = model.outcome
-    if (outcome.weights != 1).any() or (
-        np.abs(outcome.trials - outcome.trials.round()) > 1e-9
-    ).any():
-        raise ValueError(
-            "This needs the distribution of the response, and there is none unless the weights are "
-            "whole numbers of binomial trials. Fit again with the rows repeated instead of "
-            "weighted, or with an exposure as an offset."
+        return Refits(
+            beta=beta,
+            roots=roots,
+            scales=np.ones(len(beta)),
+            own=1 / alpha[:, : model.outcome.dispersed],
+            residual=latent_variance(model.outcome, alpha[:, 0]),
+            values=values,
+            converged=converged,
+            whole=whole,
         )
+
+
+def _near_bounds(model: Model, eta: Floats) -> Flags:
+    """The members with a row that Newton's method has taken as far as separation would."""
+    mean = model.outcome.link.mean(eta)
+    return ((mean < 1e-5) | (model.outcome.bounded & (mean > 1 - 1e-5))).any(axis=1)

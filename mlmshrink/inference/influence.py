@@ -16,6 +16,7 @@ from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.newton import descend
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting import working
+from mlmshrink.fitting.serial import require_independent
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.notices import examples, warn
 from mlmshrink.progress import in_parallel
@@ -28,15 +29,19 @@ _GROUPS_PER_TASK = 20
 @single_threaded_blas()
 def leverage(fit: Fitted) -> pd.Series:
     """The diagonal of the matrix that takes y to the fitted values."""
+    require_independent(fit, "leverage()", "Look at resid_normalized instead.")
     rows, values = fit.rows, np.empty(len(fit.rows))
     for chunk in rows.chunks((len(fit.names) + 1) * max(fit.problem.layout.widths)):
-        through_fixed, conditional = row_errors(fit, rows, chunk, fit.problem.layout.factors)
+        through_fixed, conditional = row_errors(
+            fit, [(rows, 1.0)], chunk, fit.problem.layout.factors
+        )
         values[chunk] = (through_fixed**2).sum(axis=0) + conditional
     return pd.Series(values * rows.precisions / fit.solution.scale, rows.index, copy=False)
 
 
 def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: int) -> pd.DataFrame:
     """Cook's distance and each coefficient's standardised change, for leaving out each level."""
+    require_independent(fit, "influence()", "Fit again without the levels in question.")
     f = fit.design.group_number(factor)
     index, counts = fit.design.groups[f].levels, fit.problem.counts[f]
     chosen = fit.design.groups[f].positions(levels)

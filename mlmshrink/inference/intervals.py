@@ -1,21 +1,20 @@
 """Confidence and prediction intervals for rows."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, Ints
 from mlmshrink.confidence import require_alpha
 from mlmshrink.effects import predict
-from mlmshrink.effects.errors import row_errors
+from mlmshrink.effects.errors import RowErrors, row_errors
 from mlmshrink.effects.response_scale import back_transformed
 from mlmshrink.engine.generalized.links import Link
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.formula.design import Rows
 from mlmshrink.inference.denominator import Normal
 from mlmshrink.inference.satterthwaite import Satterthwaite
 
@@ -111,20 +110,37 @@ def _t_quantile(df: Floats, alpha: float) -> Floats:
         return np.exp(np.interp(1 / df, grid, np.log(special.stdtrit(1 / grid, 1 - alpha / 2))))
 
 
+class _Own(NamedTuple):
+    """The new rows' own residuals: their variances over σ², and their strata or -1."""
+
+    variances: Floats
+    strata: Ints
+
+
 @single_threaded_blas()
 def get_prediction(
-    fit: Fitted, new: Any, random: predict.Random, weights: Any, uncertainty: Satterthwaite | Normal
-) -> Prediction:
+    fit: Fitted, new: Any, random: predict.Random, weights: Any,
+    uncertainty: Satterthwaite | Normal, forecast: bool = False,
+) -> Prediction:  # fmt: skip
     """The predictions of a table's rows, or of the fitted ones."""
     target = predict.Target.of(fit, new, random, all_slopes=True)
-    rows, mean = target.rows, target.mean(fit)
-    inverse_weights = target.inverse_weights(fit, weights)
+    rows, mean, strata = target.rows, target.mean(fit), target.strata(fit)
+    variances, parts = target.inverse_weights(fit, weights), [(rows, np.ones(len(rows)))]
+    if forecast:
+        # The neighbours' residuals are estimated, so their rows' errors count, with a minus sign.
+        near = target.forecast(fit, weights)
+        mean, variances = mean + predict.carried_over(fit, near), variances * near.left
+        parts += zip(map(fit.rows.take, near.positions), -near.weights, strict=True)
+    strata = np.full(len(rows), -1) if strata is None else strata
+
     errors = np.empty((4, len(rows)))
     for chunk in rows.chunks((len(fit.names) + 2) * (len(uncertainty.slopes) + 1)):
-        errors[:, chunk] = _errors(
-            fit, rows, chunk, target.factors, inverse_weights[chunk], uncertainty
+        found = row_errors(
+            fit, [(own, share[chunk]) for own, share in parts], chunk, target.factors
         )
-    errors[:, np.isnan(mean)] = np.nan
+        own = _Own(variances[chunk], strata[chunk])
+        errors[:, chunk] = _errors(fit, target, chunk, found, own, uncertainty)
+    errors[:, ~np.isfinite(mean)] = np.nan
     return Prediction(*(target.spread(values) for values in (mean, *errors)))
 
 
@@ -137,10 +153,10 @@ def get_mean_prediction(
 
 def _errors(
     fit: Fitted,
-    rows: Rows,
+    target: predict.Target,
     chunk: slice,
-    factors: list[int],
-    inverse_weights: Floats,
+    found: RowErrors,
+    own: _Own,
     uncertainty: Satterthwaite | Normal,
 ) -> list[Floats]:
     """The se and df of the mean and of an observation.
@@ -149,11 +165,12 @@ def _errors(
     variance estimates. The BLUPs' conditional variance is taken to move with σ² alone.
     """
     solution, layout = fit.solution, fit.problem.layout
-    through_fixed, conditional = row_errors(fit, rows, chunk, factors)
+    rows, factors, (through_fixed, conditional) = target.rows, target.factors, found
     with_scale = np.append(1, uncertainty.scale_slopes)[:, None]
     of_fixed = np.concatenate([np.eye(len(fit.names))[None], uncertainty.slopes])
     mean = (of_fixed @ through_fixed * through_fixed).sum(axis=1) + with_scale * conditional
-    extra = with_scale * solution.scale * inverse_weights
+    by_stratum = np.c_[uncertainty.strata_slopes, uncertainty.scale_slopes][:, own.strata]
+    extra = np.r_[np.ones((1, len(own.strata))), by_stratum] * solution.scale * own.variances
 
     of_random = np.concatenate([(solution.root @ solution.root.T)[None], uncertainty.random_slopes])
     for f, group in enumerate(fit.design.groups):

@@ -6,7 +6,9 @@ import numpy as np
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.dense import inverse_cholesky, stacked_root
+from mlmshrink.engine.serial.structure import Structure
 from mlmshrink.fitting import working
+from mlmshrink.fitting.serial import structure_of
 from mlmshrink.fitting.state import Fitted
 
 # The share of a column that may lie outside a span, by rounding.
@@ -54,12 +56,41 @@ def residual_zeros(small: Fitted, large: Fitted) -> int | None:
     if small.family is not None and large.family is not None:
         added = large.family.kind.dispersed - small.family.kind.dispersed
         return added if added >= 0 and small.link is large.link else None
-    ratio = small.rows.precisions / large.rows.precisions
-    same = np.allclose(ratio, ratio[0], rtol=1e-10, atol=0) and (
-        large.known_scale is None
-        or np.isclose((small.known_scale or 0) / ratio[0], large.known_scale, atol=0)
+    # Any variances of the smaller model must be the larger one's, up to a factor a stratum.
+    strata = (
+        np.zeros(len(large.rows), int) if large.rows.serial is None else large.rows.serial.strata
     )
-    return 0 if same else None
+    ratio, factors = small.rows.precisions / large.rows.precisions, np.empty(strata.max() + 1)
+    if small.rows.serial is not None:
+        ratio = ratio * np.sqrt(1 + small.rows.serial.strata * np.pi)
+    factors[strata] = ratio
+    same = np.allclose(ratio, factors[strata], rtol=1e-10, atol=0) and (
+        large.known_scale is None
+        or np.isclose((small.known_scale or 0) / factors[0], large.known_scale, atol=0)
+    )
+    inner, outer = _series(small), _series(large)
+    if inner is None:
+        # On an irregular grid the correlation cannot be negative.
+        return int(outer is not None and not outer.regular) if same else None
+    return (
+        0
+        if same
+        and outer is not None
+        and np.allclose(_links(inner), _links(outer), rtol=1e-12, atol=1e-5)
+        else None
+    )
+
+
+def _links(structure: Structure) -> Floats:
+    """For each fitted row, the position of its predecessor and the gap to it."""
+    links = np.empty((2, len(structure.order)))
+    links[:, structure.order] = np.roll(structure.order, 1), structure.gaps
+    return np.where(np.isinf(links[1]), -1, links)
+
+
+def _series(fit: Fitted) -> Structure | None:
+    correlated = fit.design.residuals is not None and fit.design.residuals.time is not None
+    return structure_of(fit, fit.rows) if correlated else None
 
 
 def zero_variances(small: Fitted, large: Fitted) -> int | None:

@@ -12,10 +12,11 @@ from mlmshrink.confidence import normal_quantile
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine import constrained
 from mlmshrink.engine.generalized.surface import GeneralizedSurface
+from mlmshrink.engine.serial.surface import SerialSurface
 from mlmshrink.engine.starts import affords_many
 from mlmshrink.engine.surfaces import LinearSurface
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting import generalized
+from mlmshrink.fitting import generalized, serial
 from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.plots.profile import plot_profile
@@ -165,6 +166,8 @@ class Profile:
 
 
 def _surface(fit: Fitted) -> LinearSurface | GeneralizedSurface:
+    if fit.design.residuals is not None:
+        return SerialSurface(fit.serial, serial.profiled_of(fit).rows, fit.design.residuals.rho)
     if fit.family is None:
         return LinearSurface(fit.solution)
     model = generalized.model_of(fit, fit.generalized.estimates.nodes)
@@ -182,6 +185,8 @@ def _held(fit: Fitted, position: int, estimate: float) -> constrained.Held:
             step = float(np.linalg.norm(solution.cov_root[:, position]))
             return constrained.Held(section, beta, step, (-np.inf, np.inf))
         # Under separation the fit stopped at a large value, which stands for infinity.
+        if np.isnan(estimate):
+            return constrained.Held(lambda *_: solution.value, 0.0, 1.0, (-np.inf, np.inf))
         limits = (-np.inf, beta) if estimate > 0 else (beta, np.inf)
         return constrained.Held(
             section, beta, abs(beta) / 8, limits, lambda v: estimate if v == beta else v
@@ -201,7 +206,10 @@ def _held(fit: Fitted, position: int, estimate: float) -> constrained.Held:
 def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
     """``lower, upper`` for each ICC. The REML profile covers better than ML's with few groups."""
     fit, layout = by_method(fit, reml=fit.family is None), fit.problem.layout
-    squares, table, ends = variance.row_squares(fit, at), variance.icc(fit, at), []
+    (squares, strata), table, ends = variance.rows_at(fit, at), variance.icc(fit, at), []
+    surface = _surface(fit)
+    if strata is not None and isinstance(surface, SerialSurface):
+        surface.choose_strata(strata)
     for f, icc in enumerate(table["icc"]):
         inside = np.repeat(fit.problem.nesting[f], layout.widths)
         if not squares[inside].any():
@@ -210,7 +218,7 @@ def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
         # The profile runs over the root of the odds, which has no upper limit.
         root_odds, levels = (icc / (1 - icc)) ** 0.5, layout.levels[f]
         step = (root_odds + (levels / fit.problem.nobs) ** 0.5) / np.sqrt(2 * levels)
-        section = constrained.hold_variance_ratio(_surface(fit), squares, inside)
+        section = constrained.hold_variance_ratio(surface, squares, inside)
         curve = _Curve(fit, section, root_odds, step, (0.0, 1e5))
         lower, upper = (1 - 1 / (1 + end**2) for end in curve.interval(alpha))
         ends.append((lower, upper))

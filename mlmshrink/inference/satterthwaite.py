@@ -4,6 +4,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.curvature import observed_curvature
+from mlmshrink.engine.serial.solution import ResidualErrors
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.inference.denominator import Denominator
@@ -19,12 +20,13 @@ class Satterthwaite(Denominator):
 
     Attributes
     ----------
-    scale_slopes, random_slopes
-        How log σ² and the K × K covariance of the random effects move along the same errors.
+    scale_slopes, strata_slopes, random_slopes
+        How the logarithm of the residual variance, that of each stratum's, and the K × K
+        covariance of the random effects move along the same errors.
     """
 
     @single_threaded_blas()
-    def __init__(self, solution: Solution) -> None:
+    def __init__(self, solution: Solution, residual: ResidualErrors | None) -> None:
         criterion = solution.criterion
         local = observed_curvature(solution.near_final, solution.optimum.zero)
         curved = local.curvatures > _FLAT
@@ -38,6 +40,14 @@ class Satterthwaite(Denominator):
         self.random_slopes[:-1] += half + transposed(half)
         slopes = local.cov_slopes[curved] * size[:, None, None]
         slopes = np.concatenate([slopes, from_sigma * np.eye(criterion.n_fixed)[None]])
+        self.strata_slopes = self.scale_slopes[:, None]
+        if residual is not None:
+            slopes = np.r_[slopes, residual.fixed]
+            self.random_slopes = np.r_[self.random_slopes, residual.random]
+            self.strata_slopes = np.r_[
+                self.strata_slopes.repeat(residual.strata.shape[1], axis=1), residual.strata
+            ]
+            self.scale_slopes = self.strata_slopes.mean(axis=1)
         super().__init__(solution.cov_root, solution.cov_root, slopes)
 
     def joint(self, contrasts: Floats) -> tuple[float, float]:

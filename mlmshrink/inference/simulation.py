@@ -13,11 +13,14 @@ from mlmshrink.formula.table import Table
 from mlmshrink.inference.generalized_replicates import GeneralizedSimulator
 from mlmshrink.inference.linear_replicates import LinearSimulator
 from mlmshrink.inference.replicates import Simulator, require_count
+from mlmshrink.inference.serial_replicates import SerialSimulator
 from mlmshrink.limits import require_memory
 
 
 def simulator_of(fit: Fitted) -> Simulator:
     """The simulator for this kind of model."""
+    if fit.design.residuals is not None:
+        return SerialSimulator(fit)
     return LinearSimulator(fit) if fit.family is None else GeneralizedSimulator(fit)
 
 
@@ -36,6 +39,8 @@ def new_response(fit: Fitted, values: Any) -> Floats:
     """A response for the fitted rows, given for those or for all rows of the original table."""
     if np.ndim(values) == 2 and np.shape(values)[1] == 1:
         values = values.iloc[:, 0] if isinstance(values, pd.DataFrame) else np.asarray(values)[:, 0]
+    if np.ndim(values) == 2:
+        raise ValueError("The new response must be one column. For cbind, give the successes.")
     dropped = fit.dropped.positions
     if len(dropped) and np.shape(values) == (len(fit.rows) + len(dropped),):
         values = pd.Series(values).iloc[np.delete(np.arange(len(values)), dropped)]

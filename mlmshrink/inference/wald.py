@@ -29,12 +29,9 @@ def t_table(estimate: Floats, se: Floats, df: Floats, alpha: float, index: Any) 
 
 
 def estimates_of(fit: Fitted, contrasts: Floats, root: Floats) -> tuple[Floats, Floats]:
-    """Some contrasts and their standard errors. Under separation they are infinite and NaN."""
-    estimate, se = contrasts @ fit.solution.beta, np.linalg.norm(contrasts @ root.T, axis=1)
-    infinite = fit.solution.diverging(contrasts)
-    return np.where(infinite, np.copysign(np.inf, estimate), estimate), np.where(
-        infinite, np.nan, se
-    )
+    """Some contrasts and their standard errors. One that is not finite has none."""
+    estimate, se = fit.solution.estimate(contrasts), np.linalg.norm(contrasts @ root.T, axis=1)
+    return estimate, np.where(np.isfinite(estimate), se, np.nan)
 
 
 def hypothesis(names: Sequence[str], stated: Any) -> tuple[Floats, Floats]:

@@ -47,12 +47,13 @@ def compare(
         raise ValueError("compare takes two or more results of lmer or glmer: compare(fit0, fit1).")
     reml = all(fit.reml for fit in mixed)
     states = [
-        fit._fit if hasattr(fit, "_fit") else _without_random_effects(fit, reml) for fit in fits
+        fit._fit if hasattr(fit, "_fit") else _without_random_effects(fit, mixed[0], reml)
+        for fit in fits
     ]
     return compare_fits(states, bootstrap, seed, n_jobs)
 
 
-def _without_random_effects(fit: Any, reml: bool) -> Fitted:
+def _without_random_effects(fit: Any, like: Fitted, reml: bool) -> Fitted:
     # statsmodels' GLM is slow to import, and only this needs it.
     from statsmodels.genmod.generalized_linear_model import GLM
 
@@ -60,4 +61,4 @@ def _without_random_effects(fit: Any, reml: bool) -> Fitted:
         raise ValueError(
             f"compare takes results of lmer, glmer, OLS, WLS or GLM, not a {type(fit).__name__}."
         )
-    return fit_again(model, reml=reml)
+    return fit_again(model, like, reml=reml)

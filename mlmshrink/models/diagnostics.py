@@ -8,8 +8,11 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import choice, parameters, predict, standardised, variance
+from mlmshrink.fitting.serial import whitened
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import influence
+from mlmshrink.inference.autocorrelation import autocorrelation
+from mlmshrink.plots.autocorrelation import plot_autocorrelation
 from mlmshrink.plots.covariance import plot_covariance
 
 
@@ -25,13 +28,62 @@ class Diagnostics:
 
     @property
     def resid_pearson(self) -> pd.Series:
-        """The residuals times the roots of their weights, as in lme4."""
+        """The residuals over their sds in units of σ, which weights and ``variance_by`` set."""
         return predict.pearson_residuals(self._fit)
 
     @property
     def resid_scaled(self) -> pd.Series:
         """The Pearson residuals over σ."""
         return self.resid_pearson / self._fit.solution.scale**0.5
+
+    @property
+    def resid_normalized(self) -> pd.Series:
+        """The scaled residuals with their serial correlation taken out."""
+        fit, residuals = self._fit, self.resid
+        return (
+            pd.Series(whitened(fit, fit.rows, residuals.to_numpy()), residuals.index)
+            / fit.solution.scale**0.5
+        )
+
+    def autocorrelation(
+        self, lags: int = 10, *, normalized: bool = True, time: str | None = None,
+        within: str | None = None, alpha: float = 0.05,
+    ) -> pd.DataFrame:  # fmt: skip
+        """The autocorrelation of the residuals within their series.
+
+        Parameters
+        ----------
+        lags : int
+            The longest lag. Lags count visits, not time.
+        normalized : bool
+            Use `resid_normalized`, which a correct structure leaves uncorrelated, or else
+            `resid_scaled`.
+        time, within : str, optional
+            For a fit without ``correlation=``: one of its predictors and a grouping factor.
+        alpha : float
+
+        Returns
+        -------
+        DataFrame
+            By lag: ``acf``, the number of ``pairs``, and the ``bound`` that independent residuals
+            exceed with the probability ``alpha``. Fitted random effects pull ``acf`` down by about
+            one over the length of a series.
+        """
+        residuals = self.resid_normalized if normalized else self.resid_scaled
+        return autocorrelation(self._fit, residuals.to_numpy(), lags, time, within, alpha)
+
+    def plot_autocorrelation(
+        self, lags: int = 10, *, normalized: bool = True, time: str | None = None,
+        within: str | None = None, alpha: float = 0.05, ax: Any = None, fig: Any = None,
+    ) -> Any:  # fmt: skip
+        """Draw `autocorrelation` in ``ax``, ``fig`` or a new figure, and return the figure."""
+        table = self.autocorrelation(
+            lags, normalized=normalized, time=time, within=within, alpha=alpha
+        )
+        kind = "Normalised residuals" if normalized else "Scaled residuals"
+        return plot_autocorrelation(
+            table, kind, f"{100 * (1 - alpha):g}% band if independent", ax, fig
+        )
 
     def leverage(self) -> pd.Series:
         """How far each row's fitted value follows its own response, at the estimated variances."""
@@ -97,11 +149,17 @@ class Diagnostics:
         if not len(matrix):
             raise ValueError("rows selects nothing. Give some positions, or leave it out.")
         groups = [fit.design.groups[f] for f in choice.coarse_to_fine(fit)]
-        codes = np.atleast_1d(fit.rows.codes[groups[0].name][positions])
-        outer = groups[0].levels[codes].to_flat_index().rename(groups[0].name)
+        series = None if fit.design.residuals is None else fit.design.residuals.series
+        if groups:
+            codes, levels, name = fit.rows.codes[groups[0].name], groups[0].levels, groups[0].name
+        elif series is not None and fit.rows.serial is not None:
+            codes, levels, name = fit.rows.serial.series, series, ":".join(series.names)
+        else:
+            codes, levels, name = np.zeros(len(fit.rows), int), pd.Index([""]), ""
+        outer = levels[np.atleast_1d(codes[positions])].to_flat_index().rename(name)
         part = f"{len(matrix):,} of " * (len(matrix) != len(fit.rows))
         shown = f"{part}{len(fit.rows):,} rows"
-        if rows is None:
+        if rows is None and groups:
             shown += ", by " + ", then ".join(group.name for group in groups)
         kind = "Correlation" if correlation else "Covariance"
         matrix = parameters.correlation(matrix) if correlation else matrix
@@ -111,7 +169,12 @@ class Diagnostics:
     def _plotted_residuals(self) -> tuple[Floats, Floats, tuple[str, str]]:
         """The fitted values, the residuals with a variance of one, and the names of the two."""
         fit = self._fit
-        scaled = predict.pearson_residuals(fit).to_numpy() / fit.solution.scale**0.5
-        residuals = standardised.standardise(scaled, 1, influence.leverage(fit).to_numpy())
-        labels = f"Fitted {fit.design.response_name}", "Standardised residual"
-        return predict.predict(fit, None, True).to_numpy(), residuals, labels
+        fitted, name = (
+            predict.predict(fit, None, True).to_numpy(),
+            f"Fitted {fit.design.response_name}",
+        )
+        residuals = self.resid_normalized.to_numpy()
+        if fit.design.residuals is not None:
+            return fitted, residuals, (name, "Normalised residual")
+        residuals = standardised.standardise(residuals, 1, influence.leverage(fit).to_numpy())
+        return fitted, residuals, (name, "Standardised residual")

@@ -103,7 +103,9 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
             if invcov is None
             else effect @ invcov @ effect
         )
-        statistic = np.nan if self._fit.solution.diverging(contrasts).any() else statistic
+        statistic = (
+            statistic if np.isfinite(self._fit.solution.estimate(contrasts)).all() else np.nan
+        )
         statistic = statistic if scalar else np.full((1, 1), statistic)
         count = df_constraints or len(rows)
         if not (self.use_t if use_f is None else use_f):

@@ -9,6 +9,7 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.solve import prepare, solve
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.learn import learn
+from mlmshrink.formula.residuals import AR1, Wanted
 from mlmshrink.formula.scope import environment
 from mlmshrink.models.base import PreparedModel, require_random_term
 from mlmshrink.models.linear_results import LinearMixedResults
@@ -28,6 +29,8 @@ class LinearMixedModel(PreparedModel):
         reml: bool = True,
         weights: Any = None,
         scale: float | None = None,
+        correlation: AR1 | None = None,
+        variance_by: str | None = None,
         eval_env: Any = 0,
     ) -> None:
         if scale is not None and not (isinstance(scale, Real) and 0 < scale < np.inf):
@@ -35,10 +38,11 @@ class LinearMixedModel(PreparedModel):
                 f"scale is the known residual variance and must be one positive number, not "
                 f"{scale!r:.60}. For a variance per row, pass weights=1/variance and scale=1."
             )
-        caller = environment(eval_env).namespace
+        caller, wanted = environment(eval_env).namespace, Wanted.of(correlation, variance_by)
         with single_threaded_blas():
-            design, rows, dropped = learn(formula, data, weights, caller)
-            require_random_term(design, "ols")
+            design, rows, dropped = learn(formula, data, weights, caller, wanted=wanted)
+            if wanted is None:
+                require_random_term(design, "ols")
             problem = prepare(design, rows)
         known = None if scale is None else float(scale)
         super().__init__(Prepared(design, problem, dropped, rows, _flag(reml), known))
@@ -71,6 +75,8 @@ def lmer(
     reml: bool = True,
     weights: Any = None,
     scale: float | None = None,
+    correlation: AR1 | None = None,
+    variance_by: str | None = None,
     eval_env: Any = 0,
 ) -> LinearMixedResults:
     """Fit a linear mixed model.
@@ -90,6 +96,11 @@ def lmer(
     scale : float, optional
         The residual variance, if it is known. ``weights=1 / se**2, scale=1`` shrinks published
         estimates.
+    correlation : AR1, optional
+        Serial correlation of the residuals. With it or with ``variance_by``, the formula needs no
+        random term.
+    variance_by : str, optional
+        A column, each of whose levels gets its own residual variance.
     eval_env : int, dict or patsy.EvalEnvironment
         Where the formula finds names that are not columns. The default is the caller's scope,
         and 1 is that of the caller's caller.
@@ -112,4 +123,5 @@ def lmer(
     10.467
     """
     options = {"reml": reml, "weights": weights, "scale": scale, "eval_env": environment(eval_env)}
+    options |= {"correlation": correlation, "variance_by": variance_by}
     return LinearMixedModel(formula, data, **options).fit()

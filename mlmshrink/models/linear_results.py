@@ -9,6 +9,7 @@ import pandas as pd
 from mlmshrink.bayes.posterior import Posterior
 from mlmshrink.effects import predict
 from mlmshrink.effects.predict import Random
+from mlmshrink.fitting import serial
 from mlmshrink.inference.denominator import Denominator
 from mlmshrink.inference.intervals import Prediction, get_prediction
 from mlmshrink.inference.kenward_roger import KenwardRoger
@@ -26,10 +27,11 @@ class LinearMixedResults(Diagnostics, MixedResults):
 
     @cached_property
     def _usual(self) -> Satterthwaite:
-        return Satterthwaite(self._fit.solution)
+        return Satterthwaite(self._fit.solution, serial.errors(self._fit))
 
     @cached_property
     def _kenward_roger(self) -> KenwardRoger:
+        serial.require_independent(self._fit, "Kenward-Roger's method", "Satterthwaite's does.")
         return KenwardRoger(self._fit.solution)
 
     def _denominator(self, ddf: str | None) -> Denominator:
@@ -38,7 +40,9 @@ class LinearMixedResults(Diagnostics, MixedResults):
             raise ValueError(f"ddf must be 'satterthwaite' or 'kenward-roger', not {ddf!r}.")
         return self._usual if method == "satterthwaite" else self._kenward_roger
 
-    def predict(self, new: Any = None, random: Random = True) -> pd.Series:
+    def predict(
+        self, new: Any = None, random: Random = True, *, forecast: bool = False
+    ) -> pd.Series:
         """The predicted mean response.
 
         Parameters
@@ -48,11 +52,14 @@ class LinearMixedResults(Diagnostics, MixedResults):
         random : bool or list of str
             The grouping factors whose random effects are included: all, none, or some. A level
             that the fit has not seen, or a missing one, gets the population value.
+        forecast : bool
+            With AR(1) residuals, add what the nearest fitted rows of a new row's series say of its
+            own residual.
         """
-        return predict.predict(self._fit, new, random)
+        return predict.predict(self._fit, new, random, forecast)
 
     def get_prediction(
-        self, new: Any = None, random: Random = True, *, weights: Any = None
+        self, new: Any = None, random: Random = True, *, weights: Any = None, forecast: bool = False
     ) -> Prediction:
         """`predict` with confidence and prediction intervals.
 
@@ -62,18 +69,18 @@ class LinearMixedResults(Diagnostics, MixedResults):
 
         Parameters
         ----------
-        new, random
+        new, random, forecast
             As in `predict`.
         weights : str or array_like, optional
             The precisions of the new observations. By default a new row has the mean residual
-            variance of the fitted ones.
+            variance of the fitted ones, or of its stratum if the table names it.
 
         Returns
         -------
         Prediction
             With ``summary_frame(alpha)`` and ``conf_int(obs, alpha)``, as in statsmodels.
         """
-        return get_prediction(self._fit, new, random, weights, self._usual)
+        return get_prediction(self._fit, new, random, weights, self._usual, forecast)
 
     def sample(
         self,

@@ -11,7 +11,8 @@ from mlmshrink.models.generalized_results import GeneralizedMixedResults
 from mlmshrink.models.linear import LinearMixedModel
 from mlmshrink.models.linear_results import LinearMixedResults
 from mlmshrink.models.results import ResultsWrapper
-from mlmshrink.models.saved import State, from_state
+from mlmshrink.models.saved import from_state
+from mlmshrink.models.saved_design import State
 
 Results = LinearMixedResults | GeneralizedMixedResults
 

@@ -1,7 +1,6 @@
 """What the results of every mixed model have."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import IO, Any, Self, TypeVar, cast
@@ -14,7 +13,8 @@ from statsmodels.base.model import LikelihoodResultsWrapper
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import blups, shrinkage, variance
 from mlmshrink.engine.solution import Solution
-from mlmshrink.fitting.solve import solve, with_response
+from mlmshrink.fitting.serial import at_bounds
+from mlmshrink.fitting.solve import solve, with_response, without_rows
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import simulation
 from mlmshrink.inference.bootstrap import Bootstrap, bootstrap
@@ -60,6 +60,7 @@ class MixedResults(TermTests, Pictures):
         self.df_resid = self.nobs - len(self.params)
         self.converged = solution.optimum.converged
         self.singular = bool(solution.optimum.zero.any()) or solution.no_residual
+        self.singular |= bool(at_bounds(fit))
         self.aliased = fit.aliased
 
     @classmethod
@@ -71,7 +72,7 @@ class MixedResults(TermTests, Pictures):
     def bse(self) -> Floats:
         """The standard errors of the fixed effects."""
         errors = np.sqrt((self._fit.solution.cov_root**2).sum(axis=0))
-        return np.where(np.isinf(self._fit.beta), np.nan, errors)
+        return np.where(np.isfinite(self._fit.beta), errors, np.nan)
 
     @property
     def llf(self) -> float:
@@ -125,7 +126,7 @@ class MixedResults(TermTests, Pictures):
             profile of the REML criterion, or of a generalized model's deviance.
         at : dict or table, optional
             Values of the random slopes' variables, such as ``{"Days": 0}``. By default each
-            variance is its mean over the fitted rows.
+            variance is its mean over the fitted rows. It may also name a level of ``variance_by``.
 
         Returns
         -------
@@ -251,8 +252,8 @@ class MixedResults(TermTests, Pictures):
 
     def remove_data(self) -> None:
         """Forget the rows. Only their sums by level and by pair of levels remain."""
-        self.model = self.model.of(self.model.prepared.with_options(kept_rows=None))
-        self._fit = self.model.prepared.with_solution(self._fit.solution)
+        self._fit = without_rows(self._fit)
+        self.model = self.model.of(self._fit.with_options())
 
     def save(self, fname: str | PathLike[str] | IO[bytes], remove_data: bool = False) -> None:
         """Write the fit for `mlmshrink.load`. If that fails, an existing file stays as it was.
@@ -263,7 +264,7 @@ class MixedResults(TermTests, Pictures):
         remove_data : bool
             Leave the rows out of the file. The fit in memory keeps them.
         """
-        fit = replace(self._fit, kept_rows=None) if remove_data else self._fit
+        fit = without_rows(self._fit) if remove_data else self._fit
         files.write(saved.Pickled(fit), fname)
 
     def __reduce__(self) -> tuple[Any, ...]:

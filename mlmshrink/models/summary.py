@@ -8,6 +8,7 @@ from mlmshrink.effects import predict, variance
 from mlmshrink.effects.parameters import correlation
 from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.generalized import separation
+from mlmshrink.fitting.serial import at_bounds
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import adequacy
 from mlmshrink.models.report import Section, Summary, figures
@@ -38,7 +39,8 @@ def _heading(fit: Fitted) -> Section:
         "AIC": fit.aic,
         "BIC": fit.bic,
     }
-    kind = [f"Linear mixed model fit by {method}; t-tests use Satterthwaite's method"]
+    model = "Linear mixed model" if fit.design.groups else "Generalized least squares"
+    kind = [f"{model} fit by {method}; t-tests use Satterthwaite's method"]
     return Section(
         lines=[
             *(kind if fit.family is None else _family(fit, fit.family)),
@@ -89,9 +91,10 @@ def _random_effects(fit: Fitted) -> Section:
                 labels.append([group.name if i == block.start else "", group.columns[i]])
                 variances.append(covariance[i, i])
                 correlations.append([f"{value:.2f}" for value in matrix[i, block.start : i]])
-    if fit.family is None:
-        labels.append(["Residual", "" if fit.known_scale is None else "(known)"])
-        variances.append(fit.solution.scale)
+    for _, stratum, _, variance_of_rows, *_ in variance.residual_rows(fit).values():
+        known = "(known)" * (fit.known_scale == variance_of_rows)
+        labels.append(["Residual", f"{stratum or ''} {known}".strip()])
+        variances.append(variance_of_rows)
         correlations.append([])
 
     width = max(map(len, correlations))
@@ -101,26 +104,47 @@ def _random_effects(fit: Fitted) -> Section:
     rows = [[*label, v, sd, *corr, *[""] * (width - len(corr))] for label, v, sd, corr in columns]
     header = ["Groups", "Name", "Variance", "Std.Dev.", *["Corr", *[""] * width][:width]]
     groups = "; ".join(f"{group.name}, {len(group.levels)}" for group in fit.design.groups)
-    lines = [f"Number of obs: {fit.problem.nobs}, groups: {groups}"]
+    lines = [
+        *_correlation(fit),
+        f"Number of obs: {fit.problem.nobs}" + f", groups: {groups}" * bool(groups),
+    ]
     counts = [len(positions) for positions in fit.dropped]
     causes = zip(counts, ("with missing values", "with a weight of zero"), strict=True)
     if any(counts):
         lines.append("Rows dropped: " + ", ".join(f"{n} {cause}" for n, cause in causes if n))
-    return Section("Random effects", header, rows, labels=2, lines=lines)
+    return Section("Random effects" if groups else "Variances", header, rows, labels=2, lines=lines)
+
+
+def _correlation(fit: Fitted) -> list[str]:
+    if (learnt := fit.design.residuals) is None or learnt.time is None:
+        return []
+    rho, unit = fit.solution.residual_params["rho"], "unit" if learnt.origin is None else "day"
+    within = "" if learnt.series is None else f" within {':'.join(learnt.series.names)}"
+    line, per_step = (
+        f"Residuals are AR(1) in {learnt.time}{within}: rho = ",
+        np.tanh(fit.serial.psi[0]),
+    )
+    if rho < 0 or learnt.step == 1:
+        return [f"{line}{rho:.4g}" + f" per step of {learnt.step:g}" * (learnt.step != 1)]
+    return [
+        f"{line}{rho:.4g} per {unit}, and {per_step:.4g} at the smallest gap of {learnt.step:.4g}"
+    ]
 
 
 def _iccs(fit: Fitted) -> Section:
     table = variance.icc(fit, None)
     rows = [[name, f"{share:.4f}", f"{icc:.4f}"] for name, _, share, icc in table.itertuples()]
     varies = any(group.columns != ["Intercept"] for group in fit.design.groups)
-    varies |= fit.family is None and fit.problem.mean_inverse_weight != 1
+    varies |= fit.family is None and not np.isclose(fit.problem.mean_inverse_weight, 1, rtol=1e-12)
     title = "Intraclass correlations" + " (variances averaged over the rows)" * varies
     latent = (
         f"On the latent scale, where the residual variance is {fit.problem.mean_inverse_weight:.4g}"
     )
-    return Section(
-        title, ["Groups", "Share", "ICC"], rows, lines=[latent] * (fit.family is not None)
+    lines = [latent] * (fit.family is not None)
+    lines += ["For rows too far apart in time to share their residuals"] * bool(
+        rows and _correlation(fit)
     )
+    return Section(title, ["Groups", "Share", "ICC"], rows, lines=lines)
 
 
 def _fixed_effects(table: pd.DataFrame, *, wald: bool) -> Section:
@@ -167,6 +191,7 @@ def _notes(fit: Fitted) -> list[str]:
             f"Singular fit: for {', '.join(singular)}, the estimate of a variance, or of that of "
             "a combination of effects, is exactly zero."
         )
+    notes += [f"Singular fit: {finding}." for finding in at_bounds(fit)]
     if fit.solution.no_residual:
         notes.append("Singular fit: the estimate of the residual variance tends to zero.")
     if not optimum.converged:

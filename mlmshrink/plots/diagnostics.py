@@ -30,7 +30,7 @@ def plot_diagnostics(
     samples = [("Residuals", labels[1], residuals)]
     samples += [(title, "Standardised effect", values) for title, values in effects.items()]
     fig, grid = panels(1 + len(samples), (3.0, 2.6), ax, fig)
-    known = np.isfinite(residuals)
+    known = np.isfinite(residuals + fitted)
     _draw_residuals(grid[0], fitted[known], residuals[known])
     style.dress(grid[0], *labels, "Residuals against fitted")
     for axes, (title, label, values) in zip(grid[1:], samples, strict=False):

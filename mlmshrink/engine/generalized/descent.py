@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, diagonals, transposed
+from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.cone import minimise_on_cone
+from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.generalized.hessian import Observed
 from mlmshrink.engine.generalized.model import Linearised
 from mlmshrink.engine.generalized.modes import EXACT, POLISHED
@@ -51,16 +52,14 @@ def _step(point: Point, local: Local, hessian: Floats) -> tuple[Step, Floats]:
     first = cone.n_parameters
     start = np.c_[layout.to_vector(local.origin), point.extras[:, : first - m]]
     gradient = np.c_[local.gradient, point.gradient]
-    sizes = diagonals(hessian)[:, first:]
-    if (
-        broken := ~np.isfinite(value + (hessian.sum(axis=2) + gradient).sum(axis=1))
-        | (sizes <= 0).any(axis=1)
-    ).any():
-        value[broken], start[broken], gradient[broken] = np.inf, 0, 0
+    root = inverse_cholesky(hessian[:, first:, first:])
+    check = value + (hessian.sum(axis=2) + gradient).sum(axis=1) + root.sum(axis=(1, 2))
+    if (broken := ~np.isfinite(check)).any():
+        value[broken], start[broken], gradient[broken], root[broken] = np.inf, 0, 0, 0
         hessian[broken] = np.eye(hessian.shape[1])
 
     across = np.concatenate([hessian[:, first:, :first], gradient[:, first:, None]], axis=2)
-    solved = np.linalg.solve(hessian[:, first:, first:], across)
+    solved = transposed(root) @ (root @ across)
     taken = transposed(across) @ solved
     change, gain = minimise_on_cone(
         cone,

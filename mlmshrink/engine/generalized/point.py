@@ -115,4 +115,4 @@ class Point:
         )
         whole = model.fixed * weight[:, None] @ model.fixed.T
         # A separated direction has no information, and must not get less from rounding.
-        return whole * (1 + 1e-14 * np.eye(len(model.fixed))) - row_products(border, border)
+        return whole * (1 + 1e-13 * np.eye(len(model.fixed))) - row_products(border, border)

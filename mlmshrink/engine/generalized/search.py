@@ -52,18 +52,24 @@ def _first_points(model: Model, lambdas: Floats) -> Point:
     products = model.products(near, np.zeros(len(model.fixed)))
     beta = Criterion(products, model.pattern, len(model.offset), False, 1.0, 0.0).at(lambdas).beta
     extras = np.c_[np.full((len(beta), int(model.outcome.dispersed)), _ALPHA), beta]
-    return Point(model, lambdas, extras, near, 1e-4 * len(model.offset))
+    return Point(model, lambdas, extras, near, 1e-4 * len(model.offset) / model.nodes**4)
+
+
+def _nothing_left(model: Model, small: Floats) -> Found:
+    """With every row separated the likelihood is one, whatever the variances."""
+    extras, zero = np.zeros((1, int(model.outcome.dispersed))), np.ones(len(small), bool)
+    point = Point(model, 1e-3 * small[None], extras, np.zeros((1, model.layout.n_effects)))
+    return Found(Optimum(point.lambdas[0], zero, True, 0.0, 0), point)
 
 
 def search(model: Model, starts: Starts, report: Report) -> Found:
     """The best optimum from a few starts, or on a large design from one."""
+    if not model.outcome.weights.any():
+        return _nothing_left(model, starts.small)
     many = starts.many and len(model.offset) <= _FEW_ROWS
     # For binary data Laplace's approximation has false peaks at huge variances, not to be sought.
     sizes = _SIZES[: 3 - model.outcome.bounded if many else 1]
-    first = _first_points(replace(model, nodes=1), starts.scaled(sizes))
-    if model.nodes > 1:
-        first = Point(model, first.lambdas, first.extras, first.linear)
-    found = _best(model, descend(first, report))
+    found = _best(model, descend(_first_points(model, starts.scaled(sizes)), report))
     optimum, point = found
     if many and len(optimum.zero) > 1 and optimum.zero.any():
         lambdas = starts.toggled(optimum.lambdas, optimum.zero)
@@ -74,19 +80,21 @@ def search(model: Model, starts: Starts, report: Report) -> Found:
     return found
 
 
-def with_enough_nodes(found: Found, report: Report) -> Found:
+def with_enough_nodes(found: Found, starts: Starts, report: Report) -> Found:
     """Go on from Laplace's optimum until more nodes make no measurable difference."""
     for nodes in _LADDER[1:]:
-        point = found.point
-        model = replace(point.model, nodes=nodes)
+        point, model = found.point, replace(found.point.model, nodes=nodes)
         finer = Point(model, point.lambdas, point.extras, point.linear)
         ends = descend(finer, report)
         if (
-            abs(finer.local().value[0] - found.value)
-            + finer.local().value[0]
-            - ends.descent.value[0]
-            < _MEASURABLE
+            np.abs(point.lambdas).max() > starts.scaled(_SIZES[-1:]).max()
+            or not ends.descent.converged[0]
         ):
+            # Too few nodes make false peaks at large variances, which more nodes may not leave.
+            fresh = _first_points(model, starts.scaled(_SIZES[:1]))
+            ends = min(ends, descend(fresh, report), key=lambda end: end.descent.value[0])
+        here = finer.local().value[0]
+        if abs(here - found.value) + here - ends.descent.value[0] < _MEASURABLE + point.rounding[0]:
             break
         found = _best(model, ends)
     return found

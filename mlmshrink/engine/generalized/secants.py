@@ -27,7 +27,7 @@ class Secants:
         basis = np.where(np.isfinite(local.basis), local.basis, np.eye(layout.n_columns))[:, None]
         # Row i is the change of the working covariance that the step's i-th coordinate makes.
         outward = layout.to_vector(basis @ layout.directions @ transposed(basis))
-        inverse = np.linalg.inv(basis)
+        inverse = np.linalg.pinv(basis, rtol=0)
         inward = layout.to_vector(inverse @ layout.directions @ transposed(inverse))
         place = layout.to_vector(point.lambdas @ transposed(point.lambdas))
         slope = (inward @ local.gradient[:, :, None])[:, :, 0]

@@ -1,54 +1,136 @@
-"""Finding the coefficients whose estimates are infinite."""
+"""Finding the rows that the fixed effects predict perfectly, and what that makes infinite.
+
+Rows are *separated* if some change of β moves them all towards the bounds at which they were
+observed, and moves no other row. The likelihood's supremum is then that of the other rows.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, optimize, sparse
+from scipy import linalg, optimize, special
 
 from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.dense import triangular_root
+from mlmshrink.engine.dense import inverse_cholesky, triangular_root
 from mlmshrink.engine.generalized.families import Outcome
 
-# Newton's method leaves a separated row far less than this from its observed bound.
-_AT_BOUND = 1e-5
+_MAX_ITERATIONS, _CONVERGED = 100, 1e-9
+# Newton's method leaves a separated row with a larger logit than this.
+_AT_BOUND = 12.0
 _ZERO = 1e-7
 
 
-def separating_directions(outcome: Outcome, fixed: Floats, eta: Floats) -> Floats:
-    """A basis, p × directions, of the changes of β that only separated rows respond to.
+class Separation(NamedTuple):
+    """In the working columns.
 
-    Rows are separated if some change moves them all towards the bounds at which they were
-    observed, and moves no other row. Only those fitted close to their bounds can be.
+    Attributes
+    ----------
+    signs
+        The bound of each separated row, as ±1, and zero for the others.
+    directions
+        p × d: a basis of the changes of β that only those rows respond to.
+    outward
+        One of those changes, which takes them all at least one unit towards their bounds.
     """
-    counts, mean, nothing = outcome.counts[0], outcome.link.mean(eta), np.zeros((len(fixed), 0))
-    signs = 1.0 * (outcome.bounded & (counts == outcome.trials) & (mean > 1 - _AT_BOUND))
-    signs -= (counts == 0) & (mean < _AT_BOUND)
-    if not signs.any() or not len(fixed):
-        return nothing
-    sizes = np.linalg.norm(fixed, axis=1)
-    columns = fixed / sizes[:, None]
-    if not (free := _unseen(columns, signs == 0)).size:
-        return nothing
 
-    # The most rows that can be moved together, by linear programming (Geyer 2009).
-    suspects = np.flatnonzero(signs)
-    loads = (free.T @ columns[:, suspects] * signs[suspects]).T
-    lengths = np.linalg.norm(loads, axis=1, keepdims=True)
-    loads *= (lengths > _ZERO * lengths.max()) / np.maximum(lengths, 1e-300)
-    distinct, which = np.unique(loads.round(9), axis=0, return_inverse=True)
-    count, width = distinct.shape
-    moved = optimize.linprog(
-        np.r_[np.zeros(width), -np.ones(count)],
-        sparse.hstack([-distinct, sparse.eye_array(count)]),
-        np.zeros(count),
-        bounds=[(-1e6, 1e6)] * width + [(0, 1)] * count,
-    ).x[width:]
-    others = np.ones(len(eta), bool)
-    others[suspects] = moved[which.ravel()] < 0.5
-    return _unseen(columns, others) / sizes[:, None]
+    signs: Floats
+    directions: Floats
+    outward: Floats
+
+
+def find_separation(outcome: Outcome, fixed: Floats) -> Separation | None:
+    """That of the first response, if it has any."""
+    counts = outcome.counts[0]
+    signs = 1.0 * (outcome.bounded & (counts == outcome.trials)) - (counts == 0)
+    if not signs.any() or not len(fixed) or (beta := _unbounded(fixed, signs)) is None:
+        return None
+    sizes = np.linalg.norm(fixed, axis=1)
+    columns, suspects = fixed / sizes[:, None], signs * (beta @ fixed) > _AT_BOUND
+    while suspects.any() and (free := _unseen(columns, ~suspects)).size:
+        loads = free.T @ columns * signs
+        margins, lengths = (beta * sizes) @ free @ loads, np.linalg.norm(loads, axis=0)
+        # A row that is only extreme does not move with the others.
+        sure = suspects & (lengths > _ZERO * lengths.max()) & (margins > 0)
+        if np.array_equal(sure, suspects):
+            outward = free @ ((beta * sizes) @ free) / sizes / margins[sure].min()
+            return Separation(signs * sure, free / sizes[:, None], outward)
+        suspects = sure
+    return None
+
+
+def _unbounded(fixed: Floats, signs: Floats) -> Floats | None:
+    """Fit a logistic regression in which the rows between their bounds are held at zero.
+
+    A Newton step that moves no row far proves that there is no separation, by Stiemke's lemma.
+    That usually takes one or two steps. Otherwise this returns where the fit ended.
+    """
+    beta, eta, inside = np.zeros(len(fixed)), np.zeros(len(signs)), signs == 0
+
+    def loss(eta: Floats) -> float:
+        return float(np.where(inside, eta**2 / 2, np.logaddexp(0, -signs * eta)).sum())
+
+    for _ in range(_MAX_ITERATIONS):
+        misses = special.expit(-signs * eta)
+        gradient = fixed @ np.where(inside, -eta, signs * misses)
+        hessian = fixed * np.where(inside, 1, misses * (1 - misses)) @ fixed.T
+        root = inverse_cholesky((hessian * (1 + 1e-13 * np.eye(len(beta))))[None])[0]
+        step = root @ gradient @ root
+        if not gradient @ step > _CONVERGED * (np.abs(eta).max() > _AT_BOUND) - 1e-300:
+            break
+        change = step @ fixed
+        if (signs * change * (1 - misses)).max() < 0.9 and np.abs(eta).max() < _AT_BOUND:
+            return None
+        while np.abs(change).max() > 2 and not loss(eta + change) <= loss(eta):
+            step, change = step / 2, change / 2
+        beta, eta = beta + step, eta + change
+    return beta
 
 
 def _unseen(columns: Floats, rows: Flags) -> Floats:
-    """The combinations of unit columns that vanish in some rows."""
+    """An orthonormal basis of the combinations of unit columns that vanish in some rows."""
     size = len(columns)
     triangle = triangular_root(np.r_[np.zeros((size, size)), columns[:, rows].T])
     _, values, axes = linalg.svd(triangle)
     return axes[values < _ZERO].T
+
+
+class Limits(NamedTuple):
+    """Where contrasts of the user's β go as the likelihood rises.
+
+    Attributes
+    ----------
+    directions
+        p × d, as in `Separation`.
+    cone
+        Their combinations that help have no negative product with any row of this.
+    """
+
+    directions: Floats
+    cone: Floats
+
+    @classmethod
+    def of(cls, found: Separation | None, fixed: Floats, to_user: Floats) -> "Limits":
+        """From the working columns and the map of their coefficients."""
+        if found is None:
+            return cls(np.zeros((len(fixed), 0)), np.zeros((0, 0)))
+        rows = found.signs != 0
+        loads = (found.directions.T @ fixed[:, rows] * found.signs[rows]).T
+        loads /= np.linalg.norm(loads, axis=1, keepdims=True)
+        # Rounding leaves traces in coefficients that have no part in a direction.
+        noise = np.abs(to_user) @ (1 / np.linalg.norm(fixed, axis=1, keepdims=True))
+        mapped = to_user @ found.directions
+        return cls(mapped * (np.abs(mapped) > _ZERO * noise), np.unique(loads.round(10), axis=0))
+
+    def diverging(self, contrasts: Floats) -> Flags:
+        """The rows that have no finite estimate."""
+        sizes = np.abs(contrasts) @ np.abs(self.directions)
+        return (np.abs(contrasts @ self.directions) > 1e-6 * sizes).any(axis=1)
+
+    def applied(self, contrasts: Floats, estimates: Floats) -> Floats:
+        """Make those estimates infinite, or NaN if they could go either way (Farkas' lemma)."""
+        estimates = estimates.copy()
+        for row in np.flatnonzero(self.diverging(contrasts)):
+            along = contrasts[row] @ self.directions
+            along /= np.linalg.norm(along)
+            ways = [sign for sign in (1, -1) if optimize.nnls(self.cone.T, sign * along)[1] < 1e-6]
+            estimates[row] = ways[0] * np.inf if ways else np.nan
+        return estimates

@@ -3,39 +3,32 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import linalg
 
-from mlmshrink.arrays import Flags, Floats
+from mlmshrink.arrays import Floats
 from mlmshrink.engine.crossproducts import CrossProducts
 from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.generalized.hessian import Observed
-from mlmshrink.engine.generalized.point import Point
+from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.search import Found
-from mlmshrink.engine.generalized.separation import separating_directions
+from mlmshrink.engine.generalized.separation import Limits, Separation
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.sparse.cholesky import Cholesky
 
+# On the link's scale, this stands for infinity. Such a β gets this share of the others' precision.
+_FAR, _NO_PRECISION = 30.0, 1e-10
+
 
 @dataclass(frozen=True)
 class Estimates:
-    """What the linear model does not hold.
-
-    Attributes
-    ----------
-    value
-        Minus twice the log-likelihood.
-    alpha
-        The dispersion, or None in a family without one.
-    separating
-        p × directions: the changes of the user's β along which the likelihood has no maximum.
-    """
+    """What the linear model does not hold: -2 log-likelihood, α if there is one, and the nodes."""
 
     value: float
     alpha: float | None
     nodes: int
-    separating: Floats
 
 
 def latent_variance(outcome: Outcome, alpha: Floats | float) -> Floats:
@@ -45,27 +38,29 @@ def latent_variance(outcome: Outcome, alpha: Floats | float) -> Floats:
     return np.log1p(outcome.weights.sum() / (outcome.counts @ outcome.weights) + alpha)
 
 
-def diverging(contrasts: Floats, separating: Floats) -> Flags:
-    """The rows of a matrix of contrasts that have no finite estimate."""
-    sizes = np.abs(contrasts) @ np.abs(separating)
-    return (np.abs(contrasts @ separating) > 1e-6 * sizes).any(axis=1)
+def finite_columns(model: Model, separation: Separation) -> Floats:
+    """The rows of this combine X's columns into those that the other rows determine."""
+    sizes = np.linalg.norm(model.fixed, axis=1)
+    return linalg.null_space(separation.directions.T * sizes).T / sizes * len(model.offset) ** 0.5
 
 
-def separating_in_user_columns(problem: Problem, directions: Floats) -> Floats:
-    """Map directions of the working β back, without the traces that rounding leaves."""
-    to_user = problem.fixed_map[:-1, :-1]
-    noise = np.abs(to_user) @ (problem.fixed_squares.diagonal() ** -0.5)[:, None]
-    mapped = to_user @ directions * problem.nobs**0.5
-    return mapped * (np.abs(mapped) > 1e-7 * noise)
+def limiting_model(model: Model, separation: Separation | None) -> Model:
+    """The model that the likelihood tends to: the separated rows no longer count (Geyer 2009)."""
+    if separation is None:
+        return model
+    kept = separation.signs == 0
+    outcome = replace(model.outcome, weights=model.outcome.weights * kept)
+    fixed = finite_columns(model, separation) @ model.fixed * kept
+    return replace(model, outcome=outcome, fixed=fixed, offset=model.offset * kept)
 
 
-def _equivalent_products(centre: Point, exact: Floats, precision: Floats) -> CrossProducts:
-    """The working model's, with X's part set so that β and Cov(β) come out as they are here.
+def _equivalent(
+    model: Model, products: CrossProducts, exact: Floats, precision: Floats
+) -> CrossProducts:
+    """The working model's cross-products, with X's part set to give this fit's β and Cov(β).
 
     Whatever is said of a linear fit's random effects then holds for this one too.
     """
-    model = centre.model
-    products = model.products(centre.linear, model.split(centre.extras)[1][0])
     border = model.layout.multiply(exact.T, products.random_fixed)[None]
     border = Cholesky(model.pattern, products, exact[None]).solve(border)
     fixed = row_products(border, border)[0]
@@ -77,37 +72,49 @@ def _equivalent_products(centre: Point, exact: Floats, precision: Floats) -> Cro
 class GeneralizedSolution(Solution):
     """``final`` is the working linear model at the optimum, with this fit's β and Cov(β)."""
 
-    def __init__(self, problem: Problem, optimum: Optimum, estimates: Estimates) -> None:
+    def __init__(
+        self, problem: Problem, optimum: Optimum, estimates: Estimates, limits: Limits
+    ) -> None:
         final = problem.criterion(reml=False, scale=1.0).at(optimum.exact[None])
         super().__init__(problem, optimum, final)
-        self.estimates, self.value = estimates, estimates.value
+        self.estimates, self.value, self.limits = estimates, estimates.value, limits
         if (alpha := estimates.alpha) is not None:
             self.residual_params = {"theta": 1 / alpha if alpha else np.inf}
 
     @classmethod
-    def of(cls, problem: Problem, found: Found) -> "GeneralizedSolution":
-        """Find the standard errors at an optimum."""
-        (optimum, point), model = found, found.point.model
-        alpha, (beta,) = model.split(point.extras)
+    def of(
+        cls, problem: Problem, model: Model, found: Found, separation: Separation | None
+    ) -> "GeneralizedSolution":
+        """Find the standard errors at the optimum of a model, or of its `limiting_model`."""
+        (optimum, point), to_user = found, problem.fixed_map[:-1, :-1]
+        alpha, (beta,) = point.model.split(point.extras)
         precision = Observed(point, optimum.zero).fixed_precision()
-        products = _equivalent_products(point, optimum.exact, precision)
+        if separation is not None:
+            columns = finite_columns(model, separation)
+            beta, inverse = beta @ columns, np.linalg.inv(np.r_[columns, separation.directions.T])
+            whole = model.fixed * (point.linear.weight + 1) @ model.fixed.T
+            precision = inverse[:, : len(columns)] @ precision @ inverse[:, : len(columns)].T
+            precision += _NO_PRECISION * whole
+            rest = (point.linear.eta[0] + beta @ model.fixed + model.offset) * separation.signs
+            beta = beta + (_FAR - rest.min()) * separation.outward
+        products = _equivalent(model, model.products(point.linear, beta), optimum.exact, precision)
         fixed_map = problem.fixed_map.copy()
-        fixed_map[:-1, -1] = -fixed_map[:-1, :-1] @ beta
+        fixed_map[:-1, -1] = -to_user @ beta
         latent = latent_variance(model.outcome, alpha[0]).item()
         linear = replace(
             problem, products=products, fixed_map=fixed_map, mean_inverse_weight=latent
         )
-        directions = separating_directions(model.outcome, model.fixed, point.linear.eta[0])
-        separating = separating_in_user_columns(problem, directions)
-        dispersion = alpha.item() if model.outcome.dispersed else None
-        estimates = Estimates(found.value, dispersion, model.nodes, separating)
-        return cls(linear.with_pattern(model.pattern), optimum, estimates)
+        estimates = Estimates(
+            found.value, alpha.item() if model.outcome.dispersed else None, point.model.nodes
+        )
+        limits = Limits.of(separation, model.fixed, to_user)
+        return cls(linear.with_pattern(model.pattern), optimum, estimates, limits)
 
     @property
     def working_beta(self) -> Floats:
         """β for the working columns."""
         return np.linalg.solve(self.fixed_map, self.beta)
 
-    def diverging(self, contrasts: Floats) -> Flags:
-        """The rows of a matrix of contrasts that have no finite estimate."""
-        return diverging(contrasts, self.estimates.separating)
+    def estimate(self, contrasts: Floats) -> Floats:
+        """Contrasts of β, which separation can make infinite or undefined."""
+        return self.limits.applied(contrasts, contrasts @ self.beta)

@@ -1,0 +1,93 @@
+"""A fit with a residual structure, and what the errors of ψ add to those of the variances."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats
+from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.search import Optimum
+from mlmshrink.engine.serial.search import Profiled
+from mlmshrink.engine.solution import Solution
+
+# In units of the curvature, and at most in ψ.
+_STEP, _LONGEST = 0.05, 0.01
+_FLAT = 1e-8
+
+
+class ResidualErrors(NamedTuple):
+    """How things move along independent errors of ψ, each of variance two, with Λ at its best.
+
+    Attributes
+    ----------
+    fixed
+        F⁻ᵀCov(β)F⁻¹.
+    random
+        The K × K covariance of the user's random effects.
+    strata
+        The logarithm of each stratum's variance.
+    """
+
+    fixed: Floats
+    random: Floats
+    strata: Floats
+
+
+class SerialSolution(Solution):
+    """That of the whitened rows, with the first stratum's sd as σ.
+
+    Attributes
+    ----------
+    free
+        The entries of ψ that are estimated and off their bounds.
+    shares
+        Each stratum's part of the mean of 1/w.
+    errors
+        They cost two fits for each free entry, and so are None until they are needed.
+    """
+
+    def __init__(
+        self, problem: Problem, optimum: Optimum, reml: bool, scale: float | None,
+        psi: Floats, free: Flags, shares: Floats, errors: ResidualErrors | None = None,
+    ) -> None:  # fmt: skip
+        final = problem.criterion(reml=reml, scale=scale).at(optimum.exact[None])
+        super().__init__(problem, optimum, final)
+        self.psi, self.free, self.shares, self.errors = psi, free, shares, errors
+
+    @property
+    def ratios(self) -> Floats:
+        """Each stratum's variance over σ²."""
+        return np.exp(2 * self.psi[1:])
+
+
+@np.errstate(all="ignore")
+def residual_errors(profiled: Profiled, solution: SerialSolution) -> ResidualErrors:
+    """By central differences. Profiling Λ out makes ψ's errors independent of Λ's."""
+    free, units = solution.free.copy(), profiled.rows.structure.units
+    if profiled.scale is None:
+        # σ is free already, so one stratum's sd is not needed.
+        free[1 + np.argmin(np.where(free[1:], units[1:], np.inf))] = False
+    steps, unroot = np.minimum(_STEP * units, _LONGEST), np.linalg.inv(solution.final.cov_root[0])
+
+    def at(psi: Floats) -> list[Floats]:
+        final = profiled.at(psi, solution.optimum.lambdas).final
+        relative, root = final.cov_root[0] @ unroot, solution.problem.random_map @ final.lambdas[0]
+        gradient = (profiled.rows.gradient(psi, final) * units)[free]
+        return [
+            gradient,
+            relative.T @ relative,
+            root @ root.T * final.scale,
+            np.log(final.scale) + 2 * psi[1:],
+        ]
+
+    shapes = (int(free.sum()),), unroot.shape, solution.root.shape, (len(units) - 1,)
+    hessian, *slopes = (np.zeros((int(free.sum()), *shape)) for shape in shapes)
+    for row, entry in enumerate(np.flatnonzero(free)):
+        change = steps * (np.arange(len(steps)) == entry)
+        for out, ahead, behind in zip(
+            (hessian, *slopes), at(solution.psi + change), at(solution.psi - change), strict=True
+        ):
+            out[row] = (ahead - behind) * units[entry] / (2 * steps[entry])
+    curvatures, axes = np.linalg.eigh(np.nan_to_num(hessian + hessian.T) / 2)
+    independent = axes[:, curvatures > _FLAT] / np.sqrt(curvatures[curvatures > _FLAT])
+    return ResidualErrors(*(np.tensordot(independent, own, (0, 0)) for own in slopes))

@@ -1,0 +1,126 @@
+"""The cross-products of the whitened rows, and the criterion's gradient in ψ."""
+
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, Ints, transposed
+from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.crossproducts import Blocks, CrossProducts
+from mlmshrink.engine.dense import row_products
+from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.refill import Refill
+from mlmshrink.engine.serial.structure import Band, Structure, shifted
+from mlmshrink.engine.sparse.pattern import analyse
+
+
+class Whitened:
+    """A whitened row mixes two rows. Where a factor's level changes between them, it touches both.
+
+    Parameters
+    ----------
+    problem
+        That of the same rows with independent residuals, for its basis.
+    columns, codes
+        The working columns [Z X y] × rows, and each factor's levels, in the fitted rows' order.
+    """
+
+    def __init__(
+        self, problem: Problem, structure: Structure, columns: Floats, codes: list[Ints]
+    ) -> None:
+        self.problem, self.structure, layout = problem, structure, problem.layout
+        columns, codes = (
+            columns.take(structure.order, axis=1),
+            [own[structure.order] for own in codes],
+        )
+        count, follows = len(structure.order), np.isfinite(structure.gaps)
+        self._random = [columns[own] for own in layout.columns]
+        self._fixed = columns[layout.n_columns :]
+        # A touch is a factor, its levels, and what this row and the one before put there.
+        touches: list[tuple[Any, ...]] = []
+        for f, (own, now) in enumerate(zip(codes, self._random, strict=True)):
+            earlier, before = np.where(follows, np.roll(own, 1), own), shifted(now)
+            if np.array_equal(earlier, own):
+                touches.append((f, own, now, before))
+                continue
+            # The lower level comes first, so that a pair of levels has one edge.
+            touches.append(
+                (f, np.minimum(own, earlier), now * (own <= earlier), before * (earlier <= own))
+            )
+            touches.append(
+                (f, np.maximum(own, earlier), now * (own > earlier), before * (earlier > own))
+            )
+        factors, levels, self._now, self._before = (
+            [touch[i] for touch in touches] for i in range(4)
+        )
+        self._refill = Refill(layout, factors, levels, count)
+        plain = len(touches) == len(codes)
+        self._plain = self._refill if plain else Refill(layout, layout.factors, codes, count)
+        self._pattern = analyse(layout, self._refill.edges)
+
+    def with_fixed(self, mix: Floats) -> Self:
+        """With combinations of the columns of [X y] in their place."""
+        changed = copy(self)
+        changed._fixed = mix @ self._fixed
+        return changed
+
+    def with_response(self, response: Floats) -> Self:
+        """With another working y, in the fitted rows' order."""
+        changed = copy(self)
+        changed._fixed = np.vstack([self._fixed[:-1], response[self.structure.order]])
+        return changed
+
+    def _touches(self, band: Band) -> list[Floats]:
+        return list(map(band.whiten, self._now, self._before))
+
+    def at(self, psi: Floats) -> Problem:
+        """The ordinary linear model at ψ."""
+        band, refill = self.structure.band(psi), self._refill
+        touches, fixed = self._touches(band), band.whiten(self._fixed, shifted(self._fixed))
+        within, between = refill.blocks(touches, refill.ones)
+        products = CrossProducts(
+            row_products(fixed[None], fixed[None])[0],
+            refill.transposed_times(touches, fixed, refill.ones)[0],
+            tuple(blocks[0] for blocks in within),
+            refill.edges,
+            {pair: blocks[0] for pair, blocks in between.items()},
+        )
+        return replace(
+            self.problem,
+            products=products,
+            log_weights=2 * float(np.log(band.own).sum()),
+            mean_inverse_weight=float(np.exp(2 * psi[1:]) @ self.structure.shares),
+        ).with_pattern(self._pattern)
+
+    def gradient(self, psi: Floats, point: Evaluation) -> Floats:
+        """That in ψ, at a batch of one Λ.
+
+        The criterion's derivative in the cross-products is ΛC⁻¹Λ' plus a matrix of rank p + 1,
+        and only its forms with each row and with the row before are needed.
+        """
+        band, layout, cholesky = self.structure.band(psi), self.problem.layout, point.cholesky
+        used = slice(None) if point.criterion.reml else slice(-1, None)
+        loadings = np.vstack([point.loadings[0, :-1], point.modes])[used]
+        low = point.fixed_sensitivity[0, used] @ self._fixed
+        self._plain.add_times(low, self._random, -layout.multiply(point.lambdas[0], loadings))
+        earlier = shifted(low)
+        white, touches = band.whiten(low, earlier), self._touches(band)
+
+        between = cholesky.inverse_between
+        spread = Blocks(tuple(cholesky.inverse_blocks), between).sandwiched(
+            layout, transposed(point.lambdas)
+        )
+        in_own, in_back = (
+            2 * (self._refill.forms(spread, own, touches)[0] + np.einsum("cn,cn->n", part, white))
+            for own, part in ((self._now, low), (self._before, earlier))
+        )
+        return self.structure.gradient(psi, band, in_own, in_back)
+
+    def random_products(self, vector: Floats) -> Floats:
+        """ZEZ'v for each of the layout's directions E, in the sorted rows."""
+        layout, plain = self.problem.layout, self._plain
+        sums = plain.transposed_times(self._random, plain.ones, vector[None])[0, 0]
+        effects = layout.multiply(layout.directions, sums)
+        return plain.add_times(np.zeros((len(effects), len(vector))), self._random, effects)
