@@ -259,3 +259,13 @@ def test_refusals(change, options, message):
     group = "b" if data["s"].is_unique else "s"
     with pytest.raises(ValueError, match=message):
         mlm.lmer(f"y ~ x + (1 | {group})", data, **{"correlation": AR1} | options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_correlation_of_only_the_closest_visits_is_found(seed):
+    data = visits(seed, 0.05, regular=False, subjects=8, most=20)
+    data["y"] -= data.groupby("s")["y"].transform("mean")
+    fit = mlm.lmer("y ~ t + x", data, correlation=AR1, reml=False)
+    dense = DenseSerial(data.assign(f="p", w=1.0), "y ~ t + x", {}, False)
+    for rho in np.geomspace(1e-12, 0.5, 30):
+        assert dense.value([rho, fit.scale**0.5]) > -2 * fit.llf - 1e-6

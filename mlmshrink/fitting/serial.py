@@ -9,7 +9,7 @@ from mlmshrink.engine.newton import Report
 from mlmshrink.engine.serial.identify import is_identified
 from mlmshrink.engine.serial.search import Estimate, Profiled, search
 from mlmshrink.engine.serial.solution import ResidualErrors, SerialSolution, residual_errors
-from mlmshrink.engine.serial.structure import Structure, shifted
+from mlmshrink.engine.serial.structure import Structure
 from mlmshrink.engine.serial.whitened import Whitened
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting import working
@@ -119,8 +119,8 @@ def whitened(fit: Fitted, rows: Rows, values: Floats) -> Floats:
     if fit.design.residuals is None:
         return values * np.sqrt(rows.precisions)
     structure, result = structure_of(fit, rows), np.empty_like(values)
-    ordered = values[..., structure.order]
-    result[..., structure.order] = structure.band(fit.serial.psi).whiten(ordered, shifted(ordered))
+    ordered = np.atleast_2d(values).take(structure.order, axis=1)
+    result[..., structure.order] = structure.band(fit.serial.psi).whiten(ordered)
     return result
 
 

@@ -126,7 +126,9 @@ class Residuals:
 
     def rho(self, x: float) -> float:
         """The correlation per unit of time, or if it is negative per step, from its artanh."""
-        return float(np.exp(-np.log1p(2 / np.expm1(2 * x)) / self.step) if x > 0 else np.tanh(x))
+        return float(
+            np.exp(-np.log1p(2 / np.expm1(2 * x)) / self.step) if x > 0 else np.tanh(x) + 0.0
+        )
 
     def values(self, psi: Floats) -> list[float]:
         """The parameters as they are reported."""

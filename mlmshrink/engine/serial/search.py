@@ -1,5 +1,6 @@
 """Finding ψ. For each ψ, the ordinary engine finds the best Λ, so the gradient in Λ drops out."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from scipy import optimize
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine import search as linear
 from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.faults import PerfectFit, Unidentified
+from mlmshrink.engine.serial.structure import Structure
 from mlmshrink.engine.newton import Report, descend
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import SAME_CRITERION, Optimum
@@ -16,7 +19,9 @@ from mlmshrink.engine.serial.whitened import Whitened
 from mlmshrink.engine.starts import Starts
 
 # Correlations across a typical gap. A high one competes with a random intercept for a peak.
-_SCAN, _SHORT_SCAN = (0.3, 0.0, -0.4, -0.8, 0.6, 0.85, 0.97, 0.999), (0.3, 0.85)
+_SCAN, _SHORT_SCAN = (0.3, 0.6, 0.85, 0.97, 0.999), (0.3, 0.85)
+# Below those, where only the closest rows are correlated, ψ is scanned in steps of this size.
+_SPACING = 0.3
 _FEW_ROWS = 5000
 # In units of the curvature: the gradient to aim for, and the most that counts as converged.
 _AIM, _ENOUGH = 2e-4, 5e-3
@@ -67,7 +72,7 @@ class Profiled:
 
     def minimise(self, start: Estimate, report: Report = lambda _: None) -> Estimate:
         """The nearest minimum, by L-BFGS."""
-        units, bounds, best = self.rows.structure.units, self.bounds, start
+        units, bounds, best = self.rows.structure.units(start.psi), self.bounds, start
         slopes = np.full(len(units), np.inf)
 
         def objective(scaled: Floats) -> tuple[float, Floats]:
@@ -99,45 +104,69 @@ class Profiled:
         return (np.abs(psi - self.bounds) < 1e-9).any(axis=0)
 
 
+def _rank(end: Estimate) -> tuple[bool, float]:
+    """A small stratum that can be fitted exactly has a likelihood without bound, and no optimum."""
+    return not end.optimum.converged, end.value - end.final.rounding[0]
+
+
+def _grid(structure: Structure, small: bool) -> Floats:
+    """The values of ψ's first entry to scan, starting with a moderate one."""
+    if not structure.correlated:
+        return np.zeros(1)
+    usual = np.array([structure.coordinate(value) for value in (_SCAN if small else _SHORT_SCAN)])
+    if not small and structure.typical_gap == 1:
+        return usual
+    # Without many gaps of one step, the criterion is flat at zero and no search gets across.
+    grid = np.r_[usual, np.arange(_SPACING / 3, usual[0] - _SPACING / 3, _SPACING)]
+    return np.r_[grid, -grid[grid < structure.coordinate(0.9)]] if structure.regular else grid
+
+
 @np.errstate(all="ignore")
 def search(profiled: Profiled, report: Report) -> Estimate:
     """The best of the minima that a scan of the correlation leads to."""
     structure = profiled.rows.structure
-    typical = [0.0]
     small = len(structure.order) <= _FEW_ROWS
-    if structure.correlated:
-        # Where most gaps are even, the sign hardly shows in the gradient.
-        wanted = (
-            _SCAN if small or (structure.regular and structure.typical_gap > 1) else _SHORT_SCAN
-        )
-        typical = [value for value in wanted if value >= 0 or structure.regular]
-    first = profiled.searched(np.r_[structure.coordinate(typical[0]), np.zeros(structure.n_strata)])
-    small &= Starts(first.problem, first.final.criterion).many or not first.problem.layout.factors
+    grid = _grid(structure, small)
+    first = profiled.searched(np.r_[grid[0], np.zeros(structure.n_strata)])
+    small &= Starts(first.problem, first.final.criterion).many
     scan = [first]
-    for value in typical[1:]:
-        psi = np.r_[structure.coordinate(value), first.psi[1:]]
-        scan.append(profiled.at(psi, first.optimum.lambdas, others=small))
+    if structure.n_strata > 1 and len(grid) > 1:
+        # The strata's variances change which correlation is best, so the scan has them right.
+        fitted = profiled.minimise(first, report)
+        scan = [first := fitted if fitted.optimum.converged else first]
+        grid = np.r_[0, grid]
+    scan += [
+        profiled.at(np.r_[x, first.psi[1:]], first.optimum.lambdas, others=small) for x in grid[1:]
+    ]
     scan.sort(key=lambda estimate: estimate.psi[0])
     values = np.array([np.inf, *(estimate.value for estimate in scan), np.inf])
     valleys = np.flatnonzero((values[1:-1] <= values[:-2]) & (values[1:-1] < values[2:]))
-    best = min((profiled.minimise(scan[v], report) for v in valleys), key=lambda end: end.value)
+    best = min((profiled.minimise(scan[v], report) for v in valleys), key=_rank)
 
-    if small and (other := profiled.searched(best.psi)).value < best.value - SAME_CRITERION:
-        best = profiled.minimise(other, report)
+    if (
+        not 0.3 < structure.units(best.psi)[0] / structure.units(scan[valleys[0]].psi)[0] < 3
+        or not best.optimum.converged
+    ):
+        best = profiled.minimise(best, report)
+    # With a variance next to zero, the search's own checks of the model no longer hold.
+    with suppress(PerfectFit, Unidentified):
+        if small and (other := profiled.searched(best.psi)).value < best.value - SAME_CRITERION:
+            best = min(best, profiled.minimise(other, report), key=_rank)
     return _to_bounds(profiled, best, report)
 
 
 def _to_bounds(profiled: Profiled, best: Estimate, report: Report) -> Estimate:
-    """Towards a zero variance or a perfect correlation the criterion flattens, and L-BFGS stops."""
+    """Towards the bounds of ψ the criterion flattens, and L-BFGS stops short of them."""
     structure, (lowest, highest) = profiled.rows.structure, profiled.bounds
     extreme = np.r_[
         abs(best.psi[0]) > structure.coordinate(0.99), best.psi[1:] < best.psi[1:].max() - 2
     ]
+    extreme[0] |= best.psi[0] < _SPACING and not structure.regular
     for entry in np.flatnonzero(extreme & ~profiled.at_bounds(best.psi)):
         psi = best.psi.copy()
-        psi[entry] = highest[0] if entry == 0 and psi[0] > 0 else lowest[entry]
+        psi[entry] = highest[0] if entry == 0 and psi[0] > _SPACING else lowest[entry]
         if (
             trial := profiled.at(psi, best.optimum.lambdas)
         ).value <= best.value + trial.final.rounding[0]:
-            best = profiled.minimise(trial, report)
+            best = min(profiled.minimise(trial, report), best, key=_rank)
     return best

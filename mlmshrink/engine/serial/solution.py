@@ -63,7 +63,7 @@ class SerialSolution(Solution):
 @np.errstate(all="ignore")
 def residual_errors(profiled: Profiled, solution: SerialSolution) -> ResidualErrors:
     """By central differences. Profiling Λ out makes ψ's errors independent of Λ's."""
-    free, units = solution.free.copy(), profiled.rows.structure.units
+    free, units = solution.free.copy(), profiled.rows.structure.units(solution.psi)
     if profiled.scale is None:
         # σ is free already, so one stratum's sd is not needed.
         free[1 + np.argmin(np.where(free[1:], units[1:], np.inf))] = False

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import linalg
 
 from mlmshrink.arrays import Floats, Ints
+from mlmshrink.engine.jit import kernel
 
 # Whitening loses digits as one less the correlation, or a variance's share, falls to this.
 _SMALLEST = 1e-8
@@ -19,9 +20,11 @@ class Band(NamedTuple):
     own: Floats
     back: Floats
 
-    def whiten(self, now: Floats, before: Floats) -> Floats:
-        """Combine columns × rows with their values in the rows before."""
-        return self.own * now + self.back * before
+    def whiten(self, now: Floats, before: Floats | None = None) -> Floats:
+        """D times columns × rows. ``before`` has what each row passes on, if that is not its own."""
+        result = np.empty(now.shape)
+        _whiten(self.own, self.back, now, now if before is None else before, result)
+        return result
 
     def unwhiten(self, values: Floats) -> Floats:
         """D⁻¹ times columns × rows."""
@@ -30,6 +33,15 @@ class Band(NamedTuple):
     def covariance_times(self, values: Floats) -> Floats:
         """V times columns × rows."""
         return self.unwhiten(linalg.solve_banded((0, 1), [self.back, self.own], values.T).T)
+
+
+@kernel
+def _whiten(own: Floats, back: Floats, now: Floats, before: Floats, out: Floats) -> None:
+    for column in range(len(out)):
+        here, earlier, result = now[column, 1:], before[column], out[column, 1:]
+        out[column, 0] = own[0] * now[column, 0]
+        for row in range(len(here)):
+            result[row] = own[row + 1] * here[row] + back[row + 1] * earlier[row]
 
 
 def shifted(values: Floats) -> Floats:
@@ -89,11 +101,16 @@ class Structure:
         each = np.full(self.n_strata, reach * (self.n_strata > 1))
         return np.array([[-most * self.regular, *-each], [most, *each]])
 
-    @cached_property
-    def units(self) -> Floats:
+    def units(self, psi: Floats) -> Floats:
         """Changes of ψ along which the criterion has a curvature of about one."""
-        pairs = max(np.isfinite(self.gaps).sum(), 1)
-        return np.r_[2.0 * pairs, 4 * np.bincount(self.strata, minlength=self.n_strata)] ** -0.5
+        phi, left, slopes = self._correlations(psi[0])
+        of_x = max(2 * ((slopes / left) ** 2 @ (1 + phi**2)), 1)
+        return np.r_[of_x, 4 * np.bincount(self.strata, minlength=self.n_strata)] ** -0.5
+
+    def _correlations(self, x: float) -> tuple[Floats, Floats, Floats]:
+        """φ, 1 - φ², and the derivative of φ."""
+        phi, left = correlations(x or 1e-100, self.gaps)
+        return phi, left, np.minimum(self.gaps, 1e150) * phi * (2 / np.sinh(2 * (x or 1e-100)))
 
     def band(self, psi: Floats) -> Band:
         """D."""
@@ -110,9 +127,7 @@ class Structure:
         in_sds = -np.bincount(self.strata, of_own + np.roll(of_back, -1), self.n_strata)
         if not self.correlated:
             return np.r_[0, in_sds]
-        x = psi[0] or 1e-100
-        phi, left = correlations(x, self.gaps)
-        slopes = np.minimum(self.gaps, 1e150) * phi * (2 / np.sinh(2 * x))
+        phi, left, slopes = self._correlations(psi[0])
         earlier = shifted(band.own * np.sqrt(left))
         in_phi = (phi * (of_own + of_back) / left) - in_back * earlier / np.sqrt(left)
         return np.r_[slopes @ in_phi, in_sds]

@@ -38,23 +38,34 @@ class Whitened:
         count, follows = len(structure.order), np.isfinite(structure.gaps)
         self._random = [columns[own] for own in layout.columns]
         self._fixed = columns[layout.n_columns :]
-        # A touch is a factor, its levels, and what this row and the one before put there.
+        # A touch is a factor, its levels, and what each row puts there and in the next row's.
         touches: list[tuple[Any, ...]] = []
         for f, (own, now) in enumerate(zip(codes, self._random, strict=True)):
-            earlier, before = np.where(follows, np.roll(own, 1), own), shifted(now)
+            earlier = np.where(follows, np.roll(own, 1), own)
             if np.array_equal(earlier, own):
-                touches.append((f, own, now, before))
+                touches.append((f, own, now, now))
                 continue
             # The lower level comes first, so that a pair of levels has one edge.
             touches.append(
-                (f, np.minimum(own, earlier), now * (own <= earlier), before * (earlier <= own))
+                (
+                    f,
+                    np.minimum(own, earlier),
+                    now * (own <= earlier),
+                    now * np.roll(earlier <= own, -1),
+                )
             )
             touches.append(
-                (f, np.maximum(own, earlier), now * (own > earlier), before * (earlier > own))
+                (
+                    f,
+                    np.maximum(own, earlier),
+                    now * (own > earlier),
+                    now * np.roll(earlier > own, -1),
+                )
             )
-        factors, levels, self._now, self._before = (
+        factors, levels, self._now, self._passed = (
             [touch[i] for touch in touches] for i in range(4)
         )
+        self._before = [shifted(own) for own in self._passed]
         self._refill = Refill(layout, factors, levels, count)
         plain = len(touches) == len(codes)
         self._plain = self._refill if plain else Refill(layout, layout.factors, codes, count)
@@ -73,12 +84,12 @@ class Whitened:
         return changed
 
     def _touches(self, band: Band) -> list[Floats]:
-        return list(map(band.whiten, self._now, self._before))
+        return list(map(band.whiten, self._now, self._passed))
 
     def at(self, psi: Floats) -> Problem:
         """The ordinary linear model at ψ."""
         band, refill = self.structure.band(psi), self._refill
-        touches, fixed = self._touches(band), band.whiten(self._fixed, shifted(self._fixed))
+        touches, fixed = self._touches(band), band.whiten(self._fixed)
         within, between = refill.blocks(touches, refill.ones)
         products = CrossProducts(
             row_products(fixed[None], fixed[None])[0],
@@ -105,18 +116,18 @@ class Whitened:
         loadings = np.vstack([point.loadings[0, :-1], point.modes])[used]
         low = point.fixed_sensitivity[0, used] @ self._fixed
         self._plain.add_times(low, self._random, -layout.multiply(point.lambdas[0], loadings))
-        earlier = shifted(low)
-        white, touches = band.whiten(low, earlier), self._touches(band)
+        white, touches = band.whiten(low), self._touches(band)
 
         between = cholesky.inverse_between
         spread = Blocks(tuple(cholesky.inverse_blocks), between).sandwiched(
             layout, transposed(point.lambdas)
         )
         in_own, in_back = (
-            2 * (self._refill.forms(spread, own, touches)[0] + np.einsum("cn,cn->n", part, white))
-            for own, part in ((self._now, low), (self._before, earlier))
+            self._refill.forms(spread, own, touches)[0] for own in (self._now, self._before)
         )
-        return self.structure.gradient(psi, band, in_own, in_back)
+        in_own += np.einsum("cn,cn->n", low, white)
+        in_back[1:] += np.einsum("cn,cn->n", low[:, :-1], white[:, 1:])
+        return self.structure.gradient(psi, band, 2 * in_own, 2 * in_back)
 
     def random_products(self, vector: Floats) -> Floats:
         """ZEZ'v for each of the layout's directions E, in the sorted rows."""
