@@ -2,12 +2,14 @@
 
 from mlmshrink import bayes
 from mlmshrink.formula.residuals import AR1
+from mlmshrink.many.tables import ManyResults
 from mlmshrink.models.comparison import compare
 from mlmshrink.models.generalized import GeneralizedMixedModel, glmer
 from mlmshrink.models.generalized_results import GeneralizedMixedResults
 from mlmshrink.models.linear import LinearMixedModel, lmer
 from mlmshrink.models.linear_results import LinearMixedResults
 from mlmshrink.models.loading import load, restore
+from mlmshrink.models.many import lmer_many
 from mlmshrink.models.results import MixedResults
 
 __version__ = "0.1.0"
@@ -18,11 +20,13 @@ __all__ = [
     "GeneralizedMixedResults",
     "LinearMixedModel",
     "LinearMixedResults",
+    "ManyResults",
     "MixedResults",
     "bayes",
     "compare",
     "glmer",
     "lmer",
+    "lmer_many",
     "load",
     "restore",
 ]

@@ -109,7 +109,7 @@ def test_icc_at_given_values(sleep):
     fit = mlm.lmer("Reaction ~ Days + (Days | Subject)", sleep)
     variance = np.array([1, 4]) @ fit.cov_re["Subject"].to_numpy() @ [1, 4]
     assert fit.icc(at={"Days": 4})["icc"].item() == pytest.approx(variance / (variance + fit.scale))
-    with pytest.raises(ValueError, match="no column 'Days'"):
+    with pytest.raises(ValueError, match="model's columns: 'Days'"):
         fit.icc(at={"day": 4})
 
 

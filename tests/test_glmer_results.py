@@ -178,7 +178,8 @@ def test_checks_tell_a_wrong_family_from_the_right_one():
     formula = "y ~ x + (x | a) + (1 | b)"
     right, wrong = (mlm.glmer(formula, data, name) for name in ("negative_binomial", "poisson"))
     assert stats.kstest(right.quantile_residuals(seed=1), "uniform").pvalue > 0.05
-    assert stats.kstest(wrong.quantile_residuals(seed=1), "uniform").pvalue < 1e-3
+    tails = [(abs(fit.quantile_residuals(seed=1) - 0.5) > 0.475).mean() for fit in (right, wrong)]
+    assert tails[0] < 0.065 < 0.08 < tails[1]
     assert right.overdispersion(19, seed=1)["p"] > 0.05
     assert wrong.overdispersion(19, seed=1)["p"] == 0.05
 

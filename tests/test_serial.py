@@ -269,3 +269,52 @@ def test_a_correlation_of_only_the_closest_visits_is_found(seed):
     dense = DenseSerial(data.assign(f="p", w=1.0), "y ~ t + x", {}, False)
     for rho in np.geomspace(1e-12, 0.5, 30):
         assert dense.value([rho, fit.scale**0.5]) > -2 * fit.llf - 1e-6
+
+
+@pytest.mark.parametrize("order", ["abcd", "zbcd"])
+def test_replicates_leave_a_bound(order):
+    rng, (s, t) = np.random.default_rng(2), np.divmod(np.arange(120), 4)
+    y = rng.normal(size=30)[s] + rng.normal(size=120) * np.array([0.1, 1, 1, 1])[t]
+    data = {"y": y, "s": s, "t": t, "f": np.array(list(order))[t]}
+    fit = mlm.lmer("y ~ t + (1 | s)", data, variance_by="f")
+    assert fit.singular
+    reached = fit.bootstrap(5, lambda own: own.llf, seed=1).draws["statistic"]
+    np.testing.assert_allclose(
+        reached, [fit.refit(y).llf for _, y in fit.simulate(5, seed=1).items()], atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("ratio", [1e-8, 1e4, 1e8])
+def test_very_unequal_strata_are_right_or_flagged(ratio):
+    f = np.repeat(["p", "q"], 40)
+    y = np.random.default_rng(2).normal(size=80) * np.where(f == "p", ratio, 1)
+    fit = mlm.lmer("y ~ 0 + f", {"y": y, "f": f}, variance_by="f")
+    assert np.isfinite(fit.llf)
+    assert fit.singular == (ratio != 1e4)
+    assert fit.singular or fit.coef_table()["df"].tolist() == pytest.approx([39, 39], rel=1e-2)
+
+
+def test_a_stratum_that_is_fitted_exactly_is_refused():
+    data = visits()
+    data.loc[5, "f"] = "alone"
+    with pytest.raises(ValueError, match="fit exactly"):
+        mlm.lmer("y ~ f + (1 | s)", data, variance_by="f")
+
+
+def test_a_sign_that_rests_on_one_visit_is_questioned(sleep):
+    sleep["t"] = sleep["Days"].mask(sleep.index == 11, 0.1)
+    with pytest.warns(UserWarning, match="rests on only 2 of the 162 gaps"):
+        mlm.lmer(
+            "Reaction ~ Days + (1 | Subject)",
+            sleep,
+            correlation=mlm.AR1(time="t", within="Subject"),
+        )
+
+
+def test_a_known_scale_is_the_first_stratums():
+    fit = mlm.lmer("y ~ t + (x | s)", visits(), variance_by="f", scale=3)
+    assert "p (known)" in str(fit.summary())
+    variance, _, icc = fit.icc(at={"f": "p"}).loc["s"]
+    assert icc == pytest.approx(variance / (variance + 3))
+    with pytest.raises(ValueError, match="none of the model's columns"):
+        fit.icc(at={"F": "q"})

@@ -57,7 +57,11 @@ class Posterior(Draws):
         self._warn_unless_mixed()
         fit, (roots, scales) = self._fit, self._effects.marginal.variances(self._effects.positions)
         each = variance.icc_columns(
-            fit, variance.rows_at(fit, at)[0], roots, scales * fit.problem.mean_inverse_weight
+            fit.problem.layout,
+            fit.problem.nesting,
+            variance.rows_at(fit, at)[0],
+            roots,
+            scales * fit.problem.mean_inverse_weight,
         )
         index = variance.factor_index(fit)
         table = pd.DataFrame({name: values.mean(axis=0) for name, values in each.items()}, index)

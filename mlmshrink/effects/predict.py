@@ -83,6 +83,8 @@ class Target:
         """The fitted rows whose residuals say something of these rows'."""
         if self.rows is fit.kept_rows or len(self.factors) < len(fit.design.groups):
             raise ValueError("forecast=True needs a table of new rows, and all random effects.")
+        if fit.design.strata is not None and self.strata(fit) is None:
+            raise ValueError(f"forecast=True needs the column {fit.design.strata.name!r} too.")
         return neighbours(fit, self.table, self.complete, self.inverse_weights(fit, weights))
 
     def all_codes(self, fit: Fitted, f: int) -> Ints:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, Ints
+from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.parameters import components, correlation
 from mlmshrink.effects.strata import mean_inverse_weight, strata_of, stratum_ratios
+from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.serial.structure import correlations
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
@@ -16,6 +17,7 @@ from mlmshrink.formula.apply import new_rows
 from mlmshrink.formula.design import Rows
 from mlmshrink.formula.table import Table
 from mlmshrink.limits import require_memory
+from mlmshrink.notices import examples
 
 
 def cov_re(fit: Fitted) -> dict[str, pd.DataFrame]:
@@ -59,7 +61,10 @@ def icc(fit: Fitted, at: Any) -> pd.DataFrame:
         residual = float(stratum_ratios(fit, strata).mean()) * mean_inverse_weight(fit)
     root = fit.solution.optimum.exact * scale**0.5
     return pd.DataFrame(
-        icc_columns(fit, squares, root, np.array(scale * residual)), factor_index(fit)
+        icc_columns(
+            fit.problem.layout, fit.problem.nesting, squares, root, np.array(scale * residual)
+        ),
+        factor_index(fit),
     )
 
 
@@ -68,14 +73,15 @@ def factor_index(fit: Fitted) -> pd.Index:
     return pd.Index([group.name for group in fit.design.groups], name="factor")
 
 
-def icc_columns(fit: Fitted, squares: Floats, roots: Floats, residual: Floats) -> dict[str, Floats]:
+def icc_columns(
+    layout: Layout, nesting: Flags, squares: Floats, roots: Floats, residual: Floats
+) -> dict[str, Floats]:
     """That table's columns, for roots of the working covariance and mean residual variances."""
-    layout = fit.problem.layout
     owners = np.repeat(np.eye(len(layout.widths)), layout.widths, axis=0)
     variances = (squares @ roots * roots).sum(axis=-2) @ owners
     total = variances.sum(axis=-1) + residual
     share = variances / total[..., None]
-    return {"variance": variances, "share": share, "icc": share @ fit.problem.nesting.T}
+    return {"variance": variances, "share": share, "icc": (nesting @ share[..., None])[..., 0]}
 
 
 def rows_at(fit: Fitted, at: Any) -> tuple[Floats, Ints | None]:
@@ -86,14 +92,36 @@ def rows_at(fit: Fitted, at: Any) -> tuple[Floats, Ints | None]:
     if at is None:
         return fit.problem.mean_squares, None
     if isinstance(at, Mapping) and at:
+        known = {
+            name for v in fit.design.variables.values() for name in v.expression.columns.values()
+        }
+        known |= set() if fit.design.strata is None else {fit.design.strata.name}
+        if not known & set(at):
+            raise ValueError(
+                f"at= names none of the model's columns: {examples(sorted(known), 12)}."
+            )
         at = dict(zip(at, np.broadcast_arrays(*map(np.atleast_1d, at.values())), strict=True))
     table, layout = Table(at), fit.problem.layout
+    if (
+        fit.design.strata is not None
+        and table.names == [fit.design.strata.name]
+        and not _has_slope(fit, table.names[0])
+    ):
+        return fit.problem.mean_squares, strata_of(fit, table)
     rows, complete = new_rows(fit.design, table, fit.design.groups, fixed=False)
     if not len(rows) or not complete.all():
         raise ValueError("at= needs a value, with no gaps, for each variable of the random slopes.")
     parts = [random_columns(fit, rows, slice(0, len(rows)), f) for f in layout.factors]
     columns = np.vstack([np.zeros((0, len(rows))), *parts])
     return columns @ columns.T / len(rows) * layout.in_block, strata_of(fit, table)
+
+
+def _has_slope(fit: Fitted, column: str) -> bool:
+    terms = (
+        own for g in fit.design.groups for matrix, _ in g.terms for own in matrix.terms.values()
+    )
+    variables = (fit.design.variables[code] for codes, _ in terms for code in codes)
+    return any(column in variable.expression.columns.values() for variable in variables)
 
 
 def r2(fit: Fitted) -> pd.Series:

@@ -7,7 +7,7 @@ from mlmshrink.engine.dense import block_eigh
 from mlmshrink.engine.layout import Layout
 
 _MAX_ITERATIONS = 20
-# Curvatures below this share of the typical one are raised to it.
+# Curvatures are kept within this factor of the typical one.
 _FLAT = 1e-7
 
 
@@ -27,13 +27,23 @@ def minimise_on_cone(
     scale = np.sqrt(np.maximum(diagonals(hessian) @ layout.block_means, _FLAT))
     start, gradient = start * scale, gradient / scale
     curvatures, axes = np.linalg.eigh(hessian / scale[:, None] / scale[:, :, None])
-    curvatures = np.maximum(np.abs(curvatures), _FLAT)
+    curvatures = np.clip(np.abs(curvatures), _FLAT, 1 / _FLAT)
     hessian = axes * curvatures[:, None] @ transposed(axes)
 
     w = start - _times(axes, _times(transposed(axes), gradient) / curvatures)
+    change, gain = w - start, (gradient * (start - w)).sum(axis=1) / 2
     values, vectors = block_eigh(layout.to_matrix(w), layout.bounds)
-    if values.min(initial=0) >= 0:
-        return (w - start) / scale, (gradient * (start - w)).sum(axis=1) / 2
+    if len(outside := np.flatnonzero(values.min(axis=1, initial=0) < 0)):
+        own = (part[outside] for part in (start, gradient, hessian, curvatures, w, values, vectors))
+        change[outside], gain[outside] = _on_boundary(layout, *own)
+    return change / scale, gain
+
+
+def _on_boundary(
+    layout: Layout, start: Floats, gradient: Floats, hessian: Floats, curvatures: Floats,
+    w: Floats, values: Floats, vectors: Floats,
+) -> tuple[Floats, Floats]:  # fmt: skip
+    """From the unconstrained minimum w, with its eigenvalues and eigenvectors."""
 
     def projected(values: Floats, vectors: Floats) -> tuple[Floats, Floats, Floats]:
         inside = vectors * np.maximum(values, 0)[:, None] @ transposed(vectors)
@@ -44,18 +54,25 @@ def minimise_on_cone(
     # A projected gradient step always descends, so it is the answer to beat.
     safe = start - gradient / curvatures.max(axis=1, keepdims=True)
     best, _, gain = projected(*block_eigh(layout.to_matrix(safe), layout.bounds))
-    identity = np.eye(layout.n_parameters)
+    identity, members = np.eye(layout.n_parameters), np.arange(len(w))
     for _ in range(_MAX_ITERATIONS):
         change, slope, fall = projected(values, vectors)
-        best, gain = np.where((fall > gain)[:, None], change, best), np.maximum(fall, gain)
-        residual = slope + w - start - change
-        if ((residual**2).sum(axis=1) <= 1e-4 * np.maximum(gain, 1e-12)).all():
+        better = fall > gain[members]
+        best[members[better]], gain[members[better]] = change[better], fall[better]
+        residual: Floats = slope + w - start - change
+        going = (residual**2).sum(axis=1) > 1e-4 * np.maximum(gain[members], 1e-12)
+        if not going.any():
             break
-        jacobian = _projection_derivative(layout, values, vectors)
-        system = identity + (hessian - identity) @ jacobian
+        if not going.all():
+            members, parts = (
+                members[going],
+                (start, gradient, hessian, w, values, vectors, residual),
+            )
+            start, gradient, hessian, w, values, vectors, residual = (part[going] for part in parts)
+        system = identity + (hessian - identity) @ _projection_derivative(layout, values, vectors)
         w = w - np.linalg.solve(system, residual[:, :, None])[:, :, 0]
         values, vectors = block_eigh(layout.to_matrix(w), layout.bounds)
-    return best / scale, gain
+    return best, gain
 
 
 def _projection_derivative(layout: Layout, values: Floats, vectors: Floats) -> Floats:

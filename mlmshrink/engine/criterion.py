@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,16 +24,17 @@ class Criterion:
     ----------
     scale
         The residual variance if it is known, for all members or for each.
-    constant
-        What the weights and the working basis add to the criterion.
+    nobs, constant
+        The number of rows, and what the weights and the working basis add to the criterion. Where
+        members have their own rows, these and all the cross-products have a batch axis.
     """
 
     products: CrossProducts
     pattern: Pattern
-    nobs: int
+    nobs: Any
     reml: bool
     scale: float | Floats | None
-    constant: float
+    constant: Any
 
     @property
     def layout(self) -> Layout:
@@ -45,7 +47,7 @@ class Criterion:
         return self.products.fixed.shape[-1] - 1
 
     @property
-    def df(self) -> int:
+    def df(self) -> Any:
         """ν, which is n - p for REML and n for ML."""
         return self.nobs - self.reml * self.n_fixed
 
@@ -74,7 +76,14 @@ class Criterion:
         own = replace(
             products, fixed=products.fixed[chosen], random_fixed=products.random_fixed[chosen]
         )
-        return replace(self, products=own)
+        if not np.ndim(self.nobs):
+            return replace(self, products=own)
+        own = replace(
+            own,
+            within=tuple(blocks[chosen] for blocks in own.within),
+            between={pair: blocks[chosen] for pair, blocks in own.between.items()},
+        )
+        return replace(self, products=own, nobs=self.nobs[chosen], constant=self.constant[chosen])
 
     def at(self, lambdas: Floats) -> "Evaluation":
         """Evaluate at a batch of Λ."""
@@ -123,10 +132,10 @@ class Evaluation:
         return 16 * np.finfo(float).eps * lost
 
     @property
-    def noise(self) -> float:
+    def noise(self) -> Floats:
         """The relative rounding error of R's diagonal, and so of the derivatives."""
         cancelled = diagonals(self.criterion.products.fixed) * diagonals(self.r_inverse) ** 2
-        return float(np.finfo(float).eps * cancelled.max())
+        return np.finfo(float).eps * cancelled.max(axis=1)
 
     @property
     def beta(self) -> Floats:

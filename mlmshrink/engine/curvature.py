@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.arrays import Flags, Floats, Ints, diagonals, transposed
 from mlmshrink.engine.criterion import Evaluation
 from mlmshrink.engine.layout import Layout
 
@@ -17,7 +17,7 @@ class Curvature:
     """Derivatives in the entries of a triangular N in Λ(I + N), except those of zero columns.
 
     The parameters are turned and scaled so that the Hessian is diagonal, with ``curvatures``
-    of about one where the data determines them.
+    of about one where the data determines them. Every field has a batch axis.
 
     Attributes
     ----------
@@ -42,66 +42,78 @@ class RankMoves:
     Attributes
     ----------
     moves
-        The N of each.
+        The N of each, for each member of a batch.
     """
 
     def __init__(self, layout: Layout, zero: Flags, expected: Floats) -> None:
         pairs = np.array([(j, i) for i, j in layout.entries if not zero[i]], int)
         self._rows, self._columns = pairs.reshape(-1, 2).T
         # Turning a column towards a small one needs a large N.
-        reliability = expected.diagonal()
-        self._units = np.sqrt(reliability[self._columns] / reliability[self._rows])
-        self.moves = np.zeros((len(pairs), layout.n_columns, layout.n_columns))
-        self.moves[np.arange(len(pairs)), self._rows, self._columns] = self._units
+        reliability = diagonals(expected)
+        self._units = np.sqrt(reliability[:, self._columns] / reliability[:, self._rows])
+        self.moves = np.zeros((*self._units.shape, layout.n_columns, layout.n_columns))
+        self.moves[:, np.arange(len(pairs)), self._rows, self._columns] = self._units
 
     def gradient(self, growth: Floats, in_e: Floats) -> Floats:
-        """The gradient in them at I + N = ``growth``, from that in E."""
+        """The gradient in them at I + N = ``growth``, from that in E. Members come last."""
         gradient = 2 * np.linalg.solve(transposed(growth), in_e)
-        return gradient[:, self._rows, self._columns] * self._units
+        return gradient[..., self._rows, self._columns] * self._units
+
+
+def same_zeros(zero: Flags) -> list[tuple[Flags, Ints]]:
+    """Each pattern of zero columns in a batch, and the members that have it."""
+    keys = zero @ (1 << np.arange(zero.shape[1]))
+    groups = (np.flatnonzero(keys == key) for key in set(keys.tolist()))
+    return [(zero[members[0]], members) for members in groups]
 
 
 def observed_curvature(centre: Evaluation, zero: Flags) -> Curvature:
-    """Differentiate around a batch of one."""
-    criterion, layout = centre.criterion, centre.criterion.layout
-    rank = RankMoves(layout, zero, centre.moments()[0][0])
-    moves = rank.moves
-    unroot = np.linalg.inv(centre.cov_root[0])
+    """Differentiate around a batch whose members have the same zero columns."""
+    criterion, layout, count = centre.criterion, centre.criterion.layout, len(centre.lambdas)
+    rank = RankMoves(layout, zero, centre.moments()[0])
+    moves, unroot = rank.moves.swapaxes(0, 1), np.linalg.inv(centre.cov_root)
 
     def derivatives(steps: Floats) -> tuple[Floats, Floats, Floats]:
-        growth = np.eye(layout.n_columns) + steps
-        point = criterion.at(centre.lambdas @ growth) if steps.any() else centre
-        relative = point.cov_root @ unroot
+        """For steps × members of N."""
+        growth, point = np.eye(layout.n_columns) + steps, centre
+        if steps.any():
+            own = criterion.members(np.tile(np.arange(count), len(steps)))
+            point = own.at(np.concatenate(centre.lambdas @ growth))
+        relative = point.cov_root.reshape(len(steps), *unroot.shape) @ unroot
         return (
-            rank.gradient(growth, np.subtract(*point.moments())),
+            rank.gradient(growth, np.subtract(*point.moments()).reshape(growth.shape)),
             transposed(relative) @ relative,
-            np.log(point.scale),
+            np.log(point.scale).reshape(len(steps), count),
         )
 
-    at_centre = derivatives(np.zeros_like(centre.lambdas))
-    hessian, slopes = np.empty((len(moves),) * 2), np.empty((len(moves), *unroot.shape))
-    scales = np.empty(len(moves))
-    central = criterion.batch_size >= len(moves)
+    at_centre = derivatives(np.zeros_like(centre.lambdas)[None])
+    found = [np.empty((len(moves), *own.shape[1:])) for own in at_centre]
+    central, size = criterion.batch_size >= len(moves), max(criterion.batch_size // count, 1)
     # Groups that dwarf the residual cost the gradient digits, and then longer steps are better.
+    noise = centre.noise
     step = (
-        max(_CENTRAL_STEP, centre.noise ** (1 / 3))
+        np.maximum(_CENTRAL_STEP, noise ** (1 / 3))
         if central
-        else max(_FORWARD_STEP, centre.noise**0.5)
+        else np.maximum(_FORWARD_STEP, noise**0.5)
     )
-    for first in range(0, len(moves), criterion.batch_size):
-        batch = slice(first, first + criterion.batch_size)
-        ahead = derivatives(step * moves[batch])
-        behind = derivatives(-step * moves[batch]) if central else at_centre
-        for out, a, b in zip((hessian, slopes, scales), ahead, behind, strict=True):
-            out[batch] = (a - b) / (step * (1 + central))
+    for first in range(0, len(moves), size):
+        steps = step[:, None, None] * moves[first : first + size]
+        ahead, behind = derivatives(steps), derivatives(-steps) if central else at_centre
+        for out, a, b in zip(found, ahead, behind, strict=True):
+            out[first : first + size] = (a - b) / (step * (1 + central)).reshape(
+                -1, *[1] * (a.ndim - 2)
+            )
 
-    size = np.sqrt(np.abs(hessian.diagonal())) + 1e-150
-    scaled = np.nan_to_num((hessian + hessian.T) / 2 / size / size[:, None])
-    curvatures, axes = np.linalg.eigh(scaled)
-    axes = axes / size[:, None]
+    hessian = found[0].swapaxes(0, 1)
+    sizes = np.sqrt(np.abs(diagonals(hessian)))[:, :, None] + 1e-150
+    curvatures, axes = np.linalg.eigh(
+        np.nan_to_num((hessian + transposed(hessian)) / 2 / sizes / transposed(sizes))
+    )
+    axes = axes / sizes
     return Curvature(
-        moves=np.tensordot(axes, moves, (0, 0)),
-        gradient=at_centre[0][0] @ axes,
+        moves=np.einsum("bij,ib...->bj...", axes, moves, optimize=len(moves) > 10),
+        gradient=np.einsum("bij,bi->bj", axes, at_centre[0][0]),
         curvatures=curvatures,
-        cov_slopes=np.tensordot(axes, slopes, (0, 0)),
-        scale_slopes=scales @ axes,
+        cov_slopes=np.einsum("bij,ib...->bj...", axes, found[1], optimize=len(moves) > 10),
+        scale_slopes=np.einsum("bij,ib->bj", axes, found[2]),
     )

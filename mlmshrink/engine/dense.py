@@ -98,4 +98,14 @@ def _block_eigh(stack: Floats, bounds: Ints, values: Floats, work: Floats, statu
             first = bounds[block]
             corner, out = stack[member, first, first:], values[member, first:]
             width = bounds[block + 1] - first
-            fortran("dsyev", ("VU", width, corner, size, out, work, len(work), status))
+            if width != 2:
+                fortran("dsyev", ("VU", width, corner, size, out, work, len(work), status))
+                continue
+            # An intercept and a slope need one rotation, which is quicker than the call.
+            below = stack[member, first + 1, first:]
+            a, b, c = corner[0], below[0], below[1]
+            angle = np.arctan2(2 * b, c - a) / 2
+            cos, sin = np.cos(angle), np.sin(angle)
+            out[0] = a * cos * cos - 2 * b * sin * cos + c * sin * sin
+            out[1] = a * sin * sin + 2 * b * sin * cos + c * cos * cos
+            corner[0], corner[1], below[0], below[1] = cos, -sin, sin, cos

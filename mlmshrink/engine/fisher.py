@@ -25,7 +25,7 @@ def expected_information(centre: Evaluation) -> tuple[Floats, Floats]:
     # Steps must keep a zero variance's matrix positive semidefinite, and (eᵢ + eⱼ)(eᵢ + eⱼ)' does.
     ends = np.eye(layout.n_columns)[np.array(layout.entries)].max(axis=1)
     steps = ends[:, :, None] * ends[:, None]
-    step = max(_STEP, centre.noise ** (1 / 3) / 2)
+    step = max(_STEP, centre.noise[0] ** (1 / 3) / 2)
 
     def gradients(covariances: Floats) -> Floats:
         roots = np.linalg.cholesky(covariances)

@@ -7,7 +7,7 @@ it. Otherwise that response may be to blame, so simulated ones are added.
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, Ints, transposed
+from mlmshrink.arrays import Flags, Floats, Ints, diagonals, transposed
 from mlmshrink.engine.criterion import Evaluation
 from mlmshrink.engine.faults import Unidentified
 from mlmshrink.engine.layout import Layout
@@ -58,16 +58,29 @@ def require_identified(point: Evaluation) -> None:
     raise Unidentified("each other", columns)
 
 
+def surely_identified(point: Evaluation) -> Flags:
+    """The members whose own response settles it."""
+    information = _profiled_information(point, point.modes, point.rss / point.scale)
+    return (
+        np.linalg.eigvalsh(_standardised(np.nan_to_num(information, posinf=0, neginf=0)))[:, 0]
+        > _SINGULAR
+    )
+
+
 def _profiled_information(point: Evaluation, modes: Floats, rss: Floats) -> Floats:
     layout = point.criterion.layout
-    information = point.information(layout.directions[None], modes)[0]
+    information = point.information(layout.directions[None], modes)
     if point.criterion.scale is None:
-        with_sigma = layout.to_vector(layout.outer_sums(modes[:1], modes[:1]))[0]
-        information -= with_sigma[:, None] * with_sigma / rss[0]
+        with_sigma = layout.to_vector(layout.outer_sums(modes, modes))
+        information -= with_sigma[:, :, None] * (with_sigma / rss[:, None])[:, None]
     return information
 
 
+def _standardised(information: Floats) -> Floats:
+    size = np.sqrt(np.maximum(diagonals(information), _NOTHING))
+    return information / size[:, None] / size[:, :, None]
+
+
 def _null_direction(information: Floats) -> Floats | None:
-    size = np.sqrt(np.maximum(information.diagonal(), _NOTHING))
-    values, vectors = np.linalg.eigh(information / size / size[:, None])
+    values, vectors = np.linalg.eigh(_standardised(information[:1])[0])
     return vectors[:, 0] if values.min(initial=1) < _SINGULAR else None

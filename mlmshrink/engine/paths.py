@@ -1,14 +1,15 @@
 """The bookkeeping of a batch of searches that each backtrack on their own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, Ints, diagonals
+from mlmshrink.arrays import Flags, Floats, Ints, diagonals, transposed
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.step import FLOOR, Step, move
 
 MAX_ITERATIONS = 200
+_OWN = ("lambdas", "zero", "value", "gain", "converged")
 # A last step with this gain starts a ten-thousandth of a standard error from the optimum.
 _TOLERANCE = 1e-8
 # If no step at all lowers the criterion, a gain up to this is rounding error in the gradient.
@@ -39,6 +40,15 @@ class Descent:
     gain: Floats
     converged: Flags
     iterations: int
+
+    def members(self, chosen: Ints) -> "Descent":
+        """A copy of some members."""
+        return replace(self, **{name: getattr(self, name)[chosen] for name in _OWN})
+
+    def put(self, chosen: Ints, other: "Descent") -> None:
+        """Replace some members by all of another descent's."""
+        for name in _OWN:
+            getattr(self, name)[chosen] = getattr(other, name)
 
 
 class Paths:
@@ -73,8 +83,8 @@ class Paths:
         """The members whose step predicts no gain."""
         return self.step.gain < np.where(self.length < _SHORTEST, _ROUNDING_GAIN, _TOLERANCE)
 
-    def searching(self, converged: Flags, iteration: int, to_beat: float | None) -> Flags:
-        """The members that go on. With ``to_beat`` they compete, and losers are given up."""
+    def searching(self, converged: Flags, iteration: int, to_beat: Floats | float | None) -> Flags:
+        """The members that go on. They compete in runs, one for each value of ``to_beat``."""
         going = ~converged & (self.length >= _SHORTEST) & (self.step.value < np.inf)
         going &= iteration < MAX_ITERATIONS
         return going & ~self._outclassed(to_beat) if to_beat is not None and going.any() else going
@@ -83,11 +93,11 @@ class Paths:
         """The members that have just moved, near the optimum, at more than this rate."""
         return (self.rate > slow) & (self.step.gain < NEAR) & (self.length == 1)
 
-    def aim(self, member: int, lambdas: Floats) -> None:
-        """Replace a member's step by the one to a Λ that is known to be better."""
-        root = np.linalg.solve(self.step.basis[member], lambdas)
-        self.step.change[member] = root @ root.T - self.step.origin[member]
-        self.step.slope[member] = 0
+    def aim(self, members: Ints, lambdas: Floats) -> None:
+        """Replace some members' steps by those to Λ that are known to be better."""
+        roots = np.linalg.solve(self.step.basis[members], lambdas)
+        self.step.change[members] = roots @ transposed(roots) - self.step.origin[members]
+        self.step.slope[members] = 0
 
     def advance(self, layout: Layout, searching: Flags, converged: Flags) -> Floats:
         """Put Λ at each member's next trial, or its end, and return the share of its step."""
@@ -101,10 +111,13 @@ class Paths:
         step = self.step
         return Descent(self.lambdas, self.zero, step.value, step.gain, converged, iterations)
 
-    def _outclassed(self, to_beat: float) -> Flags:
+    def _outclassed(self, to_beat: Floats | float) -> Flags:
         """The members that are about to arrive at the best known value, or at a worse one."""
-        step, leader = self.step, self.step.value.argmin()
-        best = min(to_beat, step.value[leader] - step.gain[leader])
-        outclassed = (step.gain < _ARRIVING) & (step.value - best > 0.8 * step.gain)
-        outclassed[leader] &= step.value[leader] > to_beat
-        return outclassed
+        value, gain = (
+            field.reshape(np.size(to_beat), -1) for field in (self.step.value, self.step.gain)
+        )
+        leaders = np.arange(len(value)), value.argmin(axis=1)
+        best = np.minimum(to_beat, value[leaders] - gain[leaders])[:, None]
+        outclassed = (gain < _ARRIVING) & (value - best > 0.8 * gain)
+        outclassed[leaders] &= value[leaders] > to_beat
+        return outclassed.ravel()

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.newton import descend
 from mlmshrink.engine.paths import Descent
 from mlmshrink.engine.search import SAME_CRITERION
 from mlmshrink.engine.starts import Starts
+
+_AGREED = 0.05
 
 
 def with_responses(criterion: Criterion, random: Floats, fixed: Floats, own: Floats) -> Criterion:
@@ -33,14 +35,51 @@ def fit_replicates(
     """
     count = len(criterion.products.fixed)
     first = descend(criterion.at(np.repeat(start[None], count, axis=0)))
-    found = first.lambdas, first.zero, first.converged, first.gain
     if len(doubtful := np.flatnonzero(first.zero.any(axis=1) | ~first.converged)):
-        again = descend(criterion.members(doubtful).at(starts.large(len(doubtful))))
-        better = (
-            again.value < np.where(first.converged, first.value - SAME_CRITERION, np.inf)[doubtful]
-        )
-        for kept, new in zip(
-            found, (again.lambdas, again.zero, again.converged, again.gain), strict=True
-        ):
-            kept[doubtful[better]] = new[better]
+        _try_more(criterion, first, doubtful, starts.large(len(doubtful))[:, None])
     return first, criterion.at(first.lambdas * ~first.zero[:, None])
+
+
+@np.errstate(all="ignore")
+def fit_responses(criterion: Criterion, starts: Starts) -> tuple[Descent, Evaluation]:
+    """Fit responses of which nothing is known, from the starts that a single fit would try."""
+    count = len(criterion.products.fixed)
+    everyone, first = np.arange(count), starts.first()
+    best, ends = _best_of(
+        criterion,
+        everyone,
+        first * starts.sizes(criterion)[:, None, None, None],
+        np.full(count, np.inf),
+    )
+    # Where the first starts agree on an optimum inside the cone, more are not worth their cost.
+    doubtful = best.zero.any(axis=1) | ~best.converged | (np.ptp(ends, axis=1) > _AGREED)
+    if not starts.many:
+        for member in everyone:
+            point = criterion.members(member[None]).at(best.lambdas[member, None])
+            if len(rivals := starts.rivals(point)):
+                _try_more(criterion, best, member[None], rivals[None])
+    elif len(chosen := np.flatnonzero(doubtful)):
+        _try_more(
+            criterion, best, chosen, starts.second_round(best.lambdas[chosen], best.zero[chosen])
+        )
+    return best, criterion.at(best.lambdas * ~best.zero[:, None])
+
+
+def _best_of(
+    criterion: Criterion, chosen: Ints, starts: Floats, to_beat: Floats
+) -> tuple[Descent, Floats]:
+    """Each chosen member's best end from its row of starts, and where each was heading."""
+    each = starts.shape[1]
+    point = criterion.members(chosen.repeat(each)).at(starts.reshape(-1, *starts.shape[2:]))
+    found = descend(point, to_beat=to_beat)
+    values = (found.value + SAME_CRITERION * ~found.converged).reshape(-1, each)
+    best = found.members(values.argmin(axis=1) + each * np.arange(len(chosen)))
+    return best, (found.value - found.gain).reshape(-1, each)
+
+
+def _try_more(criterion: Criterion, best: Descent, chosen: Ints, starts: Floats) -> None:
+    """Replace the ends that other starts improve on."""
+    to_beat = np.where(best.converged, best.value - SAME_CRITERION, np.inf)[chosen]
+    again, _ = _best_of(criterion, chosen, starts, to_beat)
+    better = np.flatnonzero(again.value < to_beat)
+    best.put(chosen[better], again.members(better))

@@ -54,7 +54,7 @@ class Solution:
             return False
         with single_threaded_blas(), np.errstate(all="ignore"):
             further = criterion.at(2 * self.optimum.exact[None])
-        dwarfed = self.final.noise > 1e3 * np.finfo(float).eps
+        dwarfed = self.final.noise[0] > 1e3 * np.finfo(float).eps
         return bool(dwarfed and further.value[0] <= self.value + further.rounding[0])
 
     def covariance(self, factor: int) -> Floats:

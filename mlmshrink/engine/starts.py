@@ -37,13 +37,16 @@ class Starts:
     def __init__(self, problem: Problem, criterion: Criterion) -> None:
         self._criterion = criterion
         typical_weight = np.exp(problem.log_weights / problem.nobs)
-        if criterion.scale is not None:
-            # A known residual variance may be a tiny part of the response's.
-            typical_weight /= max(
-                problem.products.fixed[-1, -1] / problem.nobs / criterion.scale, 1
-            )
         self._unit = inverse_cholesky(problem.mean_squares[None] * typical_weight)[0].T
+        if criterion.one_response:
+            self._unit = self._unit * self.sizes(criterion)
         self.many = affords_many(criterion)
+
+    @staticmethod
+    def sizes(criterion: Criterion) -> Floats:
+        """A known residual variance may be a tiny part of each response's, and then Λ is large."""
+        spread = criterion.products.fixed[..., -1, -1] / criterion.nobs
+        return np.sqrt(np.maximum(spread / (criterion.scale or np.inf), 1))
 
     def first(self) -> Floats:
         """The batch to begin with."""
@@ -52,12 +55,22 @@ class Starts:
     def more(self, best: Evaluation, lambdas: Floats, zero: Flags, iterations: int) -> Floats:
         """The batch, often empty, to try after the first has led to ``best``."""
         if not self.many:
-            return self.scaled(self._rivals(best))
+            return self.rivals(best)
         if iterations <= _AT_ONCE and not zero.any():
             return self.scaled([])
         if len(zero) == 1:
             return self._scanned(best)
-        return np.concatenate([self.toggled(lambdas, zero), self._alone(), self._scattered()])
+        return self.second_round(lambdas[None], zero[None])[0]
+
+    def second_round(self, lambdas: Floats, zero: Flags) -> Floats:
+        """A row of starts for each of a batch of optima."""
+        others = (
+            np.r_[self._alone(), self._scattered()]
+            if zero.shape[1] > 1
+            else self.scaled([0.1, 2, 6])
+        )
+        shared = np.broadcast_to(others, (len(lambdas), *others.shape))
+        return np.concatenate([self.toggled(lambdas, zero), shared], axis=1)
 
     def large(self, count: int) -> Floats:
         """A batch that starts far from the boundary."""
@@ -78,9 +91,12 @@ class Starts:
 
     def toggled(self, lambdas: Floats, zero: Flags) -> Floats:
         """The optimum with one variance closed or reopened, for each."""
-        sizes = np.linalg.norm(np.linalg.solve(self._unit, lambdas), axis=0)
+        sizes = np.linalg.norm(np.linalg.solve(self._unit, lambdas), axis=-2)
         factors = np.where(zero, 4 * _USUAL, 1e-3 * np.minimum(sizes, 1)) / sizes
-        return lambdas * np.where(np.eye(len(zero)), factors, 1)[:, None]
+        return (
+            lambdas[..., None, :, :]
+            * np.where(np.eye(zero.shape[-1]), factors[..., None, :], 1)[..., None, :]
+        )
 
     def _scanned(self, best: Evaluation) -> Floats:
         """With one variance, the other valleys of a grid that spans all its sizes."""
@@ -106,22 +122,25 @@ class Starts:
         sizes = 10 ** generator.uniform(-2, 2, (count, 1, len(in_block)))
         return np.concatenate([self._unit @ (axes * in_block * sizes), self.scaled([_LARGE**2])])
 
-    def _rivals(self, best: Evaluation) -> list[float]:
+    def rivals(self, best: Evaluation) -> Floats:
         """The starts at which β would be so different that it might have a peak of its own."""
-        criterion = self._criterion
+        criterion = best.criterion
         if criterion.n_fixed < 2 or not criterion.layout.factors:
-            return []
+            return self.scaled([])
+        gram = criterion.products.fixed.reshape(best.r_inverse.shape[1:])
         beta = np.append(-best.beta[0], 1)
 
         def misfit(r_inverse: Floats) -> float:
             """How much more r² is at our β than at the best one for that Λ, as a ratio."""
             return float((np.linalg.solve(r_inverse.T, beta) ** 2).sum() * r_inverse[-1, -1] ** 2)
 
-        pooled = inverse_cholesky(criterion.products.fixed[None])[0]
-        random_share = 1 - best.rss[0] / (beta @ criterion.products.fixed @ beta)
+        pooled = inverse_cholesky(gram[None])[0]
+        random_share = 1 - best.rss[0] / (beta @ gram @ beta)
         explained = 1 - 1 / misfit(pooled)
         within = criterion.df * np.log(misfit(criterion.at(self.scaled([_LARGE])).r_inverse[0]))
         by_chance = 3 * criterion.n_fixed + 10
-        return [_SMALL] * bool(explained > 0.3 * random_share) + [_LARGE] * bool(
-            within > by_chance + min(criterion.layout.levels) / 2
+        small, large = (
+            explained > 0.3 * random_share,
+            within > by_chance + min(criterion.layout.levels) / 2,
         )
+        return self.scaled([_SMALL] * bool(small) + [_LARGE] * bool(large))

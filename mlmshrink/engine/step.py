@@ -12,7 +12,7 @@ import numpy as np
 from mlmshrink.arrays import Flags, Floats, diagonals, transposed
 from mlmshrink.engine.cone import minimise_on_cone
 from mlmshrink.engine.criterion import Criterion, Evaluation
-from mlmshrink.engine.curvature import observed_curvature
+from mlmshrink.engine.curvature import observed_curvature, same_zeros
 from mlmshrink.engine.dense import block_eigh, inverse_cholesky
 from mlmshrink.engine.layout import Layout
 
@@ -131,7 +131,7 @@ def newton_step(point: Evaluation, near: Flags) -> Step:
 
 
 def _step_with_sigma(
-    layout: Layout, df: int, start: Floats, gradient: Floats, hessian: Floats
+    layout: Layout, df: int | Floats, start: Floats, gradient: Floats, hessian: Floats
 ) -> tuple[Floats, Floats]:
     """Let σ² change too, by the share d, with the covariances held in units of the old σ².
 
@@ -153,18 +153,26 @@ def _step_with_sigma(
     return in_ratios, gain + pull**2 * curvature / 2
 
 
-def exact_newton_point(criterion: Criterion, lambdas: Floats) -> Floats | None:
-    """A better Λ of the same rank, with exact zeros, from the observed Hessian itself.
+def exact_newton_points(criterion: Criterion, lambdas: Floats) -> tuple[Floats, Flags]:
+    """For a batch, Λ of the same rank from the observed Hessian itself, and whether each is better.
 
     That costs a gradient for each parameter. It is for the flat and curved valleys that few
     groups can give, where the imitation crawls.
     """
-    centre, layout = criterion.at(lambdas[None]), criterion.layout
-    zero = diagonals(centre.moments()[0])[0] < _NEGLIGIBLE * layout.column_levels
-    local = observed_curvature(centre, zero)
-    direction = -local.gradient / np.maximum(np.abs(local.curvatures), 1e-6)
-    growth = np.eye(len(zero)) + _LENGTHS[:, None, None] * np.tensordot(direction, local.moves, 1)
-    trials = np.concatenate([centre.lambdas, lambdas @ growth]) * ~zero
-    values = np.concatenate([criterion.at(batch).value for batch in criterion.batches(trials)])
-    best = np.argmin(np.where(np.isnan(values), np.inf, values))
-    return trials[best] if best else None
+    layout, everyone = criterion.layout, criterion.at(lambdas)
+    zero = diagonals(everyone.moments()[0]) < _NEGLIGIBLE * layout.column_levels
+    trials = np.repeat(lambdas[None], len(_LENGTHS) + 1, axis=0)
+    for pattern, own in same_zeros(zero):
+        centre = everyone if len(own) == len(zero) else criterion.members(own).at(lambdas[own])
+        local = observed_curvature(centre, pattern)
+        direction = -local.gradient / np.maximum(np.abs(local.curvatures), 1e-6)
+        step = lambdas[own] @ np.einsum("bi,bijk->bjk", direction, local.moves)
+        trials[1:, own] += _LENGTHS[:, None, None, None] * step
+    trials, members = trials * ~zero[:, None], np.arange(len(lambdas))
+    size = max(criterion.batch_size // len(members), 1)
+    parts = (trials[first : first + size] for first in range(0, len(trials), size))
+    values = [
+        criterion.members(np.tile(members, len(p))).at(np.concatenate(p)).value for p in parts
+    ]
+    best = np.nan_to_num(np.concatenate(values), nan=np.inf).reshape(len(trials), -1).argmin(axis=0)
+    return trials[best, members], best > 0

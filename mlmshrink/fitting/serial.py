@@ -7,7 +7,7 @@ import numpy as np
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.newton import Report
 from mlmshrink.engine.serial.identify import is_identified
-from mlmshrink.engine.serial.search import Estimate, Profiled, search
+from mlmshrink.engine.serial.search import Estimate, Profiled, rescaled, search
 from mlmshrink.engine.serial.solution import ResidualErrors, SerialSolution, residual_errors
 from mlmshrink.engine.serial.structure import Structure
 from mlmshrink.engine.serial.whitened import Whitened
@@ -16,6 +16,7 @@ from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula.design import Rows
 from mlmshrink.limits import require_memory
+from mlmshrink.notices import warn
 
 
 def structure_of(model: Prepared, rows: Rows) -> Structure:
@@ -48,22 +49,24 @@ def solve(model: Prepared, report: Report) -> SerialSolution:
     profiled = profiled_of(model)
     if not is_identified(profiled):
         raise ValueError(
-            "The data cannot tell the residual structure from the random effects: different values "
-            "give the same covariances, as with two visits of each subject, AR1 and a random "
-            "intercept. Remove a random term, or correlation= or variance_by=."
+            "The data cannot tell the residual structure from the other effects, as with two "
+            "visits of each subject, AR1 and a random intercept, or with a level of variance_by= "
+            "whose rows the fixed effects fit exactly. Remove a term, or merge that level."
         )
-    return solution_of(model, profiled, search(profiled, report))
+    found, gaps = search(profiled, report), profiled.rows.structure.gaps
+    if found.psi[0] < 0 and (odd := (gaps := gaps[np.isfinite(gaps)]) % 2 == 1).mean() < 0.2:
+        warn(
+            f"rho is negative, but its sign rests on only {odd.sum():,} of the {len(gaps):,} gaps: "
+            "those that are an odd multiple of the smallest. Check the times of the closest visits."
+        )
+    return solution_of(model, profiled, found)
 
 
 def solution_of(model: Prepared, profiled: Profiled, found: Estimate) -> SerialSolution:
     """State an optimum relative to the first stratum."""
-    psi, problem, optimum = found.psi.copy(), found.problem, found.optimum
-    if first := psi[1]:
-        psi[1:] -= first
-        problem, optimum = (
-            profiled.rows.at(psi),
-            replace(optimum, lambdas=optimum.lambdas / np.exp(first)),
-        )
+    psi, lambdas = rescaled(found.psi, found.optimum.lambdas, found.psi[1])
+    problem = profiled.rows.at(psi) if found.psi[1] else found.problem
+    optimum = replace(found.optimum, lambdas=lambdas)
     free = ~profiled.at_bounds(found.psi)
     return named(
         model,

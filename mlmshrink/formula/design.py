@@ -117,6 +117,12 @@ class Design:
         """The levels that have their own residual variances."""
         return None if self.residuals is None else self.residuals.strata
 
+    @property
+    def structure(self) -> list[str]:
+        """That of the residuals, in a word or two for each part."""
+        correlated = self.residuals is not None and self.residuals.time is not None
+        return ["AR1"] * correlated + ([] if self.strata is None else [f"by {self.strata.name}"])
+
     def group_number(self, name: str) -> int:
         """The position of a grouping factor."""
         names = [group.name for group in self.groups]

@@ -32,7 +32,7 @@ def learn(
     wanted: Wanted | None = None,
 ) -> tuple[Design, Rows, Dropped]:
     """The design, the complete rows, and a count of the others."""
-    table = Table(data)
+    table = data if isinstance(data, Table) else Table(data)
     formula, arrays, variables = resolve(text, table, caller)
     frame = training_frame(formula, table, arrays, weights, wanted.columns(table) if wanted else [])
 

@@ -65,7 +65,7 @@ class Wanted(NamedTuple):
             ("variance_by", self.stratum),
         ]
         for role, name in roles:
-            if name is not None and not isinstance(name, str):
+            if (name is not None or role == "within") and not isinstance(name, str):
                 raise ValueError(
                     f"{role}= must be the name of a column, not a {type(name).__name__}."
                 )

@@ -1,15 +1,17 @@
 """Reading columns out of the user's table, whatever library it comes from."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Flags
+from mlmshrink.arrays import Flags, Floats
 
 _NUMBERS = {"floating", "mixed-integer-float", "decimal", "empty"}
 _TIMES = {"date", "datetime", "datetime64", "timedelta", "timedelta64", "time", "period"}
@@ -121,9 +123,28 @@ class Table:
     def __len__(self) -> int:
         return len(self.index)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._counts
+
+    @cached_property
+    def _counts(self) -> Counter[Any]:
+        return Counter(self.names)
+
+    def numbers(self, names: list[Any]) -> Floats:
+        """Rows × some columns, with NaN for a gap and for all of a column that is no number."""
+        if isinstance(self._data, pd.DataFrame) and all(self._counts[name] == 1 for name in names):
+            part = self._data[names]
+            if all(kind.kind in "fiub" for kind in part.dtypes):
+                return np.asarray(part.to_numpy(float, na_value=np.nan))
+        result = np.full((len(self), len(names)), np.nan)
+        for out, column in zip(result.T, map(self.column, names), strict=True):
+            if column.kind in ("number", "boolean"):
+                out[:] = pd.Series(column.values).to_numpy(float, na_value=np.nan)
+        return result
+
     def column(self, name: str) -> Column:
         """One of the table's columns."""
-        if self.names.count(name) > 1:
+        if self._counts[name] > 1:
             raise ValueError(f"The data has more than one column named {name!r}. Rename one.")
         read = self.outside_array if isinstance(self._data, Mapping) else self._aligned
         return read(self._data[name], f"Column {name!r}")

@@ -9,7 +9,6 @@ from mlmshrink.arrays import Floats
 from mlmshrink.confidence import normal_quantile
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.residuals import Serial
-from mlmshrink.notices import examples
 
 
 def autocorrelation(
@@ -45,7 +44,8 @@ def _series(fit: Fitted, time: str | None, within: str | None) -> Serial:
     }
     if time not in list(clocks) or within not in list(rows.codes):
         raise ValueError(
-            f"Name the series of this fit: time= from {examples(clocks, 10)}, "
-            f"and within= from {examples(rows.codes, 10)}."
+            "Name the series by a predictor and a grouping factor of this fit: time= from "
+            f"{list(clocks)} and within= from {list(rows.codes)}. For other columns, fit with "
+            "correlation= and pass normalized=False."
         )
     return Serial(np.ravel(clocks[str(time)]), rows.codes[str(within)], np.zeros(0, int))

@@ -144,7 +144,13 @@ def _run(
 ) -> _Outcome:
     fit, found = simulator.fit, simulator.refit(simulator.draw(batch))
     failures = np.where(found.converged, "", "no convergence").tolist()
-    icc = variance.icc_columns(fit, fit.problem.mean_squares, found.roots, found.residual)["icc"]
+    icc = variance.icc_columns(
+        fit.problem.layout,
+        fit.problem.nesting,
+        fit.problem.mean_squares,
+        found.roots,
+        found.residual,
+    )["icc"]
     if statistic is None:
         roots = fit.problem.random_map @ found.roots
         table = parameters.parameter_table(fit, found.beta, roots, found.scales, found.own)

@@ -42,11 +42,23 @@ def compare_fits(
             (fit.n_parameters, fit.aic, fit.bic, -fit.solution.value / 2, *test)
             for fit, test in zip(fits, [(np.nan, np.nan, np.nan, ""), *tests], strict=True)
         ],
-        [" ".join(fit.design.formula.split()) for fit in fits],
+        _labels(fits),
         ["npar", "aic", "bic", "llf", "chi2", "df", "p", "test"],
     )
     table.attrs["method"] = table.columns.name = "REML" if fits[0].reml else "ML"
     return table
+
+
+def _labels(fits: Sequence[Fitted]) -> list[str]:
+    """The formulas, and whatever else the models differ in."""
+    others = [
+        ", ".join([fit.family.name, fit.family.link_name] if fit.family else fit.design.structure)
+        for fit in fits
+    ]
+    return [
+        " ".join(fit.design.formula.split()) + f" [{own}]" * (len(set(others)) > 1 and bool(own))
+        for fit, own in zip(fits, others, strict=True)
+    ]
 
 
 def _on_one_footing(fits: Sequence[Fitted]) -> list[Fitted]:

@@ -8,6 +8,13 @@ from mlmshrink.arrays import Floats
 from mlmshrink.engine.solution import Solution
 
 
+@np.errstate(divide="ignore", invalid="ignore")
+def degrees_of_freedom(spreads: Floats, slopes: Floats) -> Floats:
+    """Those of each contrast, given as its product with G', with any batch axis."""
+    unit = (spreads / np.linalg.norm(spreads, axis=-1, keepdims=True))[..., None, :, :]
+    return 1 / ((unit @ slopes * unit).sum(axis=-1) ** 2).sum(axis=-2)
+
+
 class Denominator(ABC):
     """The degrees of freedom that estimating the variances leaves a test of the fixed effects.
 
@@ -25,10 +32,7 @@ class Denominator(ABC):
 
     def df(self, contrasts: Floats) -> Floats:
         """The degrees of freedom of each row of a matrix of contrasts."""
-        unit = contrasts @ self._estimated_root.T
-        with np.errstate(divide="ignore", invalid="ignore"):
-            unit /= np.linalg.norm(unit, axis=1, keepdims=True)
-            return 1 / ((unit @ self.slopes * unit).sum(axis=2) ** 2).sum(axis=0)
+        return degrees_of_freedom(contrasts @ self._estimated_root.T, self.slopes)
 
     @abstractmethod
     def joint(self, contrasts: Floats) -> tuple[float, float]:

@@ -70,7 +70,7 @@ class GeneralizedSimulator(Simulator):
         for member in np.flatnonzero(~converged | _near_bounds(model, ends.linear.eta)):
             own = model.members(member[None])
             if not converged[member] or find_separation(own.outcome, own.fixed) is not None:
-                again[member] = found = solve_model(fit.problem, own, False, lambda _: None)
+                again[int(member)] = found = solve_model(fit.problem, own, False, lambda _: None)
                 beta[member], roots[member] = (
                     found.estimate(np.eye(len(fit.names))),
                     found.optimum.exact,

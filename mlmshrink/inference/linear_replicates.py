@@ -6,11 +6,11 @@ import numpy as np
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.predict import mean_response
-from mlmshrink.engine.replicates import fit_replicates, with_responses
+from mlmshrink.engine.replicates import fit_replicates
 from mlmshrink.engine.search import descent_end
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.starts import Starts
-from mlmshrink.fitting import working
+from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.solve import with_response
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.replicates import Batch, Refits, Simulator
@@ -21,8 +21,7 @@ class LinearSimulator(Simulator):
 
     def __init__(self, fit: Fitted) -> None:
         super().__init__(fit)
-        self._z = working.random_matrix(fit)
-        self._weights = fit.rows.precisions
+        self._responses = Responses(fit)
 
     @property
     def batch_size(self) -> int:
@@ -32,13 +31,13 @@ class LinearSimulator(Simulator):
     def draw(self, batch: Batch) -> Floats:
         """Zb + ε."""
         solution, layout = self.fit.solution, self.fit.solution.layout
-        draws = batch.generator.standard_normal((batch.size, layout.n_effects + len(self._weights)))
+        draws = batch.generator.standard_normal((batch.size, layout.n_effects + len(self.fit.rows)))
         effects = layout.multiply(solution.optimum.exact, draws[:, : layout.n_effects])
         errors = self._errors(draws[:, layout.n_effects :])
-        return (self._z @ effects.T + errors.T) * solution.scale**0.5
+        return (self._responses.z @ effects.T + errors.T) * solution.scale**0.5
 
     def _errors(self, normal: Floats) -> Floats:
-        return normal / np.sqrt(self._weights)
+        return normal / np.sqrt(self._responses.weights)
 
     @cached_property
     def _mean(self) -> Floats:
@@ -50,12 +49,7 @@ class LinearSimulator(Simulator):
 
     def refit(self, draws: Floats) -> Refits:
         """All at once, on one pattern."""
-        fit, solution, weighted = self.fit, self.fit.solution, draws * self._weights[:, None]
-        fixed = np.zeros((len(fit.names), draws.shape[1]))
-        for chunk in fit.rows.chunks(len(fit.names)):
-            fixed += working.fixed_columns(fit, fit.rows, chunk) @ weighted[chunk]
-        own = np.einsum("ij,ij->j", weighted, draws)
-        criterion = with_responses(solution.criterion, (self._z.T @ weighted).T, fixed.T, own)
+        fit, solution, criterion = self.fit, self.fit.solution, self._responses.criterion(draws)
         starts = Starts(fit.problem, solution.criterion)
         descent, final = fit_replicates(criterion, solution.optimum.lambdas, starts)
 
@@ -69,7 +63,7 @@ class LinearSimulator(Simulator):
             beta=solution.beta + final.beta @ solution.fixed_map.T,
             roots=final.lambdas * np.sqrt(final.scale)[:, None, None],
             scales=final.scale,
-            own=np.zeros((len(own), 0)),
+            own=np.zeros((len(final.scale), 0)),
             residual=final.scale * fit.problem.mean_inverse_weight,
             values=final.value,
             converged=descent.converged & np.isfinite(final.value),

@@ -2,15 +2,39 @@
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, transposed
-from mlmshrink.engine.curvature import observed_curvature
+from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.engine.criterion import Criterion
+from mlmshrink.engine.curvature import Curvature, observed_curvature, same_zeros
 from mlmshrink.engine.serial.solution import ResidualErrors
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.inference.denominator import Denominator
+from mlmshrink.inference.denominator import Denominator, degrees_of_freedom
 
 # As in lmerTest, a direction in which the criterion is flat adds nothing.
 _FLAT = 1e-8
+
+
+def _along_errors(local: Curvature, criterion: Criterion) -> tuple[Floats, Floats, Floats]:
+    """For a batch: each error's size, and the slopes of Cov(β) and log σ², with σ's own last."""
+    size = np.where(local.curvatures > _FLAT, local.curvatures, np.inf) ** -0.5
+    from_sigma = np.full(
+        (len(size), 1), (criterion.scale is None) / np.sqrt(np.reshape(criterion.df, (-1, 1)))
+    )
+    slopes = (
+        local.cov_slopes * size[:, :, None, None],
+        from_sigma[:, :, None, None] * np.eye(criterion.n_fixed),
+    )
+    return size, np.concatenate(slopes, axis=1), np.c_[local.scale_slopes * size, from_sigma]
+
+
+def coefficient_df(criterion: Criterion, lambdas: Floats, zero: Flags, contrasts: Floats) -> Floats:
+    """The degrees of freedom of some contrasts of the working β, at each of a batch of optima."""
+    df = np.empty((len(lambdas), len(contrasts)))
+    for pattern, chosen in same_zeros(zero):
+        centre = criterion.members(chosen).at(lambdas[chosen])
+        _, slopes, _ = _along_errors(observed_curvature(centre, pattern), centre.criterion)
+        df[chosen] = degrees_of_freedom(contrasts @ transposed(centre.cov_root), slopes)
+    return df
 
 
 class Satterthwaite(Denominator):
@@ -27,19 +51,12 @@ class Satterthwaite(Denominator):
 
     @single_threaded_blas()
     def __init__(self, solution: Solution, residual: ResidualErrors | None) -> None:
-        criterion = solution.criterion
         local = observed_curvature(solution.near_final, solution.optimum.zero)
-        curved = local.curvatures > _FLAT
-        size = local.curvatures[curved] ** -0.5
-        from_sigma = criterion.df**-0.5 if criterion.scale is None else 0.0
-
-        self.scale_slopes = np.append(local.scale_slopes[curved] * size, from_sigma)
+        (size,), (slopes,), (self.scale_slopes,) = _along_errors(local, solution.criterion)
         root = solution.problem.random_map @ solution.optimum.lambdas * solution.scale**0.5
-        half = root @ (local.moves[curved] * size[:, None, None]) @ solution.root.T
+        half = root @ (local.moves[0] * size[:, None, None]) @ solution.root.T
         self.random_slopes = self.scale_slopes[:, None, None] * (solution.root @ solution.root.T)
         self.random_slopes[:-1] += half + transposed(half)
-        slopes = local.cov_slopes[curved] * size[:, None, None]
-        slopes = np.concatenate([slopes, from_sigma * np.eye(criterion.n_fixed)[None]])
         self.strata_slopes = self.scale_slopes[:, None]
         if residual is not None:
             slopes = np.r_[slopes, residual.fixed]

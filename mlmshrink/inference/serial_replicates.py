@@ -1,10 +1,13 @@
 """Replicates of a linear model whose residuals have a structure."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from mlmshrink.arrays import Floats
+from mlmshrink.engine.faults import PerfectFit, Unidentified
+from mlmshrink.engine.serial.search import rank, rescaled, search
 from mlmshrink.fitting import serial
 from mlmshrink.fitting.solve import with_response
 from mlmshrink.fitting.state import Fitted
@@ -33,14 +36,27 @@ class SerialSimulator(LinearSimulator):
 
     @np.errstate(all="ignore")
     def refit(self, draws: Floats) -> Refits:
-        """From the fit's own estimates."""
+        """From the fit's own estimates, or where a bound or a second peak is near, from afar."""
         fit, truth, ends = self.fit, self.fit.serial, []
         # The search has no first stratum, and keeps the sds around one.
-        centre = np.median(truth.psi[1:]) * (fit.known_scale is None)
-        psi = np.clip(np.r_[truth.psi[0], truth.psi[1:] - centre], *self._profiled.bounds)
+        psi, lambdas = rescaled(
+            truth.psi,
+            truth.optimum.lambdas,
+            float(truth.psi[1:].min() + truth.psi[1:].max()) / 2 * (fit.known_scale is None),
+        )
+        psi, held = np.clip(psi, *self._profiled.bounds), np.equal(*self._profiled.bounds)
         for draw in draws.T:
             own = replace(self._profiled, rows=self._profiled.rows.with_response(draw))
-            ends.append(own.minimise(own.at(psi, truth.optimum.lambdas * np.exp(centre))))
+            end = own.minimise(own.at(psi, lambdas))
+            if (
+                not (truth.free | held).all()
+                or end.optimum.zero.any()
+                or not end.optimum.converged
+                or own.extremes(end.psi).any()
+            ):
+                with suppress(PerfectFit, Unidentified):
+                    end = min(end, search(own, lambda _: None), key=rank)
+            ends.append(end)
         assert fit.design.residuals is not None
         scales = np.array([end.final.scale[0] for end in ends])
 

@@ -58,13 +58,6 @@ class PreparedModel(LikelihoodModel):  # type: ignore[misc]
         make: Callable[..., Self] = cls
         return make(formula, data, eval_env=environment(eval_env), **options)
 
-    def _warn_of_aliased(self) -> None:
-        if aliased := self.prepared.aliased:
-            warn(
-                "Dropped from the fixed effects, as empty or as combinations of earlier "
-                f"columns: {examples(aliased, 10)}."
-            )
-
     @property
     def endog(self) -> Floats:
         """The response in the rows that are fitted."""
@@ -90,4 +83,13 @@ def require_random_term(design: Design, instead: str) -> None:
         raise ValueError(
             f"The formula {design.formula!r} has no random term. Add one, such as '+ (1 | group)', "
             f"or fit it with statsmodels' {instead}."
+        )
+
+
+def warn_of_aliased(model: Prepared) -> None:
+    """Name the columns of X that were dropped."""
+    if aliased := model.aliased:
+        warn(
+            "Dropped from the fixed effects, as empty or as combinations of earlier "
+            f"columns: {examples(aliased, 10)}."
         )

@@ -7,7 +7,7 @@ from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.generalized import prepare
 from mlmshrink.fitting.solve import solve
 from mlmshrink.formula.scope import environment
-from mlmshrink.models.base import PreparedModel, require_random_term
+from mlmshrink.models.base import PreparedModel, require_random_term, warn_of_aliased
 from mlmshrink.models.generalized_results import GeneralizedMixedResults
 
 
@@ -32,7 +32,7 @@ class GeneralizedMixedModel(PreparedModel):
         with single_threaded_blas():
             super().__init__(prepare(formula, data, weights, caller, chosen))
         require_random_term(self.prepared.design, "glm")
-        self._warn_of_aliased()
+        warn_of_aliased(self.prepared)
 
     def fit(self, start_params: Any = None) -> GeneralizedMixedResults:
         """Estimate the model by maximum likelihood.

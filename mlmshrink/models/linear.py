@@ -11,7 +11,7 @@ from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.residuals import AR1, Wanted
 from mlmshrink.formula.scope import environment
-from mlmshrink.models.base import PreparedModel, require_random_term
+from mlmshrink.models.base import PreparedModel, require_random_term, warn_of_aliased
 from mlmshrink.models.linear_results import LinearMixedResults
 
 
@@ -33,20 +33,15 @@ class LinearMixedModel(PreparedModel):
         variance_by: str | None = None,
         eval_env: Any = 0,
     ) -> None:
-        if scale is not None and not (isinstance(scale, Real) and 0 < scale < np.inf):
-            raise ValueError(
-                f"scale is the known residual variance and must be one positive number, not "
-                f"{scale!r:.60}. For a variance per row, pass weights=1/variance and scale=1."
-            )
+        known = checked_scale(scale)
         caller, wanted = environment(eval_env).namespace, Wanted.of(correlation, variance_by)
         with single_threaded_blas():
             design, rows, dropped = learn(formula, data, weights, caller, wanted=wanted)
             if wanted is None:
                 require_random_term(design, "ols")
             problem = prepare(design, rows)
-        known = None if scale is None else float(scale)
-        super().__init__(Prepared(design, problem, dropped, rows, _flag(reml), known))
-        self._warn_of_aliased()
+        super().__init__(Prepared(design, problem, dropped, rows, checked_reml(reml), known))
+        warn_of_aliased(self.prepared)
 
     def fit(self, reml: bool | None = None, start_params: Any = None) -> LinearMixedResults:
         """Estimate the model.
@@ -58,11 +53,24 @@ class LinearMixedModel(PreparedModel):
         start_params : optional
             Not used, since the fixed effects are solved for exactly. statsmodels' MICE passes it.
         """
-        model = self if reml is None else self.of(self.prepared.with_options(reml=_flag(reml)))
+        model = (
+            self if reml is None else self.of(self.prepared.with_options(reml=checked_reml(reml)))
+        )
         return LinearMixedResults.wrapped(model, solve(model.prepared).solution)
 
 
-def _flag(reml: object) -> bool:
+def checked_scale(scale: Any) -> float | None:
+    """The known residual variance, if there is one."""
+    if scale is not None and not (isinstance(scale, Real) and 0 < float(scale) < np.inf):
+        raise ValueError(
+            f"scale is the known residual variance and must be one positive number, not "
+            f"{scale!r:.60}. For a variance per row, pass weights=1/variance and scale=1."
+        )
+    return None if scale is None else float(scale)
+
+
+def checked_reml(reml: object) -> bool:
+    """The choice of method."""
     if not isinstance(reml, bool | np.bool_):
         raise ValueError(f"reml must be True or False, not {reml!r:.60}.")
     return bool(reml)

@@ -92,7 +92,7 @@ def _random_effects(fit: Fitted) -> Section:
                 variances.append(covariance[i, i])
                 correlations.append([f"{value:.2f}" for value in matrix[i, block.start : i]])
     for _, stratum, _, variance_of_rows, *_ in variance.residual_rows(fit).values():
-        known = "(known)" * (fit.known_scale == variance_of_rows)
+        known = "(known)" if fit.known_scale == variance_of_rows else ""
         labels.append(["Residual", f"{stratum or ''} {known}".strip()])
         variances.append(variance_of_rows)
         correlations.append([])
@@ -122,7 +122,7 @@ def _correlation(fit: Fitted) -> list[str]:
     within = "" if learnt.series is None else f" within {':'.join(learnt.series.names)}"
     line, per_step = (
         f"Residuals are AR(1) in {learnt.time}{within}: rho = ",
-        np.tanh(fit.serial.psi[0]),
+        abs(np.tanh(fit.serial.psi[0])),
     )
     if rho < 0 or learnt.step == 1:
         return [f"{line}{rho:.4g}" + f" per step of {learnt.step:g}" * (learnt.step != 1)]
@@ -192,6 +192,10 @@ def _notes(fit: Fitted) -> list[str]:
             "a combination of effects, is exactly zero."
         )
     notes += [f"Singular fit: {finding}." for finding in at_bounds(fit)]
+    if fit.solution.residual_params.get("rho") == 0 and not fit.serial.psi[0]:
+        notes.append(
+            "rho is zero. It can be negative only if all gaps are multiples of the smallest."
+        )
     if fit.solution.no_residual:
         notes.append("Singular fit: the estimate of the residual variance tends to zero.")
     if not optimum.converged:

@@ -114,7 +114,7 @@ def descend(point: Point, report: Report = lambda _: None, *, to_beat: float = n
                     own, paths.lambdas[member, None], origin[member, None], near, POLISHED
                 )
                 if (exact := Observed(centre, paths.zero[member]).newton_point()) is not None:
-                    paths.aim(int(member), exact[0] * ~paths.zero[member])
+                    paths.aim(member[None], exact[0] * ~paths.zero[member])
                     change[member] = exact[1] - origin[member]
         extras = origin + paths.advance(model.layout, searching, converged)[:, None] * change
         if model.outcome.dispersed:

@@ -20,10 +20,10 @@ class Observed:
 
     def __init__(self, centre: Point, zero: Flags) -> None:
         model, (alpha, _) = centre.model, centre.model.split(centre.extras)
-        self._centre, self._rank = centre, RankMoves(model.layout, zero, centre.moments[0][0])
+        self._centre, self._rank = centre, RankMoves(model.layout, zero, centre.moments[0])
         self._information = centre.fixed_information()[0]
         self._root = root = inverse_cholesky(self._information[None])[0]
-        m, p = len(self._rank.moves), len(root)
+        m, p = len(self._rank.moves[0]), len(root)
         self._first = first = m + int(alpha[0, 0] > 0)
         self._shifts = np.zeros((first + p, centre.extras.shape[1]))
         self._shifts[m:first, :1], self._shifts[first:, self._shifts.shape[1] - p :] = alpha, root
@@ -43,7 +43,7 @@ class Observed:
         self._hessian = (hessian + hessian.T) / 2
 
     def _growth(self, changes: Floats) -> Floats:
-        moves = self._rank.moves
+        moves = self._rank.moves[0]
         return np.eye(moves.shape[1]) + np.tensordot(changes[:, : len(moves)], moves, 1)
 
     def _at(self, changes: Floats, near: Linearised | Floats) -> Point:

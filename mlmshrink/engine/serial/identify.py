@@ -11,7 +11,7 @@ _AFFORDABLE = 1e9
 
 
 def is_identified(profiled: Profiled) -> bool:
-    """Whether each change of ψ changes the covariance of y as no other parameter can.
+    """Whether each change of ψ changes the covariance of the residuals as no other parameter can.
 
     The n × n matrices are compared through their products with a random vector.
     """
@@ -23,7 +23,7 @@ def is_identified(profiled: Profiled) -> bool:
     plain = longest > layout.n_columns + 2 and structure.n_strata == 1
     if plain or count * (layout.n_parameters + free.sum()) ** 2 > _AFFORDABLE:
         return True
-    probe = np.random.default_rng(0).normal(size=count)
+    probe = rows.residuals(np.random.default_rng(0).normal(size=(1, count)))[0]
     psi = np.r_[structure.coordinate(0.6) * structure.correlated, np.zeros(structure.n_strata)]
     changes = [
         structure.band(psi + step).covariance_times(probe)
@@ -32,5 +32,5 @@ def is_identified(profiled: Profiled) -> bool:
     ]
     columns = np.vstack([rows.random_products(probe), *changes])
     columns /= np.maximum(np.linalg.norm(columns, axis=1, keepdims=True), 1e-300)
-    left = np.abs(triangular_root(columns.T).diagonal()[layout.n_parameters :])
+    left = np.abs(triangular_root(rows.residuals(columns).T).diagonal()[layout.n_parameters :])
     return len(left) == len(changes) and bool((left > _DEPENDENT).all())

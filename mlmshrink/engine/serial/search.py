@@ -11,10 +11,10 @@ from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine import search as linear
 from mlmshrink.engine.criterion import Evaluation
 from mlmshrink.engine.faults import PerfectFit, Unidentified
-from mlmshrink.engine.serial.structure import Structure
 from mlmshrink.engine.newton import Report, descend
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import SAME_CRITERION, Optimum
+from mlmshrink.engine.serial.structure import WIDEST, Structure
 from mlmshrink.engine.serial.whitened import Whitened
 from mlmshrink.engine.starts import Starts
 
@@ -53,7 +53,8 @@ class Profiled:
     def bounds(self) -> Floats:
         """Those of ψ. A known scale is the first stratum's."""
         bounds = self.rows.structure.bounds.copy()
-        bounds[:, 1] *= self.scale is None
+        if self.scale is not None:
+            bounds[:, 1], bounds[:, 2:] = 0, 2 * bounds[:, 2:]
         return bounds
 
     def at(self, psi: Floats, start: Floats, *, others: bool = False) -> Estimate:
@@ -99,12 +100,27 @@ class Profiled:
             optimum=replace(best.optimum, converged=converged, gain=gain, iterations=outer.nit)
         )
 
+    def extremes(self, psi: Floats) -> Flags:
+        """The entries that are where the criterion flattens, on the way to a bound."""
+        structure = self.rows.structure
+        weak = structure.correlated and not structure.regular and psi[0] < _SPACING
+        return np.r_[weak or abs(psi[0]) > structure.coordinate(0.99), psi[1:] < psi[1:].max() - 2]
+
     def at_bounds(self, psi: Floats) -> Flags:
         """The entries that are held, or have run into a bound."""
-        return (np.abs(psi - self.bounds) < 1e-9).any(axis=0)
+        ends = (np.abs(psi - self.bounds) < 1e-9).any(axis=0)
+        if self.scale is None and len(psi) > 2:
+            # Only the differences of the sds matter.
+            ends[1:] = psi[1:] < psi[1:].max() - WIDEST + 1e-6
+        return ends
 
 
-def _rank(end: Estimate) -> tuple[bool, float]:
+def rescaled(psi: Floats, lambdas: Floats, log_sd: float) -> tuple[Floats, Floats]:
+    """The same model with σ as the sd that had this logarithm."""
+    return np.r_[psi[0], psi[1:] - log_sd], lambdas / np.exp(log_sd)
+
+
+def rank(end: Estimate) -> tuple[bool, float]:
     """A small stratum that can be fitted exactly has a likelihood without bound, and no optimum."""
     return not end.optimum.converged, end.value - end.final.rounding[0]
 
@@ -141,7 +157,7 @@ def search(profiled: Profiled, report: Report) -> Estimate:
     scan.sort(key=lambda estimate: estimate.psi[0])
     values = np.array([np.inf, *(estimate.value for estimate in scan), np.inf])
     valleys = np.flatnonzero((values[1:-1] <= values[:-2]) & (values[1:-1] < values[2:]))
-    best = min((profiled.minimise(scan[v], report) for v in valleys), key=_rank)
+    best = min((profiled.minimise(scan[v], report) for v in valleys), key=rank)
 
     if (
         not 0.3 < structure.units(best.psi)[0] / structure.units(scan[valleys[0]].psi)[0] < 3
@@ -151,22 +167,19 @@ def search(profiled: Profiled, report: Report) -> Estimate:
     # With a variance next to zero, the search's own checks of the model no longer hold.
     with suppress(PerfectFit, Unidentified):
         if small and (other := profiled.searched(best.psi)).value < best.value - SAME_CRITERION:
-            best = min(best, profiled.minimise(other, report), key=_rank)
+            best = min(best, profiled.minimise(other, report), key=rank)
     return _to_bounds(profiled, best, report)
 
 
 def _to_bounds(profiled: Profiled, best: Estimate, report: Report) -> Estimate:
     """Towards the bounds of ψ the criterion flattens, and L-BFGS stops short of them."""
-    structure, (lowest, highest) = profiled.rows.structure, profiled.bounds
-    extreme = np.r_[
-        abs(best.psi[0]) > structure.coordinate(0.99), best.psi[1:] < best.psi[1:].max() - 2
-    ]
-    extreme[0] |= best.psi[0] < _SPACING and not structure.regular
-    for entry in np.flatnonzero(extreme & ~profiled.at_bounds(best.psi)):
-        psi = best.psi.copy()
+    lowest, highest = profiled.bounds
+    for entry in np.flatnonzero(profiled.extremes(best.psi) & ~profiled.at_bounds(best.psi)):
+        spare = (highest[1] - best.psi[1:].max()) * (entry > 0 and profiled.scale is None)
+        psi, lambdas = rescaled(best.psi, best.optimum.lambdas, -spare)
         psi[entry] = highest[0] if entry == 0 and psi[0] > _SPACING else lowest[entry]
         if (
-            trial := profiled.at(psi, best.optimum.lambdas)
+            trial := profiled.at(psi, lambdas)
         ).value <= best.value + trial.final.rounding[0]:
-            best = min(profiled.minimise(trial, report), best, key=_rank)
+            best = min(profiled.minimise(trial, report), best, key=rank)
     return best

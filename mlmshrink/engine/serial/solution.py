@@ -64,7 +64,7 @@ class SerialSolution(Solution):
 def residual_errors(profiled: Profiled, solution: SerialSolution) -> ResidualErrors:
     """By central differences. Profiling Λ out makes ψ's errors independent of Λ's."""
     free, units = solution.free.copy(), profiled.rows.structure.units(solution.psi)
-    if profiled.scale is None:
+    if profiled.scale is None and free[1:].any():
         # σ is free already, so one stratum's sd is not needed.
         free[1 + np.argmin(np.where(free[1:], units[1:], np.inf))] = False
     steps, unroot = np.minimum(_STEP * units, _LONGEST), np.linalg.inv(solution.final.cov_root[0])

@@ -10,8 +10,10 @@ from scipy import linalg
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.jit import kernel
 
-# Whitening loses digits as one less the correlation, or a variance's share, falls to this.
+# Whitening loses digits as one less the correlation falls to this.
 _SMALLEST = 1e-8
+# And as two strata's log sds get this far apart, at which the smaller variance counts as zero.
+WIDEST = -np.log(1e-9) / 2
 
 
 class Band(NamedTuple):
@@ -21,7 +23,7 @@ class Band(NamedTuple):
     back: Floats
 
     def whiten(self, now: Floats, before: Floats | None = None) -> Floats:
-        """D times columns × rows. ``before`` has what each row passes on, if that is not its own."""
+        """D times columns × rows. ``before`` has what each row passes on, if not its own."""
         result = np.empty(now.shape)
         _whiten(self.own, self.back, now, now if before is None else before, result)
         return result
@@ -97,8 +99,8 @@ class Structure:
     @cached_property
     def bounds(self) -> Floats:
         """The lowest and the highest ψ."""
-        most, reach = self.coordinate(1 - _SMALLEST) * self.correlated, -np.log(_SMALLEST) / 2
-        each = np.full(self.n_strata, reach * (self.n_strata > 1))
+        most = self.coordinate(1 - _SMALLEST) * self.correlated
+        each = np.full(self.n_strata, WIDEST / 2 * (self.n_strata > 1))
         return np.array([[-most * self.regular, *-each], [most, *each]])
 
     def units(self, psi: Floats) -> Floats:

@@ -25,7 +25,7 @@ class SerialSurface(LinearSurface):
         super().__init__(solution)
         self._rows, self._psi, self._rho = rows, solution.psi, rho
         self._units, limits = rows.structure.units(self._psi), rows.structure.bounds.copy()
-        self._shares, limits[:, 1] = rows.structure.shares, 0
+        self._shares, limits[:, 1], limits[:, 2:] = rows.structure.shares, 0, 2 * limits[:, 2:]
         self._limits = np.array(
             [np.minimum(limits[0], self._psi), np.maximum(limits[1], self._psi)]
         )

@@ -9,7 +9,7 @@ import numpy as np
 from mlmshrink.arrays import Floats, Ints, transposed
 from mlmshrink.engine.criterion import Evaluation
 from mlmshrink.engine.crossproducts import Blocks, CrossProducts
-from mlmshrink.engine.dense import row_products
+from mlmshrink.engine.dense import inverse_cholesky, row_products
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.refill import Refill
 from mlmshrink.engine.serial.structure import Band, Structure, shifted
@@ -135,3 +135,8 @@ class Whitened:
         sums = plain.transposed_times(self._random, plain.ones, vector[None])[0, 0]
         effects = layout.multiply(layout.directions, sums)
         return plain.add_times(np.zeros((len(effects), len(vector))), self._random, effects)
+
+    def residuals(self, values: Floats) -> Floats:
+        """Columns × sorted rows, less their least-squares fit on X."""
+        root = inverse_cholesky(self.problem.fixed_squares[None] * values.shape[1])[0]
+        return values - values @ self._fixed[:-1].T @ root.T @ root @ self._fixed[:-1]

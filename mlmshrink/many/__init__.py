@@ -1,0 +1,1 @@
+"""One design and many responses, fitted in batches."""

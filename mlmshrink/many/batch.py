@@ -1,0 +1,184 @@
+"""Fitting one batch of responses, down to the numbers of the tables."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats, diagonals, transposed
+from mlmshrink.effects.variance import icc_columns
+from mlmshrink.engine.criterion import Criterion
+from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.identify import surely_identified
+from mlmshrink.engine.replicates import fit_responses
+from mlmshrink.engine.starts import Starts
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.responses import Responses
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.inference.satterthwaite import Satterthwaite, coefficient_df
+from mlmshrink.limits import MAX_MAGNITUDE
+
+# With less of its square left than this, a response or a column needs a single fit's care.
+_NOTHING_LEFT, _LITTLE_LEFT = 1e-18, 1e-7
+
+
+class Numbers(NamedTuple):
+    """A row for each response. Those that are not ``sound`` are left to a single fit.
+
+    Attributes
+    ----------
+    fixed
+        The estimate, standard error and degrees of freedom of each coefficient.
+    covariance
+        The K × K one of the user's random effects.
+    icc
+        The variance, share and ICC of each factor.
+    """
+
+    fixed: Floats
+    covariance: Floats
+    scale: Floats
+    icc: Floats
+    nobs: Floats
+    value: Floats
+    singular: Floats
+    converged: Floats
+    sound: Flags
+
+    @classmethod
+    def empty(cls, count: int, p: int, columns: int, factors: int) -> "Numbers":
+        """With nothing known."""
+        shapes = (3, p), (columns, columns), (), (3, factors), (), ()
+        unknown = [np.full((count, *shape), np.nan) for shape in shapes]
+        return cls._make([*unknown, *np.zeros((2, count)), np.zeros(count, bool)])
+
+
+@single_threaded_blas()
+@np.errstate(all="ignore")
+def fit_batch(responses: Responses, values: Floats) -> Numbers:
+    """Fit rows × responses, in which NaN is a missing value."""
+    model, problem, layout = (
+        responses.model,
+        responses.model.problem,
+        responses.model.problem.layout,
+    )
+    numbers = Numbers.empty(values.shape[1], len(model.names), layout.n_columns, len(layout.levels))
+    present = ~np.isnan(values)
+    values, shifts, usable = _residuals(responses, values, present)
+    for chosen in (
+        np.flatnonzero(usable & flags) for flags in (present.all(axis=0), ~present.all(axis=0))
+    ):
+        if not len(chosen):
+            continue
+        if complete := present[:, chosen[0]].all():
+            criterion = responses.criterion(values[:, chosen])
+        else:
+            criterion = responses.criterion_of_some_rows(values[:, chosen], present[:, chosen])
+            kept = np.flatnonzero(_enough_rows(responses, criterion, present[:, chosen]))
+            criterion, chosen = criterion.members(kept), chosen[kept]
+        if not len(chosen):
+            continue
+        descent, final = fit_responses(criterion, Starts(problem, criterion))
+        to_user, roots = (
+            problem.fixed_map[:-1, :-1],
+            final.lambdas * np.sqrt(final.scale)[:, None, None],
+        )
+        df = coefficient_df(criterion, descent.lambdas, descent.zero, to_user)
+        se = np.linalg.norm(final.cov_root @ to_user.T, axis=1)
+        numbers.fixed[chosen] = np.stack(
+            [(final.beta + shifts[chosen]) @ to_user.T, se, df], axis=1
+        )
+        numbers.covariance[chosen] = (user := problem.random_map @ roots) @ transposed(user)
+        inverse: Floats | float
+        squares, inverse, nesting = (
+            problem.mean_squares,
+            problem.mean_inverse_weight,
+            problem.nesting,
+        )
+        if not complete:
+            squares, inverse, nesting = _means_of_some_rows(
+                responses, criterion, present[:, chosen]
+            )
+        numbers.icc[chosen] = np.stack(
+            list(icc_columns(layout, nesting, squares, roots, final.scale * inverse).values()),
+            axis=1,
+        )
+        numbers.scale[chosen], numbers.value[chosen] = final.scale, final.value
+        numbers.nobs[chosen], numbers.singular[chosen] = criterion.nobs, descent.zero.any(axis=1)
+        left = final.rss > _LITTLE_LEFT * criterion.products.fixed[:, -1, -1]
+        numbers.converged[chosen] = numbers.sound[chosen] = descent.converged & left
+    return numbers
+
+
+def _residuals(
+    responses: Responses, values: Floats, present: Flags
+) -> tuple[Floats, Floats, Flags]:
+    """Take the least-squares fit out of each response, so that its square keeps its digits."""
+    model, fixed = responses.model, responses.columns[responses.model.problem.layout.n_columns :]
+    values = values - model.rows.offset(model.design)[:, None]
+    mean = np.where(present, values, 0).sum(axis=0) / present.sum(axis=0)
+    values = np.where(present, values, mean)
+    size = np.abs(values).max(axis=0)
+    root = inverse_cholesky(model.problem.products.fixed[None, :-1, :-1])[0]
+    shifts = ((values.T * responses.weights) @ fixed.T @ root.T) @ root
+    left = (values - (shifts @ fixed).T) * present
+    usable = (size < MAX_MAGNITUDE) & (size > 1 / MAX_MAGNITUDE)
+    return left, shifts, usable & ((left**2).mean(axis=0) > _NOTHING_LEFT * size**2)
+
+
+def _enough_rows(responses: Responses, criterion: Criterion, present: Flags) -> Flags:
+    """The members whose own rows surely identify the same model."""
+    problem, layout, gram = responses.model.problem, criterion.layout, criterion.products.fixed
+    enough = (diagonals(inverse_cholesky(gram)) ** 2 * diagonals(gram) < _LITTLE_LEFT**-0.5).all(
+        axis=1
+    )
+    for codes, sizes in zip(responses.refill.codes, layout.block_sizes, strict=True):
+        counts = np.array([np.bincount(codes, flags) for flags in present.T])
+        enough &= ((counts > 0).sum(axis=1) > 1) & (
+            (counts.max(axis=1) > max(sizes)) | (criterion.scale is not None)
+        )
+    start = Starts(problem, criterion).scaled([0.5] * len(gram))
+    return enough & surely_identified(criterion.at(start))
+
+
+def _means_of_some_rows(
+    responses: Responses, criterion: Criterion, present: Flags
+) -> tuple[Floats, Floats, Flags]:
+    """Each member's own mean squares of Z's columns, mean of 1/w, and nesting."""
+    layout, refill = criterion.layout, responses.refill
+    shares, random = (
+        np.ascontiguousarray((present / present.sum(axis=0)).T),
+        responses.columns[: layout.n_columns],
+    )
+    squares = random * shares[:, None] @ random.T * layout.in_block
+    within, between = refill.blocks([refill.ones] * len(layout.levels), shares)
+    levels = [np.count_nonzero(blocks[:, 0, 0], axis=1) for blocks in within]
+    nesting = np.tile(np.eye(len(levels), dtype=bool), (len(shares), 1, 1))
+    for (f, g), blocks in between.items():
+        edges = np.count_nonzero(blocks[:, 0, 0], axis=1)
+        nesting[:, f, g], nesting[:, g, f] = edges == levels[f], edges == levels[g]
+    return squares, shares @ (1 / responses.weights), nesting
+
+
+def put_single(numbers: Numbers, member: int, names: list[str], fit: Fitted) -> None:
+    """Enter a single fit. A coefficient that its rows do not have stays NaN."""
+    solution, problem = fit.solution, fit.problem
+    df = Satterthwaite(solution, None).df(np.eye(len(fit.names)))
+    own = np.array([solution.beta, np.linalg.norm(solution.cov_root, axis=0), df])
+    numbers.fixed[member][:, [names.index(name) for name in fit.names]] = own
+    numbers.covariance[member] = solution.root @ solution.root.T
+    root, residual = (
+        solution.optimum.exact * solution.scale**0.5,
+        solution.scale * problem.mean_inverse_weight,
+    )
+    numbers.icc[member] = list(
+        icc_columns(
+            problem.layout, problem.nesting, problem.mean_squares, root, np.array(residual)
+        ).values()
+    )
+    numbers.scale[member], numbers.nobs[member], numbers.value[member] = (
+        solution.scale,
+        problem.nobs,
+        solution.value,
+    )
+    numbers.singular[member] = solution.optimum.zero.any() or solution.no_residual
+    numbers.converged[member], numbers.sound[member] = solution.optimum.converged, True

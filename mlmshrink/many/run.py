@@ -1,0 +1,120 @@
+"""Sending each response to a batch, or where it needs more care to a fit of its own."""
+
+import warnings
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.identify import require_identified, require_replicates
+from mlmshrink.engine.starts import Starts
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.refusals import named_refusals
+from mlmshrink.fitting.responses import Responses
+from mlmshrink.fitting.solve import prepare, solve
+from mlmshrink.fitting.state import Prepared
+from mlmshrink.formula.learn import learn
+from mlmshrink.formula.table import Table
+from mlmshrink.many.batch import Numbers, fit_batch, put_single
+from mlmshrink.many.source import Source
+from mlmshrink.notices import examples
+from mlmshrink.progress import in_parallel, progress
+
+# The most responses, and values, in one batch.
+_RESPONSES, _VALUES = 500, 500_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments, with a formula that has no left side."""
+
+    formula: str
+    table: Table
+    weights: Any
+    caller: Mapping[str, Any]
+    reml: bool
+    scale: float | None
+
+    def prepared(self, response: Any) -> Prepared:
+        """The model of one response."""
+        name = "response"
+        while name in self.table or name in self.formula:
+            name += "_"
+        scope = ChainMap({name: response}, self.caller)  # type: ignore[arg-type]
+        design, rows, dropped = learn(f"{name} {self.formula}", self.table, self.weights, scope)
+        return Prepared(design, prepare(design, rows), dropped, rows, self.reml, self.scale)
+
+
+@single_threaded_blas()
+def shared_model(request: Request) -> Prepared:
+    """The model of noise in all rows, unless the design itself has no answer."""
+    model = request.prepared(np.random.default_rng(0).normal(size=len(request.table)))
+    criterion = model.criterion()
+    with named_refusals(model.design, model.rows):
+        if request.scale is None:
+            require_replicates(model.problem.layout, model.problem.counts)
+        require_identified(criterion.at(Starts(model.problem, criterion).scaled([0.5])))
+    return model
+
+
+def run(
+    request: Request, model: Prepared, source: Source, n_jobs: int
+) -> tuple[Numbers, list[str]]:
+    """The numbers of all responses, and what there is to say of each."""
+    count, rows = (
+        len(source.names),
+        np.delete(np.arange(len(request.table)), model.dropped.positions),
+    )
+    size = max(min(_RESPONSES, model.criterion().batch_size, _VALUES // len(rows)), 1)
+    batches = np.split(np.arange(count), range(size, count, size))
+    # A transform learns from the rows that are fitted, so it is not shared where those differ.
+    learns = any(variable.states for variable in model.design.variables.values())
+
+    def values(chosen: Any) -> Floats:
+        block = source.block(chosen)[rows]
+        return np.where(np.isnan(block).any(axis=0), np.nan, block) if learns else block
+
+    task, sizes = partial(fit_batch, Responses(model)), list(map(len, batches))
+    parts = in_parallel("Fitting", task, map(values, batches), sizes, n_jobs)
+    numbers, notes = Numbers._make(map(np.concatenate, zip(*parts, strict=True))), [""] * count
+    with progress("Fitting one by one", len(doubtful := np.flatnonzero(~numbers.sound))) as advance:
+        for member in doubtful.tolist():
+            notes[member] = _fit_alone(request, model, source.one(member), numbers, member)
+            advance(1, "")
+    return numbers, notes
+
+
+def _fit_alone(
+    request: Request, model: Prepared, response: Any, numbers: Numbers, member: int
+) -> str:
+    for field in numbers[:6]:
+        field[member] = np.nan
+    try:
+        with warnings.catch_warnings(), single_threaded_blas():
+            # What is wrong with the design has been said once, and convergence has its own flag.
+            warnings.simplefilter("ignore", UserWarning)
+            fit = solve(request.prepared(response))
+    except ValueError as error:
+        return str(error)
+    if lacking := _lacking(model, fit):
+        return lacking
+    put_single(numbers, member, model.names, fit)
+    absent = [name for name in model.names if name not in fit.names]
+    return f"Its rows cannot estimate {examples(absent)}." if absent else ""
+
+
+def _lacking(model: Prepared, own: Prepared) -> str:
+    """Why a response's own coefficients do not fit into the tables, if they do not."""
+    for code, variable in model.design.variables.items():
+        levels, left = variable.levels, own.design.variables[code].levels
+        if levels is not None and left is not None and levels[0] != left[0]:
+            name = variable.expression.name
+            return f"It has no rows in {levels[0]!r}, the baseline of {name!r}. Fit it with lmer."
+    same = [g.columns for g in model.design.groups] == [g.columns for g in own.design.groups]
+    if not same or not set(own.names) <= set(model.names):
+        return "Its rows give the model other columns. Fit it with lmer."
+    return ""
