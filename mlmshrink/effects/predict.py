@@ -11,6 +11,7 @@ from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.forecast import Neighbours, neighbours
 from mlmshrink.effects.strata import mean_inverse_weight, strata_of, stratum_ratios
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.serial import whitened
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.apply import new_rows, own_codes
 from mlmshrink.formula.design import Rows
@@ -126,6 +127,12 @@ def residuals(fit: Fitted) -> pd.Series:
 def pearson_residuals(fit: Fitted) -> pd.Series:
     """The residuals over their standard deviations in units of σ."""
     return residuals(fit) / np.sqrt(fit.residual_variances(fit.rows))
+
+
+def normalized_residuals(fit: Fitted) -> pd.Series:
+    """The residuals with their variances and their serial correlation taken out."""
+    values = whitened(fit, fit.rows, residuals(fit).to_numpy()) / fit.solution.scale**0.5
+    return pd.Series(values, fit.rows.index, copy=False)
 
 
 @single_threaded_blas()

@@ -1,42 +1,36 @@
 """From rows to a criterion: the working basis, the cross-products and the symbolic analysis."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.basis import Basis, well_conditioned
 from mlmshrink.engine.criterion import Criterion
-from mlmshrink.engine.crossproducts import CrossProducts, Incidence, Pair, cross_products
-from mlmshrink.engine.dense import row_products
+from mlmshrink.engine.crossproducts import CrossProducts, Pair
 from mlmshrink.engine.faults import PerfectFit, Unidentified
 from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.rows import Totals, Working
 from mlmshrink.engine.sparse.pattern import Pattern, analyse
-from mlmshrink.limits import require_memory
 
 
-@dataclass(frozen=True)
-class RowSource:
-    """The rows of a model.
+class Source(Protocol):
+    """Rows, wherever they are. `RowSource` describes the members."""
 
-    Attributes
-    ----------
-    build
-        Makes a new array of one of the ``chunks``, as columns × rows: the K random columns, X, y.
-    constant
-        Among those columns, the ones that add up to one within their block or within X.
-    codes
-        Each row's level of each factor.
-    """
+    @property
+    def layout(self) -> Layout: ...  # noqa: D102
 
-    chunks: Sequence[slice]
-    build: Callable[[slice], Floats]
-    constant: Flags
-    codes: Sequence[Ints]
-    weights: Floats | None
+    @property
+    def constant(self) -> Flags: ...  # noqa: D102
+
+    def sample(self) -> Floats: ...  # noqa: D102
+
+    def totals(self, working: Working) -> Totals: ...  # noqa: D102
+
+    def part(self, working: Working, part: slice) -> Iterable[Floats]: ...  # noqa: D102
 
 
 class Spread(NamedTuple):
@@ -133,55 +127,35 @@ class Problem:
         return Criterion(self.products, self.pattern, self.nobs, reml, scale, constant)
 
 
-def reduce_rows(source: RowSource, layout: Layout) -> Problem:
+def reduce_rows(source: Source) -> Problem:
     """Form the cross-products, in a basis that keeps their digits."""
-    width, weights = layout.n_columns, source.weights
-    fixed = slice(width, len(source.constant))
-    parts = [*(block for block in layout.blocks if block.stop - block.start > 1), fixed]
-    sample = source.build(source.chunks[0])
-    bases = [Basis.centring(sample[part], source.constant[part]) for part in parts]
-    squares, sums = np.zeros((fixed.stop, fixed.stop)), np.zeros(fixed.stop)
-    response, centre = np.zeros(2), sample[-1, 0]
-
-    def working_chunks() -> Iterator[tuple[slice, Floats]]:
-        squares[:] = sums[:] = response[:] = 0
-        for rows in source.chunks:
-            columns = source.build(rows)
-            gaps = columns[-1] - centre
-            response[:] += gaps.sum(), gaps @ gaps
-            for part, basis in zip(parts, bases, strict=True):
-                basis.apply(columns[part])
-            sums[:] += columns.sum(axis=1)
-            if weights is not None:
-                squares[:] += row_products(columns[None], columns[None])[0]
-                columns *= np.sqrt(weights[rows])
-            yield rows, columns[: width + len(bases[-1].kept)]
-
-    incidence = Incidence.of(source.codes, layout.levels)
-    _require_memory(layout, incidence, fixed.stop - width)
-    products = cross_products(working_chunks(), incidence, layout, len(bases[-1].kept))
-    gram = products.random_gram(layout)
+    layout, constant, sample = source.layout, source.constant, source.sample()
+    width = layout.n_columns
+    parts = [*(b for b in layout.blocks if b.stop - b.start > 1), slice(width, len(constant))]
+    bases = [Basis.centring(sample[part], constant[part]) for part in parts]
+    totals = source.totals(working := Working(parts, bases, sample[-1, 0]))
+    gram = totals.products.random_gram(layout)
     _require_nonzero(layout, gram)
-    grams = [*(gram[part, part] for part in parts[:-1]), products.fixed]
+    grams = [*(gram[part, part] for part in parts[:-1]), totals.products.fixed]
     if not all(sound := [well_conditioned(square) for square in grams]):
         bases = [
             basis
             if is_sound
-            else basis.orthonormalised(
-                (c[part] for _, c in working_chunks()), response=part is fixed
-            )
+            else basis.orthonormalised(source.part(working, part), response=part is parts[-1])
             for part, basis, is_sound in zip(parts, bases, sound, strict=True)
         ]
         _require_full_rank(layout, parts, bases)
-        products = cross_products(working_chunks(), incidence, layout, len(bases[-1].kept))
-        gram = products.random_gram(layout)
+        totals = source.totals(working._replace(bases=bases))
+        gram = totals.products.random_gram(layout)
 
+    products, counts, sums, squares, (nobs, gaps, gap_squares, logs, inverses, weights) = totals
     kept = slice(width, width + len(bases[-1].kept) - 1)
-    if weights is None:
+    if not squares.any():
         squares[:width, :width], squares[kept, kept] = gram, products.fixed[:-1, :-1]
-    random_map, nobs = np.eye(width), source.chunks[-1].stop
+    random_map = np.eye(width)
     for part, basis in zip(parts[:-1], bases, strict=False):
         random_map[part, part] = basis.matrix
+    response_sd = float(max(gap_squares - gaps**2 / nobs, 0) / max(nobs - 1, 1)) ** 0.5
     return Problem(
         layout=layout,
         products=products,
@@ -189,19 +163,15 @@ def reduce_rows(source: RowSource, layout: Layout) -> Problem:
         random_map=random_map,
         kept=bases[-1].kept[:-1],
         null_space=bases[-1].null_space[:-1],
-        counts=tuple(np.bincount(codes) for codes in source.codes),
-        nesting=nesting_of(layout, incidence.edges),
+        counts=counts,
+        nesting=nesting_of(layout, products.edges),
         mean_squares=squares[:width, :width] * layout.in_block / nobs,
         fixed_means=sums[kept] / nobs,
         fixed_squares=squares[kept, kept] / nobs,
-        nobs=nobs,
-        log_weights=0.0 if weights is None else float(np.log(weights).sum()),
-        mean_inverse_weight=1.0 if weights is None else float((1 / weights).mean()),
-        spread=Spread(
-            random_means=sums[:width] / nobs,
-            response_sd=float((response[1] - response[0] ** 2 / nobs) / (nobs - 1)) ** 0.5,
-            mean_weight=1.0 if weights is None else float(weights.mean()),
-        ),
+        nobs=int(nobs),
+        log_weights=float(logs),
+        mean_inverse_weight=float(inverses / nobs),
+        spread=Spread(sums[:width] / nobs, response_sd, float(weights / nobs)),
     )
 
 
@@ -211,18 +181,6 @@ def nesting_of(layout: Layout, edges: dict[Pair, Ints]) -> Flags:
     for (f, g), ends in edges.items():
         within[f, g], within[g, f] = (ends.shape[1] == layout.levels[own] for own in (f, g))
     return within
-
-
-def _require_memory(layout: Layout, incidence: Incidence, n_fixed: int) -> None:
-    """The fit holds a few copies of the cross-products, and a vector for each parameter."""
-    widths = layout.widths
-    between = sum(widths[f] * widths[g] * ends.shape[1] for (f, g), ends in incidence.edges.items())
-    vectors = 3 * (n_fixed + max(widths, default=0)) + layout.n_parameters
-    require_memory(
-        8 * (vectors * layout.n_effects + 3 * between),
-        f"A fit with {layout.n_effects:,} random effects and {n_fixed - 1:,} fixed ones",
-        "Remove fixed terms or random slopes, or fit a subset.",
-    )
 
 
 def _require_nonzero(layout: Layout, gram: Floats) -> None:

@@ -4,9 +4,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.layout import Layout
-from mlmshrink.engine.problem import Problem, RowSource, reduce_rows
+from mlmshrink.engine.problem import Problem, reduce_rows
+from mlmshrink.engine.rows import RowSource
 from mlmshrink.formula.design import Design, Rows
 
 # Simulations fit one shape many times.
@@ -19,10 +20,19 @@ def layout_of(design: Design) -> Layout:
     return _layout(levels, tuple(tuple(group.block_sizes) for group in design.groups))
 
 
+def constant_columns(design: Design) -> Flags:
+    """Among the columns [Z X y], those that add up to one within their block or within X."""
+    return np.concatenate([*(g.constant for g in design.groups), design.fixed.constant, [False]])
+
+
 def reduce_design(design: Design, rows: Rows) -> Problem:
-    """The cross-products of a design's rows, with the offsets taken off the response."""
-    groups, layout = design.groups, layout_of(design)
-    constant = np.concatenate([*(g.constant for g in groups), design.fixed.constant, [False]])
+    """The cross-products of a design's rows."""
+    return reduce_rows(row_source(design, rows))
+
+
+def row_source(design: Design, rows: Rows) -> RowSource:
+    """A design's rows, with the offsets taken off the response."""
+    groups, layout, constant = design.groups, layout_of(design), constant_columns(design)
 
     def build(chunk: slice) -> Floats:
         out = np.empty((len(constant), chunk.stop - chunk.start))
@@ -35,5 +45,4 @@ def reduce_design(design: Design, rows: Rows) -> Problem:
         return out
 
     codes = [rows.codes[group.name] for group in groups]
-    source = RowSource(rows.chunks(len(constant)), build, constant, codes, rows.weights)
-    return reduce_rows(source, layout)
+    return RowSource(layout, rows.chunks(len(constant)), build, constant, codes, rows.weights)

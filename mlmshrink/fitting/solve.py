@@ -67,7 +67,7 @@ def _solution(prepared: Prepared, report: Report) -> Solution:
 def without_rows(fit: Fitted) -> Fitted:
     """The fit, once what its tests need of the rows has been taken from them."""
     serial.errors(fit)
-    return replace(fit, kept_rows=None)
+    return replace(fit, kept_rows=None, partitions=None)
 
 
 def by_method(fit: Fitted, *, reml: bool) -> Fitted:

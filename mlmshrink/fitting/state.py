@@ -24,7 +24,8 @@ from mlmshrink.formula.frame import Dropped
 class Prepared:
     """A design, its cross-products, the options and, unless they were removed, its rows.
 
-    A generalized model has a ``family``, and the cross-products of a linear model like it.
+    A generalized model has a ``family``, and the cross-products of a linear model like it. A fit
+    from a Dask DataFrame has its ``partitions`` instead of rows.
     """
 
     design: Design
@@ -34,10 +35,16 @@ class Prepared:
     reml: bool
     known_scale: float | None
     family: Family | None = None
+    partitions: Any = None
 
     @property
     def rows(self) -> Rows:
         """The rows that are fitted."""
+        if self.kept_rows is None and self.partitions is not None:
+            raise ValueError(
+                "This needs the rows in memory, and those of a Dask DataFrame are never collected. "
+                "Fit a sample of the groups in memory for it."
+            )
         if self.kept_rows is None:
             raise ValueError(
                 "This needs the rows of the data, which remove_data() took away. "

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,10 @@ _HINTS = {
 TransformStates = list[dict[str, Any]]
 
 
+class Unlearnt(Exception):  # noqa: N818
+    """A transform has no state. The arguments are its class, arguments and options."""
+
+
 @dataclass(frozen=True)
 class Value:
     """What an expression gave: numbers as columns × rows, or one column of anything else."""
@@ -52,11 +56,13 @@ def evaluate(
     columns: Mapping[str, Column],
     variables: Mapping[str, Any],
     states: TransformStates,
+    *,
+    learn: bool = True,
 ) -> Value:
     """Evaluate an expression.
 
     The n-th stateful transform that it calls uses ``states[n]``, or learns from these rows and
-    appends its state if there is none yet.
+    appends its state if there is none yet. Without ``learn``, it raises `Unlearnt` instead.
     """
     if expression.column is not None:
         return Value(columns[expression.column])
@@ -66,13 +72,15 @@ def evaluate(
     namespace = {**FUNCTIONS, **variables, "_operand": _operand}
     for name, function in namespace.items():
         if transform := getattr(function, "__patsy_stateful_transform__", None):
-            namespace[name] = _remembering(transform, states, calls.__next__)
+            namespace[name] = _remembering(transform, states, calls.__next__, learn)
     for alias, name in expression.columns.items():
         namespace[alias] = _as_series(columns[name], expression.code)
     try:
         with np.errstate(all="ignore"):
             code = compile(ast.fix_missing_locations(tree), "<formula>", "eval")
             value = _as_value(eval(code, namespace))
+    except Unlearnt:
+        raise
     except Exception as error:
         raise ValueError(_failure(expression, columns, error)) from error
 
@@ -115,17 +123,26 @@ def _operand(value: Any, dtype: str) -> Any:
     return value.astype(dtype) if whole else value
 
 
+def learnt_state(
+    transform_class: type, arguments: Sequence[Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    """What a stateful transform makes of all its rows."""
+    transform = transform_class()
+    transform.memorize_chunk(*arguments, **options)
+    transform.memorize_finish()
+    return vars(transform)
+
+
 def _remembering(
-    transform_class: type, states: TransformStates, next_call: Callable[[], int]
+    transform_class: type, states: TransformStates, next_call: Callable[[], int], learn: bool
 ) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        transform, number = transform_class(), next_call()
-        if number < len(states):
-            vars(transform).update(states[number])
-        else:
-            transform.memorize_chunk(*args, **kwargs)
-            transform.memorize_finish()
-            states.append(vars(transform))
+        if (number := next_call()) == len(states):
+            if not learn:
+                raise Unlearnt(transform_class, args, kwargs)
+            states.append(learnt_state(transform_class, args, kwargs))
+        transform = transform_class()
+        vars(transform).update(states[number])
         return transform.transform(*args, **kwargs)
 
     return call

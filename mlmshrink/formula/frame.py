@@ -1,5 +1,7 @@
 """The model frame: the columns that a formula uses, in the rows where all of them are present."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.formula.evaluate import Value
-from mlmshrink.formula.parse import Expression, Formula
+from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
 from mlmshrink.limits import MAX_MAGNITUDE
@@ -16,15 +18,45 @@ from mlmshrink.notices import examples
 
 
 class Dropped(NamedTuple):
-    """The positions in the table of the rows that a fit left out."""
+    """The positions in the table of the rows that a fit left out. Dask's are only counted."""
 
-    missing: Ints
-    zero_weight: Ints
+    missing: Ints | range
+    zero_weight: Ints | range
 
     @property
     def positions(self) -> Ints:
         """All of them, in order."""
         return np.union1d(self.missing, self.zero_weight)
+
+
+class Tally(NamedTuple):
+    """The counts of rows that were kept and dropped, and of each column's gaps."""
+
+    kept: int
+    missing: int
+    zero_weight: int
+    gaps: dict[str, int]
+
+    @classmethod
+    def sum(cls, tallies: Sequence["Tally"]) -> "Tally":
+        """That of several tables."""
+        kept, missing, zero, gaps = zip(*tallies, strict=True)
+        return cls(sum(kept), sum(missing), sum(zero), sum(map(Counter, gaps), Counter()))
+
+    def require_rows(self, weights: Any) -> None:
+        """Say why none are left, if none are."""
+        if self.kept:
+            return
+        if not (total := self.missing + self.zero_weight):
+            raise ValueError("The data has no rows.")
+        for name, count in self.gaps.items():
+            if count == total:
+                raise ValueError(f"Every value of {name} is missing. Fill it in or leave it out.")
+        causes = [f"{name} is missing in {count:,}" for name, count in self.gaps.items()]
+        causes += [f"{_weights_name(weights)} is zero in {self.zero_weight:,}"] * bool(
+            self.zero_weight
+        )
+        raise ValueError(f"None of the {total:,} rows can be used: {'; '.join(causes)}.")
 
 
 @dataclass(frozen=True)
@@ -35,22 +67,23 @@ class Frame:
     columns: dict[str, Column]
     weights: Floats | None
     dropped: Dropped
+    gaps: dict[str, int]
+
+    @property
+    def tally(self) -> Tally:
+        """The counts."""
+        return Tally(
+            len(self.index), len(self.dropped.missing), len(self.dropped.zero_weight), self.gaps
+        )
 
 
-def training_frame(
-    formula: Formula, table: Table, arrays: dict[str, Any], weights: Any, others: list[str]
-) -> Frame:
+def complete_rows(names: list[str], table: Table, arrays: dict[str, Any], weights: Any) -> Frame:
     """Read the columns and drop, once, the rows with a gap or a zero weight."""
-    if not len(table):
-        raise ValueError("The data has no rows.")
-    names = dict.fromkeys(
-        [*(name for e in formula.expressions for name in e.columns.values()), *others]
-    )
     columns = {
         name: table.outside_array(arrays[name], repr(name))
         if name in arrays
         else table.column(name)
-        for name in names
+        for name in dict.fromkeys(names)
     }
     gaps = {repr(name): column.missing for name, column in columns.items()}
     precision = None if weights is None else precision_weights(table, weights)
@@ -59,22 +92,15 @@ def training_frame(
 
     gaps = {name: flags for name, flags in gaps.items() if flags.any()}
     if not gaps and (precision is None or precision.all()):
-        return Frame(table.index, columns, precision, Dropped(*np.zeros((2, 0), int)))
-    for name, flags in gaps.items():
-        if flags.all():
-            raise ValueError(f"Every value of {name} is missing. Fill it in or leave it out.")
+        return Frame(table.index, columns, precision, Dropped(*np.zeros((2, 0), int)), {})
     missing = np.any([np.zeros(len(table), bool), *gaps.values()], axis=0)
     keep = ~missing if precision is None else ~missing & (precision > 0)
-    if not keep.any():
-        causes = [f"{name} is missing in {flags.sum():,}" for name, flags in gaps.items()]
-        if precision is not None and (precision == 0).any():
-            causes.append(f"{_weights_name(weights)} is zero in {(precision == 0).sum():,}")
-        raise ValueError(f"None of the {len(table):,} rows can be used: {'; '.join(causes)}.")
     return Frame(
         table.index[keep],
         {name: column.take(keep) for name, column in columns.items()},
         None if precision is None else precision[keep],
         Dropped(np.flatnonzero(missing), np.flatnonzero(~missing & ~keep)),
+        {name: int(flags.sum()) for name, flags in gaps.items()},
     )
 
 

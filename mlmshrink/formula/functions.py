@@ -10,7 +10,10 @@ from mlmshrink.arrays import Floats
 
 
 class _FromAllRows:
-    """The part of patsy's stateful-transform protocol that only collects the rows."""
+    """The part of patsy's stateful-transform protocol that only collects the rows.
+
+    ``learn`` uses nothing but sums over them, so that it also takes a Dask array.
+    """
 
     def memorize_chunk(self, x: Any, *args: Any, **kwargs: Any) -> None:
         vars(self).setdefault("chunks", []).append(np.asarray(x, dtype=float))
@@ -31,16 +34,16 @@ class Polynomial(_FromAllRows):
         """Find the three-term recurrence (Stieltjes' procedure)."""
         if x.ndim != 1 or degree != int(degree) or degree < 1:
             raise ValueError("poly takes one column and a whole degree of at least 1")
-        if degree >= len(np.unique(x)):
-            raise ValueError("the degree must be less than the number of distinct values")
-        self.mean = x.mean()
+        self.mean = float(x.mean())
         self.centres: list[float] = []
         self.norms = [len(x) ** 0.5]
         x, previous, current = x - self.mean, np.zeros_like(x), np.full_like(x, 1 / self.norms[0])
         for _ in range(int(degree)):
-            self.centres.append(float(x @ current**2))
+            self.centres.append(float((x * current**2).sum()))
             following = (x - self.centres[-1]) * current - self.norms[-1] * previous
-            self.norms.append(float(np.linalg.norm(following)))
+            self.norms.append(float((following**2).sum()) ** 0.5)
+            if self.norms[-1] <= 1e-9 * max(self.norms[1:]) + 1e-15 * abs(self.mean):
+                raise ValueError("the degree must be less than the number of distinct values")
             previous, current = current, following / self.norms[-1]
 
     def transform(self, x: Any, degree: int = 1, raw: bool = False) -> Floats:
@@ -62,8 +65,10 @@ class Standardize(_FromAllRows):
     ) -> None:
         """Find the mean and the standard deviation, unless numbers are given for them."""
         rescale = rescale if scale is None else scale
-        self.mean = x.mean(axis=0) if center is True else center + 0.0
-        self.sd = x.std(axis=0, ddof=ddof) if rescale is True else rescale or 1.0
+        mean = np.asarray(x.mean(axis=0))
+        sd = np.sqrt(np.asarray(((x - mean) ** 2).sum(axis=0)) / (len(x) - ddof))
+        self.mean = mean if center is True else center + 0.0
+        self.sd = sd if rescale is True else rescale or 1.0
 
     def transform(self, x: Any, *args: Any, **kwargs: Any) -> Floats:
         """Subtract the one and divide by the other."""

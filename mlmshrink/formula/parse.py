@@ -89,6 +89,19 @@ class Formula:
         return list(dict.fromkeys(part for random in self.random for part in random.group))
 
     @property
+    def factors(self) -> dict[str, Term]:
+        """The parts of each grouping factor by its name, as and where it was first written."""
+        first: dict[frozenset[Expression], Term] = {}
+        for random in self.random:
+            first.setdefault(frozenset(random.group), random.group)
+        return {":".join(part.name for part in parts): parts for parts in first.values()}
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that it uses."""
+        return list(dict.fromkeys(name for e in self.expressions for name in e.columns.values()))
+
+    @property
     def expressions(self) -> list[Expression]:
         """Every distinct expression."""
         return list(

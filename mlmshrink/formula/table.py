@@ -11,10 +11,15 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Flags, Floats
+from mlmshrink.arrays import Flags, Floats, Ints
 
 _NUMBERS = {"floating", "mixed-integer-float", "decimal", "empty"}
 _TIMES = {"date", "datetime", "datetime64", "timedelta", "timedelta64", "time", "period"}
+
+
+def is_partitioned(data: Any) -> bool:
+    """Whether a table is a Dask DataFrame."""
+    return bool(nw.dependencies.is_dask_dataframe(data))
 
 
 def plain_array(series: pd.Series) -> Any:
@@ -86,7 +91,7 @@ class Column:
         """Which rows have no value."""
         return np.asarray(pd.isna(self.values))
 
-    def take(self, rows: Flags) -> "Column":
+    def take(self, rows: Flags | Ints) -> "Column":
         """Some rows, none of them missing."""
         values = self.values[rows]
         if self.kind in ("number", "boolean") and not isinstance(values, np.ndarray):
@@ -110,6 +115,11 @@ class Table:
             self.index = next(labelled, self.index).copy()
         elif isinstance(data, pd.DataFrame):
             self.names, self.index = data.columns.tolist(), data.index.copy()
+        elif is_partitioned(data):
+            raise TypeError(
+                "This needs the rows in memory. A Dask DataFrame works with predict(), and with "
+                "lmer without correlation= or variance_by=. Take a sample, or call .compute()."
+            )
         else:
             frame = nw.from_native(data, eager_only=True, pass_through=True)
             if not isinstance(frame, nw.DataFrame):

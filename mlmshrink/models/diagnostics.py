@@ -8,10 +8,10 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import choice, parameters, predict, standardised, variance
-from mlmshrink.fitting.serial import whitened
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import influence
 from mlmshrink.inference.autocorrelation import autocorrelation
+from mlmshrink.models.rowwise import of_fitted_rows
 from mlmshrink.plots.autocorrelation import plot_autocorrelation
 from mlmshrink.plots.covariance import plot_covariance
 
@@ -24,12 +24,12 @@ class Diagnostics:
     @property
     def resid(self) -> pd.Series:
         """The response less the fitted values."""
-        return predict.residuals(self._fit)
+        return of_fitted_rows(self._fit, predict.residuals)
 
     @property
     def resid_pearson(self) -> pd.Series:
         """The residuals over their sds in units of σ, which weights and ``variance_by`` set."""
-        return predict.pearson_residuals(self._fit)
+        return of_fitted_rows(self._fit, predict.pearson_residuals)
 
     @property
     def resid_scaled(self) -> pd.Series:
@@ -39,11 +39,7 @@ class Diagnostics:
     @property
     def resid_normalized(self) -> pd.Series:
         """The scaled residuals with their serial correlation taken out."""
-        fit, residuals = self._fit, self.resid
-        return (
-            pd.Series(whitened(fit, fit.rows, residuals.to_numpy()), residuals.index)
-            / fit.solution.scale**0.5
-        )
+        return of_fitted_rows(self._fit, predict.normalized_residuals)
 
     def autocorrelation(
         self, lags: int = 10, *, normalized: bool = True, time: str | None = None,
@@ -69,8 +65,8 @@ class Diagnostics:
             exceed with the probability ``alpha``. Fitted random effects pull ``acf`` down by about
             one over the length of a series.
         """
-        residuals = self.resid_normalized if normalized else self.resid_scaled
-        return autocorrelation(self._fit, residuals.to_numpy(), lags, time, within, alpha)
+        kind = predict.normalized_residuals if normalized else predict.pearson_residuals
+        return autocorrelation(self._fit, kind(self._fit).to_numpy(), lags, time, within, alpha)
 
     def plot_autocorrelation(
         self, lags: int = 10, *, normalized: bool = True, time: str | None = None,
@@ -173,7 +169,7 @@ class Diagnostics:
             predict.predict(fit, None, True).to_numpy(),
             f"Fitted {fit.design.response_name}",
         )
-        residuals = self.resid_normalized.to_numpy()
+        residuals = predict.normalized_residuals(fit).to_numpy()
         if fit.design.residuals is not None:
             return fitted, residuals, (name, "Normalised residual")
         residuals = standardised.standardise(residuals, 1, influence.leverage(fit).to_numpy())

@@ -1,7 +1,7 @@
 """The results of a generalized linear mixed model."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from mlmshrink.inference.denominator import Denominator, Normal
 from mlmshrink.inference.intervals import MeanPrediction, get_mean_prediction
 from mlmshrink.models.base import PreparedModel
 from mlmshrink.models.results import MixedResults
+from mlmshrink.models.rowwise import of_rows
 
 
 class GeneralizedMixedResults(MixedResults):
@@ -104,7 +105,8 @@ class GeneralizedMixedResults(MixedResults):
             Average the mean over the distribution of those effects instead. With
             ``random=False`` that is the mean of the population, not of its median group.
         """
-        return response_scale.predict(self._fit, new, random, which, average)
+        options = {"random": random, "which": which, "average": average}
+        return of_rows(self._fit, new, partial(response_scale.predict, **options))
 
     def get_prediction(
         self, new: Any = None, random: Random = True, *, which: str = "mean"

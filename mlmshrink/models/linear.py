@@ -11,6 +11,7 @@ from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.residuals import AR1, Wanted
 from mlmshrink.formula.scope import environment
+from mlmshrink.formula.table import is_partitioned
 from mlmshrink.models.base import PreparedModel, require_random_term, warn_of_aliased
 from mlmshrink.models.linear_results import LinearMixedResults
 
@@ -35,12 +36,19 @@ class LinearMixedModel(PreparedModel):
     ) -> None:
         known = checked_scale(scale)
         caller, wanted = environment(eval_env).namespace, Wanted.of(correlation, variance_by)
-        with single_threaded_blas():
-            design, rows, dropped = learn(formula, data, weights, caller, wanted=wanted)
-            if wanted is None:
-                require_random_term(design, "ols")
-            problem = prepare(design, rows)
-        super().__init__(Prepared(design, problem, dropped, rows, checked_reml(reml), known))
+        reml = checked_reml(reml)
+        if is_partitioned(data) and wanted is None:
+            from mlmshrink.partitioned import reduce
+
+            super().__init__(reduce.prepare(formula, data, weights, caller, reml, known))
+        else:
+            with single_threaded_blas():
+                design, rows, dropped = learn(formula, data, weights, caller, wanted=wanted)
+                if wanted is None:
+                    require_random_term(design, "ols")
+                super().__init__(
+                    Prepared(design, prepare(design, rows), dropped, rows, reml, known)
+                )
         warn_of_aliased(self.prepared)
 
     def fit(self, reml: bool | None = None, start_params: Any = None) -> LinearMixedResults:
@@ -94,7 +102,7 @@ def lmer(
     formula : str
         An lme4 formula, such as ``"y ~ x + (1 + x | school)"``. It is code: never take one
         from someone you do not trust.
-    data : DataFrame, Arrow table or dict of arrays
+    data : pandas, Polars or Dask DataFrame, Arrow table or dict of arrays
         Rows with a missing value in a column that the model uses are dropped.
     reml : bool
         Restricted maximum likelihood, or with False, maximum likelihood.

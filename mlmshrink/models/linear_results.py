@@ -1,7 +1,7 @@
 """The results of a linear mixed model."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
@@ -16,6 +16,7 @@ from mlmshrink.inference.kenward_roger import KenwardRoger
 from mlmshrink.inference.satterthwaite import Satterthwaite
 from mlmshrink.models.diagnostics import Diagnostics
 from mlmshrink.models.results import MixedResults
+from mlmshrink.models.rowwise import of_rows
 
 
 class LinearMixedResults(Diagnostics, MixedResults):
@@ -48,7 +49,8 @@ class LinearMixedResults(Diagnostics, MixedResults):
         Parameters
         ----------
         new : table, optional
-            By default, the rows that were fitted. A row that lacks a predictor gives NaN.
+            By default, the rows that were fitted. A row that lacks a predictor gives NaN. A Dask
+            DataFrame gives a lazy series.
         random : bool or list of str
             The grouping factors whose random effects are included: all, none, or some. A level
             that the fit has not seen, or a missing one, gets the population value.
@@ -56,7 +58,10 @@ class LinearMixedResults(Diagnostics, MixedResults):
             With AR(1) residuals, add what the nearest fitted rows of a new row's series say of its
             own residual.
         """
-        return predict.predict(self._fit, new, random, forecast)
+        if forecast:
+            return predict.predict(self._fit, new, random, forecast)
+        predict.chosen_factors(self._fit, random)
+        return of_rows(self._fit, new, partial(predict.predict, random=random))
 
     def get_prediction(
         self, new: Any = None, random: Random = True, *, weights: Any = None, forecast: bool = False

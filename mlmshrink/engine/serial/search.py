@@ -178,8 +178,6 @@ def _to_bounds(profiled: Profiled, best: Estimate, report: Report) -> Estimate:
         spare = (highest[1] - best.psi[1:].max()) * (entry > 0 and profiled.scale is None)
         psi, lambdas = rescaled(best.psi, best.optimum.lambdas, -spare)
         psi[entry] = highest[0] if entry == 0 and psi[0] > _SPACING else lowest[entry]
-        if (
-            trial := profiled.at(psi, lambdas)
-        ).value <= best.value + trial.final.rounding[0]:
+        if (trial := profiled.at(psi, lambdas)).value <= best.value + trial.final.rounding[0]:
             best = min(profiled.minimise(trial, report), best, key=rank)
     return best

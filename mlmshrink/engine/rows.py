@@ -1,0 +1,121 @@
+"""The pass over some rows in a given basis. What it finds adds up over sets of rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.basis import Basis
+from mlmshrink.engine.crossproducts import CrossProducts, Incidence, Pair, cross_products
+from mlmshrink.engine.dense import row_products
+from mlmshrink.engine.layout import Layout
+from mlmshrink.limits import require_memory
+
+
+class Working(NamedTuple):
+    """The basis of each part of the columns, of which [X y] is the last, and a typical y."""
+
+    parts: list[slice]
+    bases: list[Basis]
+    centre: float
+
+    def apply(self, columns: Floats) -> None:
+        """Overwrite columns × rows with the working ones."""
+        for part, basis in zip(self.parts, self.bases, strict=True):
+            basis.apply(columns[part])
+
+
+class Totals(NamedTuple):
+    """Sums over rows.
+
+    Attributes
+    ----------
+    counts
+        The rows in each level of each factor.
+    columns, squares
+        Unweighted: of the working columns, and if there are weights of their products.
+    scalars
+        Of one, of y less the centre and its square, and of log w, 1/w and w.
+    """
+
+    products: CrossProducts
+    counts: tuple[Ints, ...]
+    columns: Floats
+    squares: Floats
+    scalars: Floats
+
+
+@dataclass(frozen=True)
+class RowSource:
+    """Rows in memory.
+
+    Attributes
+    ----------
+    build
+        Makes a new array of one of the ``chunks``, as columns × rows: the K random columns, X, y.
+    constant
+        Among those columns, the ones that add up to one within their block or within X.
+    codes
+        Each row's level of each factor.
+    """
+
+    layout: Layout
+    chunks: Sequence[slice]
+    build: Callable[[slice], Floats]
+    constant: Flags
+    codes: Sequence[Ints]
+    weights: Floats | None
+
+    @cached_property
+    def _incidence(self) -> Incidence:
+        return Incidence.of(self.codes, self.layout.levels)
+
+    def sample(self) -> Floats:
+        """Some columns × rows to centre on."""
+        return self.build(self.chunks[0])
+
+    def totals(self, working: Working) -> Totals:
+        """One pass."""
+        size, weights = len(self.constant), self.weights
+        n_fixed, count = len(working.bases[-1].kept), self.chunks[-1].stop
+        require_products_memory(self.layout, self._incidence.edges, n_fixed)
+        sums, squares = np.zeros(size), np.zeros((size, size))
+        scalars = np.array([count, 0, 0, 0, count, count], float)
+        if weights is not None:
+            scalars[3:] = np.log(weights).sum(), (1 / weights).sum(), weights.sum()
+
+        def chunks() -> Iterator[tuple[slice, Floats]]:
+            for rows in self.chunks:
+                columns = self.build(rows)
+                gaps = columns[-1] - working.centre
+                scalars[1:3] += gaps.sum(), gaps @ gaps
+                working.apply(columns)
+                sums[:] += columns.sum(axis=1)
+                if weights is not None:
+                    squares[:] += row_products(columns[None], columns[None])[0]
+                    columns *= np.sqrt(weights[rows])
+                yield rows, columns[: self.layout.n_columns + n_fixed]
+
+        products = cross_products(chunks(), self._incidence, self.layout, n_fixed)
+        return Totals(products, tuple(map(np.bincount, self.codes)), sums, squares, scalars)
+
+    def part(self, working: Working, part: slice) -> Iterator[Floats]:
+        """Chunks of columns × rows with the weighted cross-products of some working columns."""
+        for rows in self.chunks:
+            working.apply(columns := self.build(rows))
+            yield columns[part] * (1 if self.weights is None else np.sqrt(self.weights[rows]))
+
+
+def require_products_memory(layout: Layout, edges: dict[Pair, Ints], n_fixed: int) -> None:
+    """The fit holds a few copies of the cross-products, and a vector for each parameter."""
+    widths = layout.widths
+    between = sum(widths[f] * widths[g] * ends.shape[1] for (f, g), ends in edges.items())
+    vectors = 3 * (n_fixed + max(widths, default=0)) + layout.n_parameters
+    require_memory(
+        8 * (vectors * layout.n_effects + 3 * between),
+        f"A fit with {layout.n_effects:,} random effects and {n_fixed - 1:,} fixed ones",
+        "Remove fixed terms or random slopes, or fit a subset.",
+    )

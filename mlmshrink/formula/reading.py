@@ -1,0 +1,107 @@
+"""Evaluating a whole formula on some complete rows, with the levels that those rows have."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Ints
+from mlmshrink.formula import labels, response
+from mlmshrink.formula.evaluate import TransformStates, Value, evaluate
+from mlmshrink.formula.frame import Frame, squarable
+from mlmshrink.formula.parse import Expression, Formula
+
+Encoded = tuple[Ints, pd.Index]
+States = dict[Expression, TransformStates]
+
+
+class Seen(NamedTuple):
+    """All that a design needs to know of the rows, apart from their typical values.
+
+    Attributes
+    ----------
+    shapes
+        Each predictor's levels or width, and its contrast. A response's labels are here too.
+    levels
+        Those of each expression that is categorical or groups the rows.
+    groups
+        Those of each grouping factor.
+    text
+        The predictors that are bare columns of text.
+    """
+
+    shapes: dict[Expression, tuple[int | pd.Index, Any]]
+    levels: dict[Expression, pd.Index]
+    groups: dict[str, pd.Index]
+    text: list[Expression]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Each expression's result, the numbers or codes that go into `Rows`, and what was seen."""
+
+    results: dict[Expression, Value]
+    values: dict[str, Any]
+    codes: dict[str, Ints]
+    factors: dict[Expression, Encoded]
+    seen: Seen
+
+
+def read(
+    formula: Formula, frame: Frame, variables: Mapping[str, Any], states: States,
+    reader: response.Reader = response.numbers,
+) -> Reading:  # fmt: skip
+    """A transform that has no state yet learns it from these rows."""
+    results = {e: evaluate(e, frame.columns, variables, states[e]) for e in formula.expressions}
+    predictors = formula.predictors
+    categorical = [e for e in predictors if not results[e].is_numeric]
+    for expression in categorical:
+        _refuse_dates(expression, results[expression])
+    encoded = {e: _encode(e, results[e]) for e in dict.fromkeys(categorical + formula.groupings)}
+
+    values: dict[Expression, Any] = {
+        e: encoded[e][0] if e in categorical else squarable(e, results[e]) for e in predictors
+    }
+    if formula.response in predictors:
+        raise ValueError(
+            f"The response {formula.response.name} is also a predictor. Remove it there."
+        )
+    shapes = {
+        e: (encoded[e][1] if e in categorical else len(values[e]), results[e].contrast)
+        for e in predictors
+    }
+    values[formula.response], outcomes = reader(formula.response, results[formula.response])
+    values |= {e: response.one_number(e, results[e], "The offset") for e in formula.offsets}
+    if outcomes is not None:
+        shapes[formula.response] = outcomes, None
+
+    codes, groups = {}, {}
+    for name, parts in formula.factors.items():
+        named = [(encoded[e][0], encoded[e][1].rename(e.name)) for e in parts]
+        codes[name], groups[name] = labels.combinations(named)
+    text = [e for e in categorical if e.column is not None and results[e].column.kind == "text"]
+    seen = Seen(shapes, {e: levels for e, (_, levels) in encoded.items()}, groups, text)
+    factors = {e: encoded[e] for e in categorical}
+    return Reading(results, {e.code: value for e, value in values.items()}, codes, factors, seen)
+
+
+def _refuse_dates(expression: Expression, value: Value) -> None:
+    if value.column.kind == "date":
+        name = expression.name
+        raise ValueError(
+            f"{name!r} holds dates or times, which have no unit in a formula. Convert it to a "
+            f"number, such as days: (data[{name!r}] - start) / pd.Timedelta(days=1). "
+            f"For one level per date, write C({name})."
+        )
+
+
+def _encode(expression: Expression, value: Value) -> Encoded:
+    column = value.column
+    if column.values.ndim != 1 or (expression.column is None and column.missing.any()):
+        raise ValueError(f"{expression.name} must give one label for each row, with no gaps.")
+    codes, levels = labels.encode(column.values)
+    if levels.dtype.kind == "f" and np.isinf(levels).any():
+        raise ValueError(f"{expression.name} has infinite values. Drop or replace those rows.")
+    return codes, levels

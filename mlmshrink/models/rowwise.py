@@ -1,0 +1,29 @@
+"""Results with a value for each row: at once for a table in memory, and lazily for Dask's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from mlmshrink.fitting.state import Fitted
+from mlmshrink.formula.table import is_partitioned
+
+
+def of_fitted_rows(fit: Fitted, function: Callable[[Fitted], pd.Series]) -> Any:
+    """A function of a fit's own rows."""
+    if fit.partitions is None:
+        return function(fit)
+    from mlmshrink.partitioned import lazy
+
+    return lazy.of_fitted_rows(fit, function)
+
+
+def of_rows(fit: Fitted, new: Any, function: Callable[[Fitted, Any], pd.Series]) -> Any:
+    """A function of a fit and a table, or of None for the fit's own rows."""
+    if new is None:
+        return of_fitted_rows(fit, lambda own: function(own, None))
+    if not is_partitioned(new):
+        return function(fit, new)
+    from mlmshrink.partitioned import lazy
+
+    return lazy.of_new_rows(fit, new, function)

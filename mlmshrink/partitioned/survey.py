@@ -1,0 +1,146 @@
+"""The first pass: the levels, the typical values and the counts of rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.formula import labels
+from mlmshrink.formula.evaluate import Value, evaluate
+from mlmshrink.formula.frame import Frame, Tally
+from mlmshrink.formula.parse import Expression, Formula
+from mlmshrink.formula.reading import Reading, Seen, States, read
+from mlmshrink.formula.typical import Typical, merged_typical, partial_typical
+from mlmshrink.partitioned.passes import Recipe
+
+
+class Survey(NamedTuple):
+    """What some partitions hold. Without complete rows, they have only their tally.
+
+    Attributes
+    ----------
+    categories
+        For each expression with an order of its own, all of its categories.
+    """
+
+    tally: Tally
+    seen: Seen | None
+    categories: dict[Expression, pd.Index]
+    typical: dict[str, Typical]
+
+
+def survey(frame: Frame, recipe: Recipe, states: States) -> Survey:
+    """That of one partition."""
+    if not len(frame.index):
+        return Survey(frame.tally, None, {}, {})
+    reading = read(recipe.formula, frame, recipe.variables, states)
+    _require_row_by_row(frame, recipe, states, reading)
+    values = {e: reading.results[e].column.values for e in reading.seen.levels}
+    categories = {e: own.categories for e, own in values.items() if isinstance(own, pd.Categorical)}
+    return Survey(
+        frame.tally,
+        reading.seen,
+        categories,
+        partial_typical(recipe.formula, frame.columns, reading.factors),
+    )
+
+
+def _require_row_by_row(frame: Frame, recipe: Recipe, states: States, reading: Reading) -> None:
+    """An expression such as ``I(x - x.mean())`` would mean something else in each partition."""
+    count = len(frame.index)
+    for expression in (e for e in recipe.formula.expressions if e.column is None):
+        for rows in (np.arange(count - 1, count), np.arange(1, count, max(count // 50, 2))):
+            columns = {name: column.take(rows) for name, column in frame.columns.items()}
+            try:
+                alone = len(rows) and evaluate(
+                    expression, columns, recipe.variables, states[expression]
+                )
+            except ValueError:
+                alone = None
+            if alone is None or (
+                isinstance(alone, Value) and not _same(alone, reading.results[expression], rows)
+            ):
+                raise ValueError(
+                    f"{expression.name} depends on other rows than its own, so it would differ "
+                    "between partitions. Use center(), scale() or poly(), which learn from all "
+                    "partitions, or compute it as a column."
+                )
+
+
+def _same(some: Value, whole: Value, rows: np.ndarray) -> bool:
+    if some.is_numeric and whole.is_numeric:
+        expected = whole.numbers[:, rows]
+        return some.numbers.shape == expected.shape and np.allclose(
+            some.numbers, expected, 1e-9, 1e-12 * np.abs(expected).max()
+        )
+    return np.array_equal(some.column.values, whole.column.values[rows])
+
+
+def merged(formula: Formula, surveys: Sequence[Survey]) -> Survey:
+    """That of several."""
+    tally, full = (
+        Tally.sum([own.tally for own in surveys]),
+        [own for own in surveys if own.seen is not None],
+    )
+    seen = [own.seen for own in surveys if own.seen is not None]
+    if not full:
+        return Survey(tally, None, {}, {})
+    for expression, (shape, _) in seen[0].shapes.items():
+        if any(
+            isinstance(own.shapes[expression][0], int) != isinstance(shape, int) for own in seen
+        ):
+            raise ValueError(
+                f"{expression.name!r} is numeric in some partitions and not in others. "
+                "Give the column one type, for instance with read_csv's dtype=."
+            )
+    categories = {
+        e: _union([own.categories.get(e, pd.Index([])) for own in full]) for e in full[0].categories
+    }
+    levels = {
+        e: _levels(e, [own.levels[e] for own in seen], categories.get(e)) for e in seen[0].levels
+    }
+    shapes = {
+        e: (shape if isinstance(shape, int) else levels[e], contrast)
+        for e, (shape, contrast) in seen[0].shapes.items()
+    }
+    groups = {
+        name: _combinations(
+            [own.groups[name] for own in seen], [levels[e].rename(e.name) for e in parts]
+        )
+        for name, parts in formula.factors.items()
+    }
+    typical = {
+        name: merged_typical([own.typical[name] for own in full]) for name in full[0].typical
+    }
+    return Survey(tally, Seen(shapes, levels, groups, seen[0].text), categories, typical)
+
+
+def _union(each: list[pd.Index]) -> pd.Index:
+    """Sorted if each is, as text is, and otherwise in the order of appearance, as pandas has it."""
+    if all(own.equals(each[0]) for own in each):
+        return each[0]
+    whole = each[0].append(each[1:]).unique()
+    return whole.sort_values() if all(own.is_monotonic_increasing for own in each) else whole
+
+
+def _levels(expression: Expression, each: list[pd.Index], categories: pd.Index | None) -> pd.Index:
+    if len({own.dtype.kind in "iufb" for own in each}) > 1:
+        raise ValueError(
+            f"The labels of {expression.name!r} are numbers in some partitions and not in others. "
+            "Give the column one type, for instance with read_csv's dtype=."
+        )
+    used = each[0].append(each[1:])
+    if categories is None:
+        return labels.encode(used.to_numpy() if isinstance(used.dtype, np.dtype) else used.array)[1]
+    return categories[np.bincount(categories.get_indexer(used), minlength=len(categories)) > 0]
+
+
+def _combinations(each: list[pd.Index], parts: list[pd.Index]) -> pd.Index:
+    if len(parts) == 1:
+        return parts[0]
+    codes = [
+        np.concatenate([levels.get_indexer(own.levels[i])[own.codes[i]] for own in each])
+        for i, levels in enumerate(parts)
+    ]
+    return labels.combinations(list(zip(codes, parts, strict=True)))[1]
