@@ -12,7 +12,7 @@ from mlmshrink.models.loading import load, restore
 from mlmshrink.models.many import lmer_many
 from mlmshrink.models.results import MixedResults
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AR1",

@@ -105,8 +105,8 @@ class GeneralizedMixedResults(MixedResults):
             Average the mean over the distribution of those effects instead. With
             ``random=False`` that is the mean of the population, not of its median group.
         """
-        options = {"random": random, "which": which, "average": average}
-        return of_rows(self._fit, new, partial(response_scale.predict, **options))
+        function = partial(response_scale.predict, random=random, which=which, average=average)
+        return of_rows(self._fit, new, function)
 
     def get_prediction(
         self, new: Any = None, random: Random = True, *, which: str = "mean"

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import dask
 import pandas as pd
+from dask.delayed import delayed
 
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.partitioned.passes import Opaque, Recipe
@@ -16,7 +16,7 @@ RowWise = Callable[[Fitted], pd.Series]
 
 
 def _mapped(fit: Fitted, table: Any, function: Callable[[Any, Fitted], pd.Series]) -> Any:
-    alone = dask.delayed(
+    alone = delayed(
         Opaque((replace(fit, kept_rows=None, partitions=None),)), pure=False, traverse=False
     )
     meta = pd.Series([], table._meta.index, float)

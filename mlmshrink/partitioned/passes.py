@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import dask
+from dask.delayed import delayed
 
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.formula.frame import Frame, complete_rows
@@ -54,8 +54,8 @@ class Partitions:
     def each(self, function: Callable[..., Any], *shared: Any) -> list[Any]:
         """For each partition, the lazy ``function(frame, recipe, *shared)``."""
         # As one node of the graph, the arguments travel to a worker once.
-        arguments = dask.delayed(Opaque((self.recipe, *shared)), pure=False, traverse=False)
-        task = dask.delayed(partial(_on_frame, function), pure=False)
+        arguments = delayed(Opaque((self.recipe, *shared)), pure=False, traverse=False)
+        task = delayed(partial(_on_frame, function), pure=False)
         return [task(partition, arguments) for partition in self.table.to_delayed()]
 
     def first(self, function: Callable[..., Any], *shared: Any) -> Any:
@@ -84,7 +84,7 @@ def _combine(add: Callable[[list[Any]], Any], *results: Any) -> Any:
 
 def folded(tasks: Sequence[Any], add: Callable[[list[Any]], Any]) -> Any:
     """Add up lazy results in their order, leaving out those that are None."""
-    combine = dask.delayed(partial(_combine, add), pure=False)
+    combine = delayed(partial(_combine, add), pure=False)
     while True:
         tasks = [combine(*tasks[i : i + _BRANCHES]) for i in range(0, len(tasks), _BRANCHES)]
         if len(tasks) == 1:

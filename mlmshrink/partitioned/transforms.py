@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import dask
 import dask.array
 import numpy as np
 import patsy
+from dask.delayed import delayed
 
 from mlmshrink.formula.evaluate import TransformStates, Unlearnt, evaluate, learnt_state
 from mlmshrink.formula.frame import Frame
@@ -82,7 +82,7 @@ def _learn(
     transform, (empty, *others), options = outline
     if transform not in (Polynomial, Standardize, patsy.state.Center):
         # A spline's knots are quantiles, so one worker has to see the whole of its column.
-        return computed(dask.delayed(_from_all)(transform, options, *parts))
+        return computed(delayed(_from_all)(transform, options, *parts))
     pieces = [
         dask.array.from_delayed(part[0], (np.nan, *empty.shape[1:]), empty.dtype) for part in parts
     ]
