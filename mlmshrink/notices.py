@@ -2,14 +2,29 @@
 
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent)
+_quiet = ContextVar("quiet", default=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Leave out our warnings, in this thread only, which the standard filters cannot."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
 
 
 def warn(message: str) -> None:
     """Issue a ``UserWarning`` from the line that first called this package."""
+    if _quiet.get():
+        return
     frame, depth, level = inspect.currentframe(), 1, 1
     while frame is not None:
         depth += 1

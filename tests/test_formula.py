@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
+from mlmshrink.notices import quietly
 
 
 def model(formula, data, **options):
@@ -182,3 +183,25 @@ def test_the_response_is_arithmetic_as_in_r(data, left, expected):
         small=data["b"].astype(np.uint64), large=(2 * data["b"] + 1).astype(np.uint64)
     )
     assert_allclose(model(f"{left} ~ f + (1 | a)", data).endog, expected(data))
+
+
+def test_any_edit_of_a_formula_gives_a_model_or_points_at_the_mistake(data):
+    pieces = [*"xfa01()|+-*:/~^, `'[].=#\\$;", "||", "C(", "I(", "poly(", "offset(", "cbind(", "Q("]
+    rng, texts = (
+        np.random.default_rng(0),
+        ["y=2 ~ (1|a)", "*x ~ (1|a)", "y ~ (1|\\)", "y ~ (1)Q(b)"],
+    )
+    for _ in range(1500):
+        text = list("y~x+f+(1+z|a)+(1|b)")
+        for place in rng.integers(len(text), size=rng.integers(1, 4)):
+            text[place : place + rng.integers(2)] = rng.choice(pieces, rng.integers(3))
+        texts.append("".join(text))
+    errors = []
+    for text in texts:
+        try:
+            with quietly():
+                mlm.LinearMixedModel(text, data)
+        except ValueError as error:
+            errors.append(error)
+    assert 50 < len(errors) < len(texts) - 50
+    assert all(type(error) is ValueError and "_column" not in str(error) for error in errors)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from designs import crossed
+from designs import counted, crossed, visits
 from threadpoolctl import threadpool_info
 
 import mlmshrink as mlm
@@ -63,3 +63,19 @@ def test_fits_in_threads_do_not_disturb_each_other():
         assert list(pool.map(criterion, range(8))) == pytest.approx(
             [criterion(s) for s in range(8)]
         )
+
+
+def test_every_kind_of_job_gives_the_same_in_threads():
+    shared, series = mlm.lmer(FORMULA, crossed(0)), mlm.AR1(time="t", within="s")
+    jobs = [
+        lambda: mlm.glmer(FORMULA, counted("negative_binomial"), "negative_binomial").coef_table(),
+        lambda: mlm.lmer("y ~ x + (1 | b)", visits(), correlation=series).coef_table(),
+        lambda: mlm.lmer_many("~ x + (x | a)", crossed(1), ["y", "z"]).coef_table(),
+        lambda: shared.sample(100, seed=1).draws,
+        lambda: shared.bootstrap(20, seed=1).draws,
+        lambda: shared.profile("sigma").conf_int(),
+    ]
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(lambda job: job(), 2 * jobs))
+    for table, alone in zip(together, 2 * [job() for job in jobs], strict=True):
+        assert table.equals(alone)

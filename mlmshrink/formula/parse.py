@@ -22,6 +22,7 @@ _PARSER_ERRORS = (
     SyntaxError,
     ValueError,
     AssertionError,
+    IndexError,
 )
 # patsy's parser takes a sixth of a small fit, and simulations fit one formula many times.
 _expand = lru_cache(maxsize=256)(patsy.ModelDesc.from_formula)
@@ -152,6 +153,8 @@ def _response(text: str, tokens: list[Token]) -> tuple[Expression, list[Term]]:
     start, end = left[0].start, left[-1].end
     wrapped = [Token("symbol", "I(", start, start), *left, Token("symbol", ")", end, end)]
     inner = _describe(text, wrapped)[-1][0]
+    # Some text is an argument of a call and yet no expression, such as "y = 2".
+    _require_expression(text, inner.code[2:-1], left)
     return replace(inner, code=inner.code[2:-1], name=inner.name[2:-1]), right
 
 
@@ -236,8 +239,10 @@ def _describe(text: str, tokens: list[Token]) -> list[Term]:
         description = _expand("".join(token.code for token in tokens))
     except _PARSER_ERRORS as error:
         culprit = covered(getattr(error, "origin", None))
+        names = {token.code: text[token.start : token.end] for token in tokens if token.column}
+        cause = getattr(error, "message", "unexpected symbol")
         message = (
-            f"The formula has a syntax error: {getattr(error, 'message', 'unexpected symbol')}."
+            f"The formula has a syntax error: {ALIAS.sub(lambda m: names.get(m[0], m[0]), cause)}."
         )
         raise formula_error(message, text, culprit[0].start, culprit[-1].end) from None
     return [
@@ -253,16 +258,7 @@ def _expression(text: str, code: str, tokens: list[Token]) -> Expression:
         name = patsy.EvalFactor(written).code if written.startswith("Q(") else tokens[0].column
         return Expression(code, name, {code: tokens[0].column}, span)
 
-    try:
-        ast.parse(code, mode="eval")
-    except (SyntaxError, ValueError):
-        message = "The formula has a syntax error here."
-        if code == ".":
-            message = "'.' for all other columns is not supported. Name them."
-        elif any(a.kind != "symbol" != b.kind for a, b in pairwise(tokens)):
-            message += " Join terms with '+', and put a name that has spaces in `backticks`."
-        raise formula_error(message, text, *span) from None
-
+    _require_expression(text, code, tokens)
     columns, spellings = {}, {}
     for token in tokens:
         if token.column is not None:
@@ -272,3 +268,15 @@ def _expression(text: str, code: str, tokens: list[Token]) -> Expression:
     has_caret = any(text[token.start : token.end] == "^" for token in tokens)
     name = code.replace(" ** ", "^") if has_caret else code
     return Expression(code, ALIAS.sub(lambda m: spellings.get(m[0], m[0]), name), columns, span)
+
+
+def _require_expression(text: str, code: str, tokens: list[Token]) -> None:
+    try:
+        ast.parse(code, mode="eval")
+    except (SyntaxError, ValueError):
+        message = "The formula has a syntax error here."
+        if code == ".":
+            message = "'.' for all other columns is not supported. Name them."
+        elif any(a.kind != "symbol" != b.kind for a, b in pairwise(tokens)):
+            message += " Join terms with '+', and put a name that has spaces in `backticks`."
+        raise formula_error(message, text, tokens[0].start, tokens[-1].end) from None

@@ -1,6 +1,5 @@
 """Sending each response to a batch, or where it needs more care to a fit of its own."""
 
-import warnings
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from mlmshrink.formula.learn import learn
 from mlmshrink.formula.table import Table
 from mlmshrink.many.batch import Numbers, fit_batch, put_single
 from mlmshrink.many.source import Source
-from mlmshrink.notices import examples
+from mlmshrink.notices import examples, quietly
 from mlmshrink.progress import in_parallel, progress
 
 # The most responses, and values, in one batch.
@@ -94,9 +93,8 @@ def _fit_alone(
     for field in numbers[:6]:
         field[member] = np.nan
     try:
-        with warnings.catch_warnings(), single_threaded_blas():
-            # What is wrong with the design has been said once, and convergence has its own flag.
-            warnings.simplefilter("ignore", UserWarning)
+        # What is wrong with the design has been said once, and convergence has its own flag.
+        with quietly(), single_threaded_blas():
             fit = solve(request.prepared(response))
     except ValueError as error:
         return str(error)

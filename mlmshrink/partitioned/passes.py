@@ -1,11 +1,11 @@
 """Running a function on the complete rows of every partition."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from dask import config
 from dask.delayed import delayed
 
 from mlmshrink.engine.threads import single_threaded_blas
@@ -93,7 +93,6 @@ def folded(tasks: Sequence[Any], add: Callable[[list[Any]], Any]) -> Any:
 
 def computed(task: Any) -> Any:
     """A lazy result."""
-    with warnings.catch_warnings():
-        # The levels are in the graph on purpose: data that was scattered dies with its worker.
-        warnings.filterwarnings("ignore", "Sending large graph")
+    # The levels are in the graph on purpose: data that was scattered dies with its worker.
+    with config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
         return task.compute()

@@ -1,0 +1,103 @@
+"""Seeded awkward designs of every family beside R. It fails on a crash, a NaN or a worse optimum."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import mlmshrink as mlm
+from benchmarks.processes import ROOT
+from tests.designs import awkward, awkward_counts
+
+WORSE, BETTER = 1e-4, 1e-3
+
+
+def design(seed: int) -> tuple[str, pd.DataFrame, dict[str, Any]]:
+    """Half are linear. A third have gaps, and a tenth are five times as large."""
+    rng, size = np.random.default_rng([seed, 3]), 5 if seed % 10 == 9 else 1
+    if rng.random() < 0.5:
+        formula, data = awkward(seed, size)
+        options = {"reml": bool(rng.random() < 0.6), "weights": "w"}
+    else:
+        formula, data, options = awkward_counts(seed, size)
+        options["nagq"] = 1
+    if seed % 3 == 0:
+        for name in ("x", "a"):
+            data[name] = data[name].mask(rng.random(len(data)) < 0.05)
+    return formula, data, options
+
+
+def ours(formula: str, data: pd.DataFrame, options: dict[str, Any]) -> dict[str, Any]:
+    """The outcome of one fit. A refusal is a plain ValueError, and anything else is a crash."""
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        try:
+            fit = (mlm.glmer if "family" in options else mlm.lmer)(formula, data, **options)
+            tables = [fit.coef_table()[["estimate", "se", "p"]], fit.icc(), *fit.ranef().values()]
+            str(fit.summary())
+        except Exception as error:
+            return {"refused" if type(error) is ValueError else "crashed": True}
+    flagged = any(warning.category is UserWarning for warning in said)
+    finite = all(np.isfinite(table).all(axis=None) for table in tables) and np.isfinite(fit.llf)
+    return {
+        "criterion": -2 * fit.llf,
+        "singular": fit.singular,
+        "not converged": not fit.converged,
+        "separated": any("Separation" in str(warning.message) for warning in said),
+        "unflagged NaN": not (finite or flagged),
+        "stray warning": any(warning.category is RuntimeWarning for warning in said),
+    }
+
+
+def main() -> None:
+    """Print the counts by family, and the designs that fail."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.stress", description=__doc__)
+    parser.add_argument("--designs", type=int, default=2400)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    arguments, rows = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(arguments.first, arguments.first + arguments.designs):
+            formula, data, options = design(seed)
+            # R gets x in moderate units, so that they do not make its optimum easy to beat.
+            unit = data["x"].std()
+            data.assign(x=data["x"] / unit).to_csv(Path(folder, f"{seed}.csv"))
+            shift = 2 * np.log(unit) * options.get("reml", False)
+            rows[seed] = {"formula": formula, "family": "gaussian", "link": "", "shift": shift}
+            rows[seed] |= options | ours(formula, data, options)
+        table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("seed")
+        table.to_csv(Path(folder, "designs.csv"))
+        printed = subprocess.check_output(
+            ["Rscript", ROOT / "benchmarks" / "stress.R", folder], text=True
+        )
+    lines = (line.split() for line in printed.splitlines() if line.startswith("criterion"))
+    theirs = pd.Series({int(seed): float(value.replace("NA", "nan")) for _, seed, value in lines})
+    gap = table["criterion"] - theirs - table["shift"]
+
+    faults = ["crashed", "unflagged NaN", "stray warning", "worse"]
+    flags = table.reindex(
+        columns=["refused", "singular", "separated", "not converged", *faults[:3]]
+    ).eq(True)
+    flags = flags.assign(
+        compared=gap.notna(), better=gap < -BETTER, worse=(gap > WORSE) & ~flags["not converged"]
+    )
+    print(
+        flags.assign(designs=1).groupby(table["family"]).sum().T.assign(all=lambda t: t.sum(axis=1))
+    )
+    if (failed := flags[faults].any(axis=1)).any():
+        print(
+            table.assign(gap=gap)
+            .join(flags[["worse"]])[failed]
+            .dropna(axis=1, how="all")
+            .to_string()
+        )
+    sys.exit(int(failed.any()))
+
+
+if __name__ == "__main__":
+    main()
