@@ -1,6 +1,7 @@
-"""Seeded awkward designs of every family beside R. It fails on a crash, a NaN or a worse optimum."""
+"""Awkward designs of every family beside R. It fails on a crash, a NaN or a worse optimum."""
 
 import argparse
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -13,8 +14,8 @@ import pandas as pd
 
 import mlmshrink as mlm
 from benchmarks.processes import ROOT
-from tests.designs import awkward, awkward_counts
 
+DESIGNS = runpy.run_path(str(ROOT / "tests" / "designs.py"))
 WORSE, BETTER = 1e-4, 1e-3
 
 
@@ -22,10 +23,10 @@ def design(seed: int) -> tuple[str, pd.DataFrame, dict[str, Any]]:
     """Half are linear. A third have gaps, and a tenth are five times as large."""
     rng, size = np.random.default_rng([seed, 3]), 5 if seed % 10 == 9 else 1
     if rng.random() < 0.5:
-        formula, data = awkward(seed, size)
+        formula, data = DESIGNS["awkward"](seed, size)
         options = {"reml": bool(rng.random() < 0.6), "weights": "w"}
     else:
-        formula, data, options = awkward_counts(seed, size)
+        formula, data, options = DESIGNS["awkward_counts"](seed, size)
         options["nagq"] = 1
     if seed % 3 == 0:
         for name in ("x", "a"):

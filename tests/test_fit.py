@@ -276,3 +276,11 @@ def test_a_vanishing_residual_variance_is_singular(sleep):
     fit = mlm.lmer("Reaction ~ Days + (Days || Subject)", sleep[sleep["Days"].isin([0, 9])])
     assert fit.singular
     assert "residual variance tends to zero" in str(fit.summary())
+
+
+def test_a_peak_beyond_the_second_rounds_best():
+    formula, data = awkward(2830)
+    fit = mlm.lmer(formula, data, weights="w", reml=False)
+    dense = Dense(data, "y ~ x + z", {"a": "x", "b": "z"}, "w", reml=False)
+    # lme4 stops on the boundary, at -1604.61.
+    assert dense.criterion(fit.cov_re, fit.scale) < -1605.6

@@ -11,7 +11,7 @@ from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.generalized.links import LINKS, Link
 from mlmshrink.fitting.state import Fitted
 
-_REACH, _MAX_ITERATIONS = 8.0, 200
+_REACH, _ROWS_AT_A_TIME, _MAX_ITERATIONS = 7.0, 500, 200
 
 
 def on_response_scale(which: str) -> bool:
@@ -56,12 +56,15 @@ def _averaged(link: Link, eta: Floats, variance: Floats) -> Floats:
     """The mean over a normal η. A large variance defeats Gauss-Hermite, but not the trapezoid."""
     if link.mean is np.exp:
         return np.exp(eta + variance / 2)
-    sd = np.sqrt(variance)
-    points = np.linspace(-_REACH, _REACH, 33 * int(min(sd.max(initial=0), 100) + 1))
-    weights = np.exp(-(points**2) / 2)
-    return sum(
-        w * link.mean(eta + z * sd) for z, w in zip(points, weights / weights.sum(), strict=True)
-    )  # type: ignore[return-value]
+    result, order = np.empty(len(eta)), np.argsort(variance)
+    for first in range(0, len(eta), _ROWS_AT_A_TIME):
+        rows = order[first : first + _ROWS_AT_A_TIME]
+        sd = np.sqrt(variance[rows])
+        # This spacing keeps eight digits of the steepest link.
+        points = np.linspace(-_REACH, _REACH, int(np.clip(30 * sd.max(), 19, 3000)))
+        weights = np.exp(-(points**2) / 2)
+        result[rows] = weights / weights.sum() @ link.mean(eta[rows] + points[:, None] * sd)
+    return result
 
 
 def shrinkage(fit: Fitted, table: pd.DataFrame, factor: str, term: str) -> pd.DataFrame:

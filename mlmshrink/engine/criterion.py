@@ -1,5 +1,6 @@
 """The REML or ML criterion of a linear mixed model, with β and σ profiled out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -35,6 +36,20 @@ class Criterion:
     reml: bool
     scale: float | Floats | None
     constant: Any
+
+    @classmethod
+    def stacked(cls, each: Sequence["Criterion"]) -> "Criterion":
+        """Criteria on one pattern, as the members of one."""
+        first, parts = each[0].products, [criterion.products for criterion in each]
+        products = CrossProducts(
+            np.array([part.fixed for part in parts]),
+            np.array([part.random_fixed for part in parts]),
+            tuple(map(np.array, zip(*(part.within for part in parts), strict=True))),
+            first.edges,
+            {pair: np.array([part.between[pair] for part in parts]) for pair in first.between},
+        )
+        nobs, constant = np.array([(criterion.nobs, criterion.constant) for criterion in each]).T
+        return replace(each[0], products=products, nobs=nobs, constant=constant)
 
     @property
     def layout(self) -> Layout:

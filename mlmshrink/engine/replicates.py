@@ -45,7 +45,7 @@ def fit_responses(criterion: Criterion, starts: Starts) -> tuple[Descent, Evalua
     """Fit responses of which nothing is known, from the starts that a single fit would try."""
     count = len(criterion.products.fixed)
     everyone, first = np.arange(count), starts.first()
-    best, ends = _best_of(
+    best, ends = best_of_starts(
         criterion,
         everyone,
         first * starts.sizes(criterion)[:, None, None, None],
@@ -59,13 +59,15 @@ def fit_responses(criterion: Criterion, starts: Starts) -> tuple[Descent, Evalua
             if len(rivals := starts.rivals(point)):
                 _try_more(criterion, best, member[None], rivals[None])
     elif len(chosen := np.flatnonzero(doubtful)):
-        _try_more(
-            criterion, best, chosen, starts.second_round(best.lambdas[chosen], best.zero[chosen])
-        )
+        more = starts.second_round(best.lambdas[chosen], best.zero[chosen])
+        if len(moved := _try_more(criterion, best, chosen, more)):
+            _try_more(
+                criterion, best, moved, starts.third_round(best.lambdas[moved], best.zero[moved])
+            )
     return best, criterion.at(best.lambdas * ~best.zero[:, None])
 
 
-def _best_of(
+def best_of_starts(
     criterion: Criterion, chosen: Ints, starts: Floats, to_beat: Floats
 ) -> tuple[Descent, Floats]:
     """Each chosen member's best end from its row of starts, and where each was heading."""
@@ -77,9 +79,10 @@ def _best_of(
     return best, (found.value - found.gain).reshape(-1, each)
 
 
-def _try_more(criterion: Criterion, best: Descent, chosen: Ints, starts: Floats) -> None:
-    """Replace the ends that other starts improve on."""
+def _try_more(criterion: Criterion, best: Descent, chosen: Ints, starts: Floats) -> Ints:
+    """Replace the ends that other starts improve on, and return whose they were."""
     to_beat = np.where(best.converged, best.value - SAME_CRITERION, np.inf)[chosen]
-    again, _ = _best_of(criterion, chosen, starts, to_beat)
+    again, _ = best_of_starts(criterion, chosen, starts, to_beat)
     better = np.flatnonzero(again.value < to_beat)
     best.put(chosen[better], again.members(better))
+    return chosen[better]

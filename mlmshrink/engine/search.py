@@ -69,10 +69,13 @@ def search(
         optimum, final = best_end(criterion, descend(criterion.at(descent.lambdas), report))
 
     more = starts.more(final, optimum.lambdas, optimum.zero, optimum.iterations)
-    for batch in [more] if starts.many and len(more) else more[:, None]:
+    rounds = [more] if starts.many and len(more) else list(more[:, None])
+    for batch in rounds:
         descent = descend(criterion.at(batch), report, to_beat=final.value[0])
         if descent.value.min() < final.value[0] - SAME_CRITERION:
             optimum, final = best_end(criterion, descent)
+            if starts.many and batch is more:
+                rounds.append(starts.third_round(optimum.lambdas, optimum.zero))
     if criterion.scale is None and not final.rss[0] > _NO_RESIDUAL * problem.products.fixed[-1, -1]:
         raise PerfectFit("random")
     return optimum, final

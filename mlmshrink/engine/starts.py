@@ -72,6 +72,10 @@ class Starts:
         shared = np.broadcast_to(others, (len(lambdas), *others.shape))
         return np.concatenate([self.toggled(lambdas, zero), shared], axis=1)
 
+    def third_round(self, lambdas: Floats, zero: Flags) -> Floats:
+        """The starts around an optimum that only the second round found, or around a batch."""
+        return self.toggled(lambdas, zero, _USUAL)
+
     def large(self, count: int) -> Floats:
         """A batch that starts far from the boundary."""
         return self.scaled([_LARGE] * count)
@@ -89,10 +93,10 @@ class Starts:
         """Uncorrelated effects of these sizes."""
         return np.reshape(sizes, (-1, 1, 1)) * self._unit
 
-    def toggled(self, lambdas: Floats, zero: Flags) -> Floats:
+    def toggled(self, lambdas: Floats, zero: Flags, size: float = 4 * _USUAL) -> Floats:
         """The optimum with one variance closed or reopened, for each."""
         sizes = np.linalg.norm(np.linalg.solve(self._unit, lambdas), axis=-2)
-        factors = np.where(zero, 4 * _USUAL, 1e-3 * np.minimum(sizes, 1)) / sizes
+        factors = np.where(zero, size, 1e-3 * np.minimum(sizes, 1)) / sizes
         return (
             lambdas[..., None, :, :]
             * np.where(np.eye(zero.shape[-1]), factors[..., None, :], 1)[..., None, :]

@@ -9,10 +9,11 @@ from scipy import optimize
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine import search as linear
-from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.faults import PerfectFit, Unidentified
 from mlmshrink.engine.newton import Report, descend
 from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.replicates import best_of_starts
 from mlmshrink.engine.search import SAME_CRITERION, Optimum
 from mlmshrink.engine.serial.structure import WIDEST, Structure
 from mlmshrink.engine.serial.whitened import Whitened
@@ -57,13 +58,24 @@ class Profiled:
             bounds[:, 1], bounds[:, 2:] = 0, 2 * bounds[:, 2:]
         return bounds
 
-    def at(self, psi: Floats, start: Floats, *, others: bool = False) -> Estimate:
-        """Descend from one Λ, or with ``others`` from the usual starts as well."""
+    def at(self, psi: Floats, start: Floats) -> Estimate:
+        """Descend from one Λ."""
         problem = self.rows.at(psi)
-        criterion, starts = problem.criterion(reml=self.reml, scale=self.scale), start[None]
-        if others:
-            starts = np.r_[starts, Starts(problem, criterion).first()]
-        return Estimate(psi, problem, *linear.best_end(criterion, descend(criterion.at(starts))))
+        criterion = problem.criterion(reml=self.reml, scale=self.scale)
+        return Estimate(
+            psi, problem, *linear.best_end(criterion, descend(criterion.at(start[None])))
+        )
+
+    def scanned(self, psis: Floats, starts: Floats) -> list[Estimate]:
+        """Descend from several Λ at each ψ, all in one batch."""
+        problems = [self.rows.at(psi) for psi in psis]
+        each = [problem.criterion(reml=self.reml, scale=self.scale) for problem in problems]
+        members, rows = np.arange(len(psis)), np.tile(starts, (len(psis), 1, 1, 1))
+        ends, _ = best_of_starts(Criterion.stacked(each), members, rows, np.full(len(psis), np.inf))
+        return [
+            Estimate(psi, problem, *linear.best_end(criterion, ends.members(member[None])))
+            for psi, problem, criterion, member in zip(psis, problems, each, members, strict=True)
+        ]
 
     def searched(self, psi: Floats) -> Estimate:
         """With the ordinary engine's whole search."""
@@ -144,16 +156,19 @@ def search(profiled: Profiled, report: Report) -> Estimate:
     small = len(structure.order) <= _FEW_ROWS
     grid = _grid(structure, small)
     first = profiled.searched(np.r_[grid[0], np.zeros(structure.n_strata)])
-    small &= Starts(first.problem, first.final.criterion).many
+    starts = Starts(first.problem, first.final.criterion)
+    small &= starts.many
     scan = [first]
     if structure.n_strata > 1 and len(grid) > 1:
         # The strata's variances change which correlation is best, so the scan has them right.
         fitted = profiled.minimise(first, report)
         scan = [first := fitted if fitted.optimum.converged else first]
         grid = np.r_[0, grid]
-    scan += [
-        profiled.at(np.r_[x, first.psi[1:]], first.optimum.lambdas, others=small) for x in grid[1:]
-    ]
+    psis = np.c_[grid[1:], np.tile(first.psi[1:], (len(grid) - 1, 1))]
+    if small and len(psis):
+        scan += profiled.scanned(psis, np.r_[first.optimum.lambdas[None], starts.first()])
+    else:
+        scan += [profiled.at(psi, first.optimum.lambdas) for psi in psis]
     scan.sort(key=lambda estimate: estimate.psi[0])
     values = np.array([np.inf, *(estimate.value for estimate in scan), np.inf])
     valleys = np.flatnonzero((values[1:-1] <= values[:-2]) & (values[1:-1] < values[2:]))
