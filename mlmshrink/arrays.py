@@ -46,3 +46,8 @@ def transposed(stack: Floats) -> Floats:
 def diagonals(stack: Floats) -> Floats:
     """The diagonal of each matrix of a stack."""
     return stack.diagonal(0, -2, -1)
+
+
+def probe_generator() -> np.random.Generator:
+    """For stand-in responses and probes, which must not repeat a column that a user simulated."""
+    return np.random.default_rng(0x6D6C6D73_6872696E_6B)

@@ -71,6 +71,7 @@ def assert_same(fit, expected):
         "y ~ C(f, Sum) + C(b) + I(z > 0) + (1 | a) + (0 + x | f)",
         "log(y + 20) ~ poly(x, 3) + center(z) + I(scale(center(w) ** 2)) + (1 | a)",
         "y ~ bs(x, 4) + cr(z, 3, constraints='center') + (1 | a)",
+        "y ~ bs(x=x, df=4) + scale(x=z) + (1 | a)",
         "y ~ x + year + I(year**2) + (year | a)",
     ],
 )
@@ -175,3 +176,23 @@ def test_refusals(table, formula, options, message):
 def test_a_column_without_values_is_named(table):
     with pytest.raises(ValueError, match="Every value of 'x' is missing"):
         mlm.lmer("y ~ center(x) + (1 | a)", split(table.assign(x=np.nan)))
+
+
+def test_other_rows_are_noticed_where_each_partition_has_one_value(sleep):
+    by_day, formula = (
+        sleep.sort_values("Days", ignore_index=True),
+        "Reaction ~ I(Days / (1 + Days.max())) + (1 | Subject)",
+    )
+    with pytest.raises(ValueError, match="depends on other rows"):
+        mlm.lmer(formula, dd.from_pandas(by_day, 10))
+    with pytest.raises(ValueError, match="depends on other rows"):
+        mlm.lmer(formula, by_day).predict(dd.from_pandas(by_day, 10)).compute()
+
+
+def test_large_ids_of_two_integer_types_stay_apart(data):
+    data["a"] += 2**60
+    parts = [data[:150], data[150:].astype({"a": "uint64"})]
+    lazy = dd.from_map(parts.__getitem__, range(2), meta=data[:0], enforce_metadata=False)
+    assert mlm.lmer("y ~ x + (1 | a)", lazy).llf == pytest.approx(
+        mlm.lmer("y ~ x + (1 | a)", data).llf
+    )

@@ -277,3 +277,9 @@ def test_an_offset_without_its_logarithm_ends_in_a_fit():
         warnings.simplefilter("ignore", UserWarning)
         fit = mlm.glmer("y ~ x + offset(o) + (1 | a)", data, "poisson")
     assert not fit.converged or fit.llf < -1000
+
+
+def test_a_success_that_only_its_case_made_is_questioned():
+    data = counted("binomial", trials=1)
+    with pytest.warns(UserWarning, match="success in 'y' is 'no', not 'Yes'"):
+        mlm.glmer("y ~ x + (1 | a)", data.assign(y=np.where(data["y"], "Yes", "no")), "binomial")

@@ -45,7 +45,7 @@ def test_means_on_both_scales(binomial):
     np.testing.assert_allclose(binomial.marginal_means("f")["estimate"], linear)
     means = binomial.marginal_means("f", which="mean")
     np.testing.assert_allclose(means["estimate"], special.expit(linear))
-    ratio = binomial.pairwise("f", adjust="none", which="mean").loc["lo - mid"]
+    ratio = binomial.pairwise("f", adjust="none", which="mean").loc["lo / mid"]
     np.testing.assert_allclose(ratio[["upper", "lower"]], np.exp(-binomial.conf_int().iloc[1]))
 
 

@@ -131,3 +131,41 @@ def test_the_forms_of_the_responses_and_the_workers_agree(data, monkeypatch):
 def test_refusals(data, formula, given, message):
     with pytest.raises(ValueError, match=message):
         mlm.lmer_many(formula, data, given)
+
+
+@pytest.mark.parametrize("draw", ["normal", "random"])
+def test_a_simulated_predictor_is_not_the_stand_in_response(draw):
+    data = {"x": getattr(np.random.default_rng(0), draw)(size=100), "g": np.arange(100) % 10}
+    data["y"] = np.random.default_rng(1).poisson(3, 100)
+    assert mlm.lmer_many("~ x + (1 | g)", data, ["y"]).flags["converged"].all()
+    assert mlm.glmer("y ~ x + (1 | g)", data, "poisson").converged
+
+
+@pytest.mark.filterwarnings("ignore:.*could not be fitted")
+@pytest.mark.parametrize(
+    ("term", "gone", "comparable"),
+    [
+        ("C(f, Sum)", "top", False),
+        ("C(f, Treatment(-1))", "top", False),
+        ("C(f, Poly)", "mid", False),
+        ("C(f, Treatment('top'))", "lo", True),
+        ("0 + f", "lo", True),
+        ("I(x / x.std())", "lo", True),
+    ],
+)
+def test_coefficients_keep_their_meaning_or_fail(data, term, gone, comparable):
+    data["y"] = data["y"].mask(data["f"] == gone)
+    many = mlm.lmer_many(f"~ {term} + (1 | a)", data, ["y"])
+    assert many.flags["failed"].item() != comparable
+    if comparable:
+        assert_agrees(many, "y", mlm.lmer(f"y ~ {term} + (1 | a)", data))
+
+
+def test_odd_columns_and_orders(data):
+    with pytest.warns(UserWarning, match="complex"):
+        many = mlm.lmer_many("~ x + (1 | a)", data.assign(c=1j), ["c", "y"])
+    assert many.flags["failed"].tolist() == [True, False]
+    with pytest.raises(ValueError, match="another order"):
+        mlm.lmer_many("~ x + (1 | a)", data, {"y": data["y"][::-1]})
+    with pytest.raises(ValueError, match="2-D array"):
+        mlm.lmer_many("~ x + (1 | a)", data, data["y"])

@@ -55,3 +55,15 @@ def test_users_text_stays_text(data):
 )
 def test_figures_keep_four_digits(values, shown):
     assert figures(values) == shown
+
+
+def test_results_are_tables_in_a_notebook_and_keep_names_as_text(data):
+    fit = mlm.lmer("y ~ `<b>` + (1 | a)", data.rename(columns={"x": "<b>"}))
+    for result in (fit, fit.profile(), fit.bootstrap(5, seed=1), fit.sample(seed=1)):
+        assert "<table" in result._repr_html_()
+        assert "&lt;b&gt;" in result._repr_html_()
+
+
+def test_a_coverage_given_as_alpha_is_questioned(data):
+    with pytest.warns(UserWarning, match="5% interval. For 95%, pass alpha=0.05"):
+        mlm.lmer("y ~ x + (1 | a)", data).conf_int(0.95)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mlmshrink.display import Tabular
 from mlmshrink.effects.parameters import positions_of
 from mlmshrink.inference.bootstrap import percentiles
 from mlmshrink.notices import examples, warn
@@ -22,7 +23,7 @@ def tree_name(name: str) -> str:
     return name.replace("/", "÷")
 
 
-class Draws:
+class Draws(Tabular):
     """A sample from a posterior.
 
     Attributes
@@ -124,5 +125,5 @@ class Draws:
             return self.draws.iloc[:, np.sort(np.argsort(ranks, kind="stable")[:_MOST_PANELS])]
         return self.draws.iloc[:, positions_of(parameters, self.draws.columns)]
 
-    def __repr__(self) -> str:
-        return repr(self.summary())
+    def _shown(self) -> pd.DataFrame:
+        return self.summary()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mlmshrink.arrays import probe_generator
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.search import search, with_enough_nodes
 from mlmshrink.engine.generalized.separation import find_separation
@@ -54,7 +55,7 @@ def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -
     if reason := refusal_of_nodes(design, family.nagq or 1):
         raise ValueError(reason)
 
-    noise = np.random.default_rng(0).random((1, len(rows)))
+    noise = probe_generator().random((1, len(rows)))
     stand_in = replace(rows, values=rows.values | {design.response: noise}, weights=None)
     with named_refusals(design, rows):
         problem = reduce_design(replace(design, offsets=[]), stand_in)

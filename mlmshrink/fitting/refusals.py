@@ -66,5 +66,5 @@ def _perfect_fit(design: Design, rows: Rows | None, fault: PerfectFit) -> str:
         )
     return (
         f"The response {name!r} is fitted perfectly by the fixed effects. "
-        "Remove the predictor that was computed from it."
+        "Remove the predictor that was computed from it, or check that it is not constant."
     )

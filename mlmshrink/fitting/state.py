@@ -47,8 +47,8 @@ class Prepared:
             )
         if self.kept_rows is None:
             raise ValueError(
-                "This needs the rows of the data, which remove_data() took away. "
-                "Pass a table to predict(), or fit the model again."
+                "This needs the rows of the data, which are gone after remove_data(), or from a "
+                "saved Dask fit. Pass a table to predict(), or fit the model again."
             )
         return self.kept_rows
 

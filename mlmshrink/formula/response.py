@@ -10,7 +10,7 @@ from mlmshrink.formula import labels
 from mlmshrink.formula.evaluate import Value
 from mlmshrink.formula.frame import squarable
 from mlmshrink.formula.parse import Expression
-from mlmshrink.notices import examples
+from mlmshrink.notices import examples, warn
 
 # Gives the response as columns × rows, and its labels if it has any.
 Reader = Callable[[Expression, Value], tuple[Floats, pd.Index | None]]
@@ -26,6 +26,8 @@ def one_number(expression: Expression, value: Value, role: str) -> Floats:
             f"{role} {expression.name!r} must be numeric, but is of the kind {column.kind!r} "
             f"(see {examples(unreadable if len(unreadable) else seen, 3)}). Convert it to numbers, "
             "for instance with read_csv's decimal=, thousands= or na_values=."
+            + " For a response of two labels, use glmer(family='binomial')."
+            * (len(seen) == 2)
         )
     if column.values.ndim != 1:
         raise ValueError(
@@ -54,4 +56,8 @@ def successes(expression: Expression, value: Value) -> tuple[Floats, pd.Index | 
             f"I({expression.name} == {levels.tolist()[-1]!r})."
         )
     labels.question_labels(expression.name, levels)
+    if column.kind == "text" and str(levels[0]).casefold() > str(levels[1]).casefold():
+        warn(
+            f"Capitals sort first, so the success in {expression.name!r} is {levels[1]!r}, not {levels[0]!r}."
+        )
     return np.array(codes[None], dtype=float), levels

@@ -16,6 +16,14 @@ from mlmshrink.formula.table import Table
 from mlmshrink.formula.tokens import formula_error
 from mlmshrink.notices import examples
 
+_FROM_R = {
+    "ns": "For a natural spline, write cr(x, df=4, constraints='center')",
+    "relevel": "To choose the baseline, write C(x, Treatment('level'))",
+    "ifelse": "Write np.where(condition, a, b)",
+    "diag": "For uncorrelated effects, write (x || g)",
+    "ar1": "Pass correlation=mlm.AR1(time=, within=)",
+}
+
 
 class Captured(Mapping[str, Any]):
     """The caller's variables that a formula uses, as they were when it was fitted.
@@ -91,7 +99,8 @@ def resolve(
             elif is_bare or not (name in FUNCTIONS or _is_builtin(name, is_function)):
                 message = unknown_column(written, table.names)
                 if is_function and name == written:
-                    message = f"There is no function {name!r}. Define or import it before the fit."
+                    remedy = _FROM_R.get(name, "Define or import it before the fit")
+                    message = f"There is no function {name!r}. {remedy}."
                 raise formula_error(message, text, *expression.span)
     return parse(text, [*table.names, *arrays]) if arrays else formula, arrays, variables
 

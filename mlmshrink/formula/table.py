@@ -117,15 +117,15 @@ class Table:
             self.names, self.index = data.columns.tolist(), data.index.copy()
         elif is_partitioned(data):
             raise TypeError(
-                "This needs the rows in memory. A Dask DataFrame works with predict(), and with "
-                "lmer without correlation= or variance_by=. Take a sample, or call .compute()."
+                "This needs the rows in memory. A Dask DataFrame works with a plain predict(), and "
+                "with lmer without correlation= or variance_by=. Call .compute() on a sample."
             )
         else:
             frame = nw.from_native(data, eager_only=True, pass_through=True)
             if not isinstance(frame, nw.DataFrame):
                 raise TypeError(
                     "data must be a pandas or Polars DataFrame, an Arrow table or a dict of "
-                    f"arrays, not {type(data).__name__}. Collect a lazy frame first."
+                    f"arrays, not {type(data).__name__}. Read a file or collect a lazy frame first."
                 )
             data, self.names, self.index = frame, frame.columns, pd.RangeIndex(len(frame))
         self._data = data
@@ -146,10 +146,15 @@ class Table:
             part = self._data[names]
             if all(kind.kind in "fiub" for kind in part.dtypes):
                 return np.asarray(part.to_numpy(float, na_value=np.nan))
+        elif isinstance(self._data, nw.DataFrame):
+            chosen = self._data[names]
+            if all(kind.is_numeric() for kind in chosen.schema.values()):
+                return np.asarray(chosen.to_numpy(), float)
         result = np.full((len(self), len(names)), np.nan)
-        for out, column in zip(result.T, map(self.column, names), strict=True):
-            if column.kind in ("number", "boolean"):
-                out[:] = pd.Series(column.values).to_numpy(float, na_value=np.nan)
+        for out, name in zip(result.T, names, strict=True):
+            with contextlib.suppress(ValueError):
+                if (column := self.column(name)).kind in ("number", "boolean"):
+                    out[:] = pd.Series(column.values).to_numpy(float, na_value=np.nan)
         return result
 
     def column(self, name: str) -> Column:

@@ -21,7 +21,7 @@ _TYPES = {1: 1, 2: 2, 3: 3, "I": 1, "II": 2, "III": 3}
 def anova(fit: Fitted, kind: int | str, denominator: Denominator) -> pd.DataFrame:
     """A row for each term, by degree and then as written."""
     if kind not in _TYPES:
-        raise ValueError(f"type must be 1, 2 or 3, not {kind!r}.")
+        raise ValueError(f"type must be 1, 2 or 3, not {kind!r}. For two fits, use compare().")
     fixed = fit.design.fixed
     terms = sorted(fixed.written, key=lambda name: len(fixed.terms[name][0]))
     hypotheses = (_adjusted, _marginal, _equal_weights)[_TYPES[kind] - 1](fit, terms)

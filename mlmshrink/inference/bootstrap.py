@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.confidence import require_alpha
+from mlmshrink.display import Tabular
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
@@ -19,11 +21,13 @@ from mlmshrink.inference.simulation import simulator_of
 from mlmshrink.notices import warn
 from mlmshrink.progress import in_parallel
 
+_PART = 25
+
 Statistic = Callable[[Fitted], Any]
 
 
 @dataclass(frozen=True, repr=False)
-class Bootstrap:
+class Bootstrap(Tabular):
     """The replicates of a parametric bootstrap.
 
     Attributes
@@ -68,8 +72,8 @@ class Bootstrap:
         """
         return self._icc.join(percentiles(self._icc_draws, alpha))
 
-    def __repr__(self) -> str:
-        return repr(self.summary())
+    def _shown(self) -> pd.DataFrame:
+        return self.summary()
 
 
 def percentiles(draws: pd.DataFrame, alpha: float) -> pd.DataFrame:
@@ -94,7 +98,14 @@ def bootstrap(
     batches = simulator.batches(count, seed)
     estimate = parameters.estimates(fit) if statistic is None else _as_series(statistic(fit))
     task = partial(_run, simulator, statistic, estimate.index)
-    outcomes = in_parallel("Bootstrap", task, batches, [batch.size for batch in batches], n_jobs)
+    # A user's statistic may be slow, so its batches are shared out in parts.
+    size = count if statistic is None else _PART
+    jobs = [
+        (batch, range(first, min(first + size, batch.size)))
+        for batch in batches
+        for first in range(0, batch.size, size)
+    ]
+    outcomes = in_parallel("Bootstrap", task, jobs, [len(part) for _, part in jobs], n_jobs)
 
     reasons = pd.Series(
         [reason for outcome in outcomes for reason in outcome.failures], dtype=object
@@ -140,9 +151,10 @@ def _aligned(values: pd.Series, names: pd.Index) -> pd.Series:
 
 @single_threaded_blas()
 def _run(
-    simulator: Simulator, statistic: Statistic | None, names: pd.Index, batch: Batch
+    simulator: Simulator, statistic: Statistic | None, names: pd.Index, job: tuple[Batch, range]
 ) -> _Outcome:
-    fit, found = simulator.fit, simulator.refit(simulator.draw(batch))
+    fit, (batch, part) = simulator.fit, job
+    found = simulator.refit(simulator.draw(deepcopy(batch))[:, part.start : part.stop])
     failures = np.where(found.converged, "", "no convergence").tolist()
     icc = variance.icc_columns(
         fit.problem.layout,
@@ -156,7 +168,7 @@ def _run(
         table = parameters.parameter_table(fit, found.beta, roots, found.scales, found.own)
         return _Outcome(table.to_numpy(), icc, failures)
 
-    values = np.full((batch.size, len(names)), np.nan)
+    values = np.full((len(part), len(names)), np.nan)
     for member in np.flatnonzero(found.converged):
         try:
             values[member] = _aligned(_as_series(statistic(found.whole(int(member)))), names)

@@ -9,6 +9,7 @@ from scipy import special
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.confidence import require_alpha
+from mlmshrink.display import Tabular
 from mlmshrink.effects import predict
 from mlmshrink.effects.errors import RowErrors, row_errors
 from mlmshrink.effects.response_scale import back_transformed
@@ -20,7 +21,7 @@ from mlmshrink.inference.satterthwaite import Satterthwaite
 
 
 @dataclass(frozen=True, repr=False)
-class Prediction:
+class Prediction(Tabular):
     """Predicted means with their errors, named as in statsmodels. Each attribute is a Series.
 
     Attributes
@@ -63,12 +64,12 @@ class Prediction:
             np.column_stack(columns), self.se_mean.index, ["mean", "mean_se", *names]
         )
 
-    def __repr__(self) -> str:
-        return repr(self.summary_frame())
+    def _shown(self) -> pd.DataFrame:
+        return self.summary_frame()
 
 
 @dataclass(frozen=True, repr=False)
-class MeanPrediction:
+class MeanPrediction(Tabular):
     """A generalized model's predictions, with intervals from the scale of the link."""
 
     _linear: Prediction
@@ -96,8 +97,8 @@ class MeanPrediction:
         plain = table.set_axis(["mean", "se", "lower", "upper"], axis=1)
         return back_transformed(plain, self._link, "mean", []).set_axis(table.columns, axis=1)
 
-    def __repr__(self) -> str:
-        return repr(self.summary_frame())
+    def _shown(self) -> pd.DataFrame:
+        return self.summary_frame()
 
 
 def _t_quantile(df: Floats, alpha: float) -> Floats:

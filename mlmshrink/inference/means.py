@@ -22,7 +22,7 @@ from mlmshrink.limits import require_memory
 from mlmshrink.notices import examples, warn
 
 Names = str | Sequence[str] | None
-_ADJUSTMENTS = ("tukey", "holm", "none")
+_ADJUSTMENTS = ("tukey", "holm", "bonferroni", "none")
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,12 @@ def marginal_means(fit: Fitted, grid: Grid, denominator: Denominator, alpha: flo
 
 
 def pairwise(
-    fit: Fitted, grid: Grid, denominator: Denominator, alpha: float, adjust: str | None
+    fit: Fitted,
+    grid: Grid,
+    denominator: Denominator,
+    alpha: float,
+    adjust: str | None,
+    sign: str = "-",
 ) -> pd.DataFrame:
     """The same for the difference of each pair, adjusted within each cell of ``by``."""
     if (adjust := str(adjust).lower()) not in _ADJUSTMENTS:
@@ -176,7 +181,7 @@ def pairwise(
     differences *= np.abs(differences) > 1e-13 * np.abs(means[:, first])
     labels = [" ".join(map(str, cell)) for cell in grid.factors]
     index = grid.index(
-        pd.Index([f"{a} - {b}" for a, b in combinations(labels, 2)], name="contrast")
+        pd.Index([f"{a} {sign} {b}" for a, b in combinations(labels, 2)], name="contrast")
     )
     table = _table(fit, differences.reshape(len(index), -1), index, denominator, alpha)
 
@@ -194,7 +199,7 @@ def pairwise(
 
 def _adjusted(adjust: str, t: Floats, df: Floats, p: Floats, alpha: float) -> tuple[Floats, Floats]:
     """The p-values and critical values. Holm's method has no intervals, so it gets Bonferroni's."""
-    if adjust == "holm":
-        return multipletests(p, method="holm")[1], special.stdtrit(df, 1 - alpha / (2 * len(p)))
+    if adjust != "tukey":
+        return multipletests(p, method=adjust)[1], special.stdtrit(df, 1 - alpha / (2 * len(p)))
     means = (1 + (1 + 8 * len(p)) ** 0.5) / 2
     return tukey.range_sf(np.abs(t) * 2**0.5, means, df), tukey.range_isf(alpha, means, df) / 2**0.5

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, probe_generator
 from mlmshrink.engine.dense import inverse_cholesky, stacked_root
 from mlmshrink.engine.serial.structure import Structure
 from mlmshrink.fitting import working
@@ -42,7 +42,7 @@ def spans_mean(large: Fitted, mean: Floats) -> bool:
 def random_mean(fit: Fitted) -> Floats:
     """A mean that the model can give, with every column's part of about the offsets' size."""
     rows, offset = fit.rows, fit.rows.offset(fit.design)
-    weights = np.random.default_rng(0).normal(size=len(fit.names)) * (offset.std() or 1)
+    weights = probe_generator().normal(size=len(fit.names)) * (offset.std() or 1)
     if len(weights):
         weights = weights @ inverse_cholesky(fit.problem.fixed_squares[None])[0]
     parts = [
@@ -99,7 +99,7 @@ def zero_variances(small: Fitted, large: Fitted) -> int | None:
     One arbitrary covariance of the smaller model is expressed in the larger one's parameters.
     The n × n matrices are compared through their products with a few random vectors.
     """
-    generator, inner, layout = np.random.default_rng(0), small.problem.layout, large.problem.layout
+    generator, inner, layout = probe_generator(), small.problem.layout, large.problem.layout
     if not inner.factors or not layout.factors:
         return None if inner.factors else layout.n_columns
     root = (np.eye(inner.n_columns) + 0.3 * generator.random(inner.in_block.shape)) * inner.in_block

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import optimize
 
 from mlmshrink.confidence import normal_quantile
+from mlmshrink.display import Tabular
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine import constrained
 from mlmshrink.engine.generalized.surface import GeneralizedSurface
@@ -88,7 +89,7 @@ class _Curve:
         return limit
 
 
-class Profile:
+class Profile(Tabular):
     """The ML deviance as a function of each parameter, with the others at their best.
 
     Points are computed when an interval or a table needs them, and are kept.
@@ -152,10 +153,8 @@ class Profile:
         """
         return plot_profile(self.table(alpha / 5), self.conf_int(alpha), alpha, fig)
 
-    def __repr__(self) -> str:
-        return repr(
-            self.conf_int().assign(estimate=self.estimate.array)[["estimate", "lower", "upper"]]
-        )
+    def _shown(self) -> pd.DataFrame:
+        return self.conf_int().assign(estimate=self.estimate.array)[["estimate", "lower", "upper"]]
 
     def _curve(self, number: int) -> _Curve:
         if number not in self._curves:

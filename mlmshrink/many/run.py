@@ -1,14 +1,15 @@
 """Sending each response to a batch, or where it needs more care to a fit of its own."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, probe_generator
 from mlmshrink.engine.identify import require_identified, require_replicates
 from mlmshrink.engine.starts import Starts
 from mlmshrink.engine.threads import single_threaded_blas
@@ -16,7 +17,9 @@ from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.solve import prepare, solve
 from mlmshrink.fitting.state import Prepared
+from mlmshrink.formula.frame import complete_rows
 from mlmshrink.formula.learn import learn
+from mlmshrink.formula.locality import uses_other_rows
 from mlmshrink.formula.table import Table
 from mlmshrink.many.batch import Numbers, fit_batch, put_single
 from mlmshrink.many.source import Source
@@ -51,7 +54,7 @@ class Request:
 @single_threaded_blas()
 def shared_model(request: Request) -> Prepared:
     """The model of noise in all rows, unless the design itself has no answer."""
-    model = request.prepared(np.random.default_rng(0).normal(size=len(request.table)))
+    model = request.prepared(probe_generator().normal(size=len(request.table)))
     criterion = model.criterion()
     with named_refusals(model.design, model.rows):
         if request.scale is None:
@@ -70,8 +73,7 @@ def run(
     )
     size = max(min(_RESPONSES, model.criterion().batch_size, _VALUES // len(rows)), 1)
     batches = np.split(np.arange(count), range(size, count, size))
-    # A transform learns from the rows that are fitted, so it is not shared where those differ.
-    learns = any(variable.states for variable in model.design.variables.values())
+    learns = _learns_from_rows(request, model)
 
     def values(chosen: Any) -> Floats:
         block = source.block(chosen)[rows]
@@ -82,20 +84,34 @@ def run(
     numbers, notes = Numbers._make(map(np.concatenate, zip(*parts, strict=True))), [""] * count
     with progress("Fitting one by one", len(doubtful := np.flatnonzero(~numbers.sound))) as advance:
         for member in doubtful.tolist():
-            notes[member] = _fit_alone(request, model, source.one(member), numbers, member)
+            notes[member] = _fit_alone(request, model, partial(source.one, member), numbers, member)
             advance(1, "")
     return numbers, notes
 
 
+def _learns_from_rows(request: Request, model: Prepared) -> bool:
+    """Whether the columns depend on which rows are fitted, and so cannot be shared."""
+    for variable in model.design.variables.values():
+        expression, names = variable.expression, list(variable.expression.columns.values())
+        if expression.column is not None:
+            continue
+        if variable.states or not all(name in request.table for name in names):
+            return True
+        columns = complete_rows(names, request.table, {}, None).columns
+        if uses_other_rows(expression, columns, model.design.captured, []):
+            return True
+    return False
+
+
 def _fit_alone(
-    request: Request, model: Prepared, response: Any, numbers: Numbers, member: int
+    request: Request, model: Prepared, response: Callable[[], Any], numbers: Numbers, member: int
 ) -> str:
     for field in numbers[:6]:
         field[member] = np.nan
     try:
         # What is wrong with the design has been said once, and convergence has its own flag.
         with quietly(), single_threaded_blas():
-            fit = solve(request.prepared(response))
+            fit = solve(request.prepared(response()))
     except ValueError as error:
         return str(error)
     if lacking := _lacking(model, fit):
@@ -107,11 +123,27 @@ def _fit_alone(
 
 def _lacking(model: Prepared, own: Prepared) -> str:
     """Why a response's own coefficients do not fit into the tables, if they do not."""
-    for code, variable in model.design.variables.items():
-        levels, left = variable.levels, own.design.variables[code].levels
-        if levels is not None and left is not None and levels[0] != left[0]:
-            name = variable.expression.name
-            return f"It has no rows in {levels[0]!r}, the baseline of {name!r}. Fit it with lmer."
+    shared = {
+        (code, len(c) == c.shape[1]): c
+        for p in model.design.fixed.products
+        for code, c in p
+        if c is not None
+    }
+    for code, contrast in (part for product in own.design.fixed.products for part in product):
+        if contrast is None:
+            continue
+        levels, left = (pd.Index(fit.design.variables[code].levels) for fit in (model, own))
+        coding = shared.get((code, len(contrast) == contrast.shape[1]), np.zeros((0, len(levels))))
+        coding = coding[:, levels.get_indexer(left)]
+        if not np.array_equal(coding[coding.any(axis=1)], contrast):
+            gone, name = (
+                levels.difference(left).tolist(),
+                own.design.variables[code].expression.name,
+            )
+            return (
+                f"It has no rows in {examples(gone)}, which changes the baseline or the coding of "
+                f"{name!r}. Fit it with lmer."
+            )
     same = [g.columns for g in model.design.groups] == [g.columns for g in own.design.groups]
     if not same or not set(own.names) <= set(model.names):
         return "Its rows give the model other columns. Fit it with lmer."

@@ -1,6 +1,7 @@
 """The responses as the user gave them, read a few at a time."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from mlmshrink.arrays import Floats, Ints
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Table
 from mlmshrink.notices import examples
+
+_FORMS = "responses must be a list of column names, a 2-D array of numbers, or a table."
 
 
 class Source:
@@ -23,20 +26,28 @@ class Source:
 
     def __init__(self, table: Table, responses: Any) -> None:
         self._table, self._array = table, None
-        if isinstance(responses, str) or np.ndim(responses) == 1:
-            listed = [responses] if isinstance(responses, str) else list(responses)
+        numeric = isinstance(responses, np.ndarray) and responses.dtype.kind in "fiub"
+        if numeric or (isinstance(responses, list | tuple) and np.ndim(responses) == 2):
+            self._array = responses if np.ma.isMaskedArray(responses) else np.asarray(responses)
+            if self._array.ndim != 2 or self._array.dtype.kind not in "fiub":
+                raise ValueError(_FORMS)
+            listed: list[Any] = list(range(self._array.shape[1]))
+        elif isinstance(responses, str | list | tuple | pd.Index | np.ndarray):
+            listed = (
+                [responses]
+                if isinstance(responses, str)
+                else list(np.ravel(np.array(responses, object)))
+            )
             if unknown := [name for name in listed if name not in table]:
                 raise ValueError(f"responses: {unknown_column(str(unknown[0]), table.names)}")
-        elif isinstance(responses, np.ndarray | list | tuple):
-            self._array = np.asanyarray(responses)
-            if self._array.ndim != 2 or self._array.dtype.kind not in "fiub":
-                raise ValueError("responses must be column names, or a 2-D array of numbers.")
-            listed = list(range(self._array.shape[1]))
         else:
-            self._table = Table(responses)
+            try:
+                self._table = Table(responses)
+            except TypeError:
+                raise ValueError(_FORMS) from None
             listed = self._table.names
-            if isinstance(responses, pd.DataFrame) and len(responses) == len(table):
-                table.outside_array(pd.Series(0, responses.index), "responses")
+            if len(self._table) == len(table) and _is_labelled(responses):
+                table.outside_array(pd.Series(0, self._table.index), "responses")
         if (count := len(self._table if self._array is None else self._array)) != len(table):
             raise ValueError(
                 f"responses has {count:,} rows, and the data has {len(table):,}. "
@@ -59,3 +70,8 @@ class Source:
         if self._array is None:
             return pd.Series(self._table.column(self.names[number]).values).array
         return self.block(np.array([number]))[:, 0]
+
+
+def _is_labelled(responses: Any) -> bool:
+    columns = responses.values() if isinstance(responses, Mapping) else [responses]
+    return any(isinstance(own, pd.Series | pd.DataFrame) for own in columns)

@@ -167,11 +167,12 @@ class GeneralizedMixedResults(MixedResults):
         which: str = "linear",
     ) -> pd.DataFrame:
         """As in a linear model. With ``which="mean"`` they are odds, rate or hazard ratios."""
-        table = super().pairwise(factor, by, adjust, at=at, ddf=ddf, alpha=alpha)
-        if on_response_scale(which):
-            response_scale.require_ratios(self._fit)
-            return back_transformed(table, LINKS["log"], "estimate", [])
-        return table
+        if not on_response_scale(which):
+            return super().pairwise(factor, by, adjust, at=at, ddf=ddf, alpha=alpha)
+        response_scale.require_ratios(self._fit)
+        grid = means.Grid.of(self._fit, factor, by, at)
+        table = means.pairwise(self._fit, grid, self._denominator(ddf), alpha, adjust, "/")
+        return back_transformed(table, LINKS["log"], "estimate", [])
 
     def _plotted_residuals(self) -> tuple[Floats, Floats, tuple[str, str]]:
         """Against fitted values that hold the BLUPs, these residuals would show a false trend."""

@@ -282,6 +282,9 @@ class ResultsWrapper(LikelihoodResultsWrapper):  # type: ignore[misc]
 
     __reduce__ = MixedResults.__reduce__
 
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
     def __repr__(self) -> str:
         kind = "Linear" if self._fit.family is None else "Generalized linear"
         return f"<{kind} mixed model {self.model.formula!r}, fitted by {self.method}>"

@@ -175,6 +175,7 @@ def _correlations(fit: Fitted) -> Section:
         for i in range(1, len(names))
     ]
     short = [name if len(name) <= 10 else f"{name[:4]}..{name[-4:]}" for name in names[:-1]]
+    short = short if len(set(short)) == len(short) else names[:-1]
     return Section("Correlation of fixed effects", ["", *short], rows)
 
 

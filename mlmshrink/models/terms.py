@@ -74,7 +74,7 @@ class TermTests(FixedEffectTests):
 
         Parameters
         ----------
-        adjust : {"tukey", "holm", "none"}
+        adjust : {"tukey", "holm", "bonferroni", "none"}
             The adjustment of the p-values and intervals, within each cell of ``by``. With Holm's,
             the intervals are Bonferroni's.
         """

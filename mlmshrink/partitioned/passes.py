@@ -73,7 +73,11 @@ class Opaque:
 
 @single_threaded_blas()
 def _on_frame(function: Callable[..., Any], partition: Any, arguments: Opaque) -> Any:
-    return function(arguments.values[0].frame(partition), *arguments.values)
+    try:
+        return function(arguments.values[0].frame(partition), *arguments.values)
+    except ValueError as error:
+        error.add_note(f"Any count above is that of one partition, of {len(partition):,} rows.")
+        raise
 
 
 def _combine(add: Callable[[list[Any]], Any], *results: Any) -> Any:

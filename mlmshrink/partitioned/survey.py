@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.formula import labels
-from mlmshrink.formula.evaluate import Value, evaluate
 from mlmshrink.formula.frame import Frame, Tally
+from mlmshrink.formula.locality import require_own_rows
 from mlmshrink.formula.parse import Expression, Formula
-from mlmshrink.formula.reading import Reading, Seen, States, read
+from mlmshrink.formula.reading import Seen, States, read
 from mlmshrink.formula.typical import Typical, merged_typical, partial_typical
 from mlmshrink.partitioned.passes import Recipe
 
@@ -26,7 +26,7 @@ class Survey(NamedTuple):
 
     tally: Tally
     seen: Seen | None
-    categories: dict[Expression, pd.Index]
+    categories: dict[Expression, pd.CategoricalDtype]
     typical: dict[str, Typical]
 
 
@@ -35,46 +35,15 @@ def survey(frame: Frame, recipe: Recipe, states: States) -> Survey:
     if not len(frame.index):
         return Survey(frame.tally, None, {}, {})
     reading = read(recipe.formula, frame, recipe.variables, states)
-    _require_row_by_row(frame, recipe, states, reading)
+    require_own_rows(states.items(), frame.columns, recipe.variables)
     values = {e: reading.results[e].column.values for e in reading.seen.levels}
-    categories = {e: own.categories for e, own in values.items() if isinstance(own, pd.Categorical)}
+    categories = {e: own.dtype for e, own in values.items() if isinstance(own, pd.Categorical)}
     return Survey(
         frame.tally,
         reading.seen,
         categories,
         partial_typical(recipe.formula, frame.columns, reading.factors),
     )
-
-
-def _require_row_by_row(frame: Frame, recipe: Recipe, states: States, reading: Reading) -> None:
-    """An expression such as ``I(x - x.mean())`` would mean something else in each partition."""
-    count = len(frame.index)
-    for expression in (e for e in recipe.formula.expressions if e.column is None):
-        for rows in (np.arange(count - 1, count), np.arange(1, count, max(count // 50, 2))):
-            columns = {name: column.take(rows) for name, column in frame.columns.items()}
-            try:
-                alone = len(rows) and evaluate(
-                    expression, columns, recipe.variables, states[expression]
-                )
-            except ValueError:
-                alone = None
-            if alone is None or (
-                isinstance(alone, Value) and not _same(alone, reading.results[expression], rows)
-            ):
-                raise ValueError(
-                    f"{expression.name} depends on other rows than its own, so it would differ "
-                    "between partitions. Use center(), scale() or poly(), which learn from all "
-                    "partitions, or compute it as a column."
-                )
-
-
-def _same(some: Value, whole: Value, rows: np.ndarray) -> bool:
-    if some.is_numeric and whole.is_numeric:
-        expected = whole.numbers[:, rows]
-        return some.numbers.shape == expected.shape and np.allclose(
-            some.numbers, expected, 1e-9, 1e-12 * np.abs(expected).max()
-        )
-    return np.array_equal(some.column.values, whole.column.values[rows])
 
 
 def merged(formula: Formula, surveys: Sequence[Survey]) -> Survey:
@@ -95,7 +64,8 @@ def merged(formula: Formula, surveys: Sequence[Survey]) -> Survey:
                 "Give the column one type, for instance with read_csv's dtype=."
             )
     categories = {
-        e: _union([own.categories.get(e, pd.Index([])) for own in full]) for e in full[0].categories
+        e: _union([own.categories[e] for own in full if e in own.categories])
+        for e in full[0].categories
     }
     levels = {
         e: _levels(e, [own.levels[e] for own in seen], categories.get(e)) for e in seen[0].levels
@@ -116,23 +86,34 @@ def merged(formula: Formula, surveys: Sequence[Survey]) -> Survey:
     return Survey(tally, Seen(shapes, levels, groups, seen[0].text), categories, typical)
 
 
-def _union(each: list[pd.Index]) -> pd.Index:
+def _union(kinds: list[pd.CategoricalDtype]) -> pd.CategoricalDtype:
     """Sorted if each is, as text is, and otherwise in the order of appearance, as pandas has it."""
+    each = [kind.categories for kind in kinds]
     if all(own.equals(each[0]) for own in each):
-        return each[0]
+        return kinds[0]
     whole = each[0].append(each[1:]).unique()
-    return whole.sort_values() if all(own.is_monotonic_increasing for own in each) else whole
+    plain = not kinds[0].ordered and all(own.is_monotonic_increasing for own in each)
+    return pd.CategoricalDtype(whole.sort_values() if plain else whole, kinds[0].ordered)
 
 
-def _levels(expression: Expression, each: list[pd.Index], categories: pd.Index | None) -> pd.Index:
+def _levels(
+    expression: Expression, each: list[pd.Index], kind: pd.CategoricalDtype | None
+) -> pd.Index:
     if len({own.dtype.kind in "iufb" for own in each}) > 1:
         raise ValueError(
             f"The labels of {expression.name!r} are numbers in some partitions and not in others. "
             "Give the column one type, for instance with read_csv's dtype=."
         )
-    used = each[0].append(each[1:])
-    if categories is None:
+    # Signed and unsigned integers together would become floats, and lose digits.
+    exact = {"i", "u"} <= {own.dtype.kind for own in each}
+    used = (
+        each[0]
+        .astype(object if exact else each[0].dtype)
+        .append([own.astype(object) if exact else own for own in each[1:]])
+    )
+    if kind is None:
         return labels.encode(used.to_numpy() if isinstance(used.dtype, np.dtype) else used.array)[1]
+    categories = kind.categories
     return categories[np.bincount(categories.get_indexer(used), minlength=len(categories)) > 0]
 
 

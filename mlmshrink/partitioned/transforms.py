@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import dask.array
 import numpy as np
+import pandas as pd
 import patsy
 from dask.delayed import delayed
 
@@ -12,15 +13,24 @@ from mlmshrink.formula.frame import Frame
 from mlmshrink.formula.functions import FUNCTIONS, Polynomial, Standardize
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.reading import States
-from mlmshrink.partitioned.passes import Partitions, Recipe, computed
+from mlmshrink.partitioned.passes import Opaque, Partitions, Recipe, computed
+
+# By position or by name.
+Arguments = dict[int | str, Any]
 
 
 class _Call(NamedTuple):
-    """A transform's call on some rows. Arguments with a value for each row are arrays."""
+    """A transform's call on some rows: the arguments with a value for each row, and the others."""
 
     transform: type
-    arguments: list[Any]
-    options: dict[str, Any]
+    columns: Arguments
+    others: Arguments
+
+    def spelt(self, columns: Arguments) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the keyword arguments, with these columns."""
+        both = self.others | columns
+        named = {key: value for key, value in both.items() if isinstance(key, str)}
+        return [both[place] for place in range(len(both) - len(named))], named
 
 
 def learn_states(partitions: Partitions) -> States:
@@ -33,7 +43,12 @@ def learn_states(partitions: Partitions) -> States:
         while any(name in expression.code for name in names):
             if not (outline := partitions.first(_outline, expression, own)):
                 break
-            own.append(_learn(partitions, expression, list(own), outline))
+            try:
+                own.append(
+                    _learn(partitions.each(_columns, expression, list(own), outline), outline)
+                )
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{expression.name} could not be evaluated: {error}") from error
     return states
 
 
@@ -41,63 +56,65 @@ def _call(
     frame: Frame, recipe: Recipe, expression: Expression, states: TransformStates
 ) -> _Call | bool | None:
     """The first call that has no state: False if there is none, and None without rows."""
-    if not len(frame.index):
+    if not (count := len(frame.index)):
         return None
     try:
         evaluate(expression, frame.columns, recipe.variables, states, learn=False)
     except Unlearnt as call:
-        transform, arguments, options = call.args
-        return _Call(
-            transform,
-            [np.asarray(a) if _is_column(a, len(frame.index)) else a for a in arguments],
-            options,
-        )
+        transform, positional, named = call.args
+        both = dict(enumerate(positional)) | named
+        columns = {
+            key: value for key, value in both.items() if getattr(value, "shape", ())[:1] == (count,)
+        }
+        return _Call(transform, columns, {key: both[key] for key in both if key not in columns})
     return False
-
-
-def _is_column(value: Any, count: int) -> bool:
-    return hasattr(value, "shape") and value.shape[:1] == (count,)
 
 
 def _outline(frame: Frame, *shared: Any) -> _Call | bool | None:
     """The same without its rows."""
     if not isinstance(call := _call(frame, *shared), _Call):
         return call
-    return call._replace(
-        arguments=[a[:0] if _is_column(a, len(frame.index)) else a for a in call.arguments]
-    )
+    return call._replace(columns={key: value[:0].copy() for key, value in call.columns.items()})
 
 
 def _columns(
     frame: Frame, recipe: Recipe, expression: Expression, states: TransformStates, outline: _Call
-) -> list[Any]:
+) -> Arguments:
     call = _call(frame, recipe, expression, states)
-    return call.arguments if isinstance(call, _Call) else outline.arguments
+    return call.columns if isinstance(call, _Call) else outline.columns
 
 
-def _learn(
-    partitions: Partitions, expression: Expression, states: TransformStates, outline: _Call
-) -> dict[str, Any]:
-    parts = partitions.each(_columns, expression, states, outline)
-    transform, (empty, *others), options = outline
-    if transform not in (Polynomial, Standardize, patsy.state.Center):
+def _learn(parts: list[Any], outline: _Call) -> dict[str, Any]:
+    if (
+        outline.transform not in (Polynomial, Standardize, patsy.state.Center)
+        or len(outline.columns) != 1
+    ):
         # A spline's knots are quantiles, so one worker has to see the whole of its column.
-        return computed(delayed(_from_all)(transform, options, *parts))
+        return computed(delayed(_from_all)(delayed(Opaque((outline,)), traverse=False), *parts))
+    ((key, empty),) = outline.columns.items()
     pieces = [
-        dask.array.from_delayed(part[0], (np.nan, *empty.shape[1:]), empty.dtype) for part in parts
+        dask.array.from_delayed(
+            delayed(np.asarray)(part[key], float), (np.nan, *empty.shape[1:]), float
+        )
+        for part in parts
     ]
-    values = dask.array.concatenate(pieces, allow_unknown_chunksizes=True).astype(float)
-    if transform is patsy.state.Center:
-        return learnt_state(transform, [np.asarray(values.mean(axis=0))[None], *others], options)
-    learner = transform()
-    learner.learn(values.compute_chunk_sizes(), *others, **options)
+    values = dask.array.concatenate(pieces, allow_unknown_chunksizes=True)
+    if outline.transform is patsy.state.Center:
+        return learnt_state(
+            outline.transform, *outline.spelt({key: np.asarray(values.mean(axis=0))[None]})
+        )
+    learner, (positional, named) = (
+        outline.transform(),
+        outline.spelt({key: values.compute_chunk_sizes()}),
+    )
+    learner.learn(*positional, **named)
     return vars(learner)
 
 
-def _from_all(transform: type, options: dict[str, Any], *parts: list[Any]) -> dict[str, Any]:
-    counts = [len(part[0]) for part in parts]
-    arguments = [
-        np.concatenate(each) if all(map(_is_column, each, counts)) else each[0]
-        for each in zip(*parts, strict=True)
-    ]
-    return learnt_state(transform, arguments, options)
+def _from_all(outline: Opaque, *parts: Arguments) -> dict[str, Any]:
+    (call,), columns = outline.values, Arguments()
+    for key, empty in call.columns.items():
+        each = [part[key] for part in parts]
+        labelled = isinstance(empty, pd.Series | pd.DataFrame)
+        columns[key] = pd.concat(each, ignore_index=True) if labelled else np.concatenate(each)
+    return learnt_state(call.transform, *call.spelt(columns))

@@ -88,7 +88,12 @@ def _size_axis(axes: Any, sizes: Ints) -> tuple[Floats, str, bool]:
     ticks = np.outer(10 ** np.arange(10), steps).ravel()
     ticks = ticks[(ticks >= distinct[0]) & (ticks <= distinct[-1])]
     if len(ticks) < 4:
-        ticks = np.unique(np.geomspace(distinct[0], distinct[-1], 6).round().astype(int))
+        from matplotlib.ticker import MaxNLocator
+
+        ticks = MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]).tick_values(
+            distinct[0], distinct[-1]
+        )
+        ticks = ticks[(ticks >= distinct[0]) & (ticks <= distinct[-1])].astype(int)
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
     return x, "Rows in the group (log scale)", False

@@ -53,6 +53,9 @@ class ConjugateResults:
         self.mle = _like_input(update.mle, groups, "mle")
         self.reliability = _like_input(update.reliability, groups, "reliability")
 
+    def _repr_html_(self) -> str | None:
+        return self.summary()._repr_html_()
+
     def __repr__(self) -> str:
         count, empty = len(self._index), int((self._update.n == 0).sum())
         facts = [f"{count:,} {self._update.quantity}{'s' * (count > 1)}"]

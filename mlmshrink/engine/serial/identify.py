@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mlmshrink.arrays import probe_generator
 from mlmshrink.engine.dense import triangular_root
 from mlmshrink.engine.serial.search import Profiled
 
@@ -23,7 +24,7 @@ def is_identified(profiled: Profiled) -> bool:
     plain = longest > layout.n_columns + 2 and structure.n_strata == 1
     if plain or count * (layout.n_parameters + free.sum()) ** 2 > _AFFORDABLE:
         return True
-    probe = rows.residuals(np.random.default_rng(0).normal(size=(1, count)))[0]
+    probe = rows.residuals(probe_generator().normal(size=(1, count)))[0]
     psi = np.r_[structure.coordinate(0.6) * structure.correlated, np.zeros(structure.n_strata)]
     changes = [
         structure.band(psi + step).covariance_times(probe)
