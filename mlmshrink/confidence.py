@@ -11,7 +11,8 @@ def require_alpha(alpha: float) -> None:
         raise ValueError(f"alpha must lie between 0 and 1, such as 0.05 for 95%, not {alpha!r}.")
     if alpha > 0.5:
         warn(
-            f"alpha={alpha:g} gives a {100 * (1 - alpha):.3g}% interval. For {100 * alpha:.3g}%, pass alpha={1 - alpha:.3g}."
+            f"alpha={alpha:g} gives a {100 * (1 - alpha):.3g}% interval. "
+            f"For {100 * alpha:.3g}%, pass alpha={1 - alpha:.3g}."
         )
 
 

@@ -58,6 +58,7 @@ def successes(expression: Expression, value: Value) -> tuple[Floats, pd.Index | 
     labels.question_labels(expression.name, levels)
     if column.kind == "text" and str(levels[0]).casefold() > str(levels[1]).casefold():
         warn(
-            f"Capitals sort first, so the success in {expression.name!r} is {levels[1]!r}, not {levels[0]!r}."
+            f"Capitals sort first, so the success in {expression.name!r} is {levels[1]!r}, "
+            f"not {levels[0]!r}."
         )
     return np.array(codes[None], dtype=float), levels

@@ -90,10 +90,9 @@ def _size_axis(axes: Any, sizes: Ints) -> tuple[Floats, str, bool]:
     if len(ticks) < 4:
         from matplotlib.ticker import MaxNLocator
 
-        ticks = MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]).tick_values(
-            distinct[0], distinct[-1]
-        )
-        ticks = ticks[(ticks >= distinct[0]) & (ticks <= distinct[-1])].astype(int)
+        locator = MaxNLocator(6, integer=True, steps=[1, 2, 5, 10])
+        even = np.array(locator.tick_values(distinct[0], distinct[-1]), int)
+        ticks = even[(even >= distinct[0]) & (even <= distinct[-1])]
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
     return x, "Rows in the group (log scale)", False
