@@ -73,10 +73,14 @@ class _Sigma:
 class ExactPosterior(Draws):
     """A normal posterior, whose summary is exact and whose ``draws`` are independent.
 
+    `regression` returns it when ``sigma`` is given. It has all that `Draws` has.
+
     Attributes
     ----------
     mean : Series
+        The coefficients' posterior means.
     cov : DataFrame
+        Their covariance matrix.
     """
 
     def __init__(self, table: pd.DataFrame, chains: int, mean: Floats, root: Floats) -> None:

@@ -30,6 +30,7 @@ class GeneralizedMixedResults(MixedResults):
     Attributes
     ----------
     family, link : str
+        Their names, as `glmer` takes them.
     nagq : int
         The number of quadrature nodes that were used. 1 is Laplace's approximation.
     separated : list of str

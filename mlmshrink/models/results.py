@@ -40,10 +40,17 @@ class MixedResults(TermTests, Pictures):
         The residual variance, at a weight of one. It is 1 in a generalized model.
     nobs : int
         The number of rows that were fitted.
+    df_model, df_resid : int
+        The number of fixed effects without the intercept, and ``nobs`` less all of them.
+        The tests do not use these.
+    method : {"REML", "ML"}
+        The criterion of the fit.
+    model : LinearMixedModel or GeneralizedMixedModel
+        The model that was fitted.
     converged : bool
         Whether the last Newton step predicted no further gain, also out of the boundary.
     singular : bool
-        Whether a variance is zero or a covariance matrix lacks full rank.
+        Whether a variance is zero, a covariance matrix lacks full rank, or ``rho`` runs to ±1.
     aliased : list of str
         The fixed-effect columns that were dropped as combinations of earlier ones.
     """
