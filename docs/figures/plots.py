@@ -1,4 +1,4 @@
-"""Draws the figures of the page on plots, into this folder."""
+"""Draws the figures of the pages on plots and on shrinkage, into this folder."""
 
 from pathlib import Path
 
