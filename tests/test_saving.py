@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from designs import crossed
+from designs import counted, crossed, visits
 from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
@@ -123,3 +123,45 @@ def test_a_file_in_format_1_opens_whole():
     ):
         assert_allclose(part(saved_fit), part(fit), rtol=1e-3, atol=1e-4)
     assert "1 with missing values" in str(saved_fit.summary())
+
+
+def test_format_1_gets_what_the_posterior_needs_from_its_rows():
+    saved_fit = mlm.load(Path(__file__).parent / "data" / "format1.pkl")
+    data = crossed(4, n=60, levels=(8, 4)).drop(index=3)
+    fit = mlm.lmer(saved_fit.model.formula, data, weights="w")
+    for ours, theirs in zip(saved_fit._fit.problem.spread, fit._fit.problem.spread, strict=True):
+        assert_allclose(ours, theirs, atol=1e-12)
+
+
+def test_format_1_without_rows():
+    saved_fit = mlm.load(Path(__file__).parent / "data" / "format1_without_rows.pkl")
+    fit = mlm.lmer(saved_fit.model.formula, data := crossed(4, n=60, levels=(8, 4)))
+    assert_allclose(saved_fit.predict(data), fit.predict(data), atol=1e-4)
+    assert_allclose(saved_fit.icc(), fit.icc(), atol=1e-4)
+    with pytest.raises(ValueError, match="Fit it again"):
+        saved_fit.sample()
+
+
+def fits_of_format_2():
+    counts = counted("negative_binomial", n=60).assign(y=lambda d: d["y"] * (d["f"] != "top"))
+    options = {"correlation": mlm.AR1(time="t", within="s"), "variance_by": "f"}
+    return {
+        "generalized": mlm.glmer("y ~ x + f + (1 | b)", counts, "negative_binomial"),
+        "serial": mlm.lmer("y ~ x + f + (1 | b)", visits(subjects=6), **options),
+    }
+
+
+@pytest.mark.filterwarnings("ignore:Separation")
+def test_files_in_format_2_open_whole():
+    """These files are never rewritten either."""
+    for name, fit in fits_of_format_2().items():
+        saved_fit = mlm.load(Path(__file__).parent / "data" / f"format2_{name}.pkl")
+        for part in (
+            lambda f: f.coef_table(),
+            lambda f: f.residual_params,
+            lambda f: f.resid_pearson,
+            lambda f: f.shrinkage("b"),
+            lambda f: f.predict(),
+            lambda f: [f.llf, f.aic],
+        ):
+            assert_allclose(part(saved_fit), part(fit), rtol=1e-3, atol=1e-4)

@@ -34,7 +34,8 @@ def minimise_on_cone(
     change, gain = w - start, (gradient * (start - w)).sum(axis=1) / 2
     values, vectors = block_eigh(layout.to_matrix(w), layout.bounds)
     if len(outside := np.flatnonzero(values.min(axis=1, initial=0) < 0)):
-        own = (part[outside] for part in (start, gradient, hessian, curvatures, w, values, vectors))
+        parts = start, gradient, hessian, curvatures, w, values, vectors
+        own = parts if len(outside) == len(w) else (part[outside] for part in parts)
         change[outside], gain[outside] = _on_boundary(layout, *own)
     return change / scale, gain
 

@@ -38,17 +38,17 @@ def descend(
     """
     criterion, paths = point.criterion, Paths(point.lambdas)
     step, active = paths.step, np.arange(len(point.lambdas))
+    lowest = float(np.min(to_beat))
+    rivals = to_beat if criterion.one_response or np.ndim(to_beat) else None
     for iteration in range(1, MAX_ITERATIONS + 1):
         paths.judge(active, newton_step(point, step.gain[active] < NEAR), point.rounding)
         del point  # Frees its factor before the next is made.
-        report(float(min(step.value.min(), np.min(to_beat))))
+        report(min(float(step.value.min()), lowest))
 
         converged = paths.converged()
         if hasty:
             converged |= (step.gain < _SMALL_GAIN) & (step.gain * paths.rate < leftover(criterion))
-        searching = paths.searching(
-            converged, iteration, to_beat if criterion.one_response or np.ndim(to_beat) else None
-        )
+        searching = paths.searching(converged, iteration, rivals)
         if iteration >= _PATIENCE and len(
             slow := np.flatnonzero(searching & paths.crawling(_SLOW))
         ):

@@ -103,7 +103,7 @@ class Prepared:
 
     def with_solution(self, solution: Solution) -> "Fitted":
         """The fitted state."""
-        return Fitted(**self.with_options(problem=solution.problem).fields(), solution=solution)
+        return Fitted(**dict(self.fields(), problem=solution.problem), solution=solution)
 
     def fields(self) -> dict[str, Any]:
         """What the model is made of, by name."""

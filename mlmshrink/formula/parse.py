@@ -6,7 +6,7 @@ import tokenize as python_tokenize
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
 import patsy
@@ -78,18 +78,18 @@ class Formula:
     offsets: list[Expression]
     random: list[RandomTerm]
 
-    @property
+    @cached_property
     def predictors(self) -> list[Expression]:
         """The distinct expressions that make columns of X or Z."""
         terms = [*self.fixed, *(term for random in self.random for term in random.terms)]
         return list(dict.fromkeys(expression for term in terms for expression in term))
 
-    @property
+    @cached_property
     def groupings(self) -> list[Expression]:
         """The distinct expressions to the right of a bar."""
         return list(dict.fromkeys(part for random in self.random for part in random.group))
 
-    @property
+    @cached_property
     def factors(self) -> dict[str, Term]:
         """The parts of each grouping factor by its name, as and where it was first written."""
         first: dict[frozenset[Expression], Term] = {}
@@ -102,7 +102,7 @@ class Formula:
         """The columns that it uses."""
         return list(dict.fromkeys(name for e in self.expressions for name in e.columns.values()))
 
-    @property
+    @cached_property
     def expressions(self) -> list[Expression]:
         """Every distinct expression."""
         return list(

@@ -1,7 +1,7 @@
 """What statsmodels expects of a model, served from a prepared design."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, Self
 
 import pandas as pd
@@ -15,6 +15,12 @@ from mlmshrink.formula.scope import environment
 from mlmshrink.notices import examples, warn
 
 
+@lru_cache(maxsize=16)
+def _index(*names: str) -> pd.Index:
+    """An index of text takes a twentieth of a small fit to make."""
+    return pd.Index(names)
+
+
 class _Labels(PandasData):  # type: ignore[misc]
     """The names that statsmodels puts on results. Its own class would keep the rows as well."""
 
@@ -23,14 +29,10 @@ class _Labels(PandasData):  # type: ignore[misc]
         self._param_names = self._cov_names = None
         self.xnames, self.ynames = list(prepared.names), prepared.design.response_name
 
-    @cached_property
-    def _index(self) -> pd.Index:
-        return pd.Index(self.xnames)
-
     def attach_columns(self, result: Floats) -> pd.Series | pd.DataFrame:
         """Label a copy, and keep a single row of intervals a row, as the inherited one does not."""
         kind = pd.Series if result.ndim == 1 else pd.DataFrame
-        return kind(result.copy(), self._index.view(), copy=False)
+        return kind(result.copy(), _index(*self.xnames).view(), copy=False)
 
 
 class PreparedModel(LikelihoodModel):  # type: ignore[misc]
