@@ -1,5 +1,7 @@
-"""The level of an interval."""
+"""The level of an interval, and the ends that it gives."""
 
+import numpy as np
+import pandas as pd
 from scipy import special
 
 from mlmshrink.notices import warn
@@ -20,3 +22,11 @@ def normal_quantile(alpha: float) -> float:
     """How many standard deviations an interval of the level ``1 - alpha`` reaches each way."""
     require_alpha(alpha)
     return float(special.ndtri(1 - alpha / 2))
+
+
+def percentiles(draws: pd.DataFrame, alpha: float) -> pd.DataFrame:
+    """The equal-tailed interval of each column, as ``lower, upper``."""
+    require_alpha(alpha)
+    # Interpolating beside an infinite draw would give NaN.
+    ends = draws.clip(-1e300, 1e300).quantile([alpha / 2, 1 - alpha / 2])
+    return ends.mask(ends.abs() > 1e280, ends * np.inf).set_axis(["lower", "upper"]).T

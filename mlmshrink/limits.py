@@ -1,5 +1,7 @@
 """The sizes past which a request is refused instead of attempted."""
 
+from numbers import Integral
+
 import psutil
 
 MAX_FIXED_COLUMNS = 5000
@@ -29,3 +31,9 @@ def require_memory(size: float, what: str, remedy: str) -> None:
             f"{what} needs at least {size / 1e9:,.1f} GB of memory, "
             f"and {available / 1e9:,.1f} GB is available. {remedy}"
         )
+
+
+def require_count(name: str, count: object) -> None:
+    """Refuse a number of things that is not one."""
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {count!r:.60}.")

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -192,7 +194,16 @@ def test_other_rows_are_noticed_where_each_partition_has_one_value(sleep):
 def test_large_ids_of_two_integer_types_stay_apart(data):
     data["a"] += 2**60
     parts = [data[:150], data[150:].astype({"a": "uint64"})]
-    lazy = dd.from_map(parts.__getitem__, range(2), meta=data[:0], enforce_metadata=False)
+    lazy = dd.from_map(lambda n: parts[n], range(2), meta=data[:0], enforce_metadata=False)
     assert mlm.lmer("y ~ x + (1 | a)", lazy).llf == pytest.approx(
         mlm.lmer("y ~ x + (1 | a)", data).llf
     )
+
+
+def test_a_fit_needs_no_cluster_to_have_been_imported():
+    code = (
+        "import dask.dataframe as dd, mlmshrink, pandas as pd;"
+        "data = pd.DataFrame({'y': [1, 2, 5, 7, 3, 3.5], 'g': list('aabbcc')});"
+        "assert mlmshrink.lmer('y ~ 1 + (1 | g)', dd.from_pandas(data, 2)).nobs == 6"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mlmshrink.confidence import percentiles
 from mlmshrink.display import Tabular
 from mlmshrink.effects.parameters import positions_of
-from mlmshrink.inference.bootstrap import percentiles
 from mlmshrink.notices import examples, warn
 from mlmshrink.plots import posterior
 
@@ -24,18 +24,17 @@ def tree_name(name: str) -> str:
 
 
 class Draws(Tabular):
-    """A sample from a posterior.
-
-    Attributes
-    ----------
-    draws : DataFrame
-        A row for each ``chain`` and ``draw``, and a column for each parameter.
-    """
+    """A sample from a posterior."""
 
     def __init__(self, table: pd.DataFrame, chains: int) -> None:
         self._shape = chains, len(table) // chains
         index = pd.MultiIndex.from_product(map(range, self._shape), names=["chain", "draw"])
-        self.draws = table.set_axis(index)
+        self._table = table.set_axis(index)
+
+    @property
+    def draws(self) -> pd.DataFrame:
+        """A row for each ``chain`` and ``draw``, and a column for each parameter."""
+        return self._table.copy()
 
     def summary(self, alpha: float = 0.05) -> pd.DataFrame:
         """Each parameter's posterior, with a warning if the chains have not mixed.
@@ -45,20 +44,20 @@ class Draws(Tabular):
         DataFrame
             ``mean, sd``, the `conf_int`, and ArviZ's ``r_hat, ess_bulk, ess_tail``.
         """
-        moments = pd.DataFrame({"mean": self.draws.mean(), "sd": self.draws.std()})
+        moments = pd.DataFrame({"mean": self._table.mean(), "sd": self._table.std()})
         return pd.concat([moments, self.conf_int(alpha), self._diagnostics], axis=1)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Equal-tailed credible intervals of the level ``1 - alpha``, as ``lower, upper``."""
         self._warn_unless_mixed()
-        return percentiles(self.draws, alpha)
+        return percentiles(self._table, alpha)
 
     @cached_property
     def _diagnostics(self) -> pd.DataFrame:
         # With xarray installed this import takes a second, which a plain fit should not pay.
         from arviz_stats.base.array import array_stats
 
-        values = self.draws.to_numpy().T.reshape(-1, *self._shape)
+        values = self._table.to_numpy().T.reshape(-1, *self._shape)
         # ArviZ takes a range below 1e-15 for a constant, whatever the units.
         values = values / np.abs(values).max(axis=(1, 2), keepdims=True)
         half = self._shape[1] // 2
@@ -70,7 +69,7 @@ class Draws(Tabular):
             "ess_bulk": array_stats.ess(values, method="bulk"),
             "ess_tail": array_stats.ess(values, method="tail", prob=(0.05, 0.95)),
         }
-        return pd.DataFrame(columns, self.draws.columns)
+        return pd.DataFrame(columns, self._table.columns)
 
     def _warn_unless_mixed(self) -> None:
         table = self._diagnostics
@@ -97,7 +96,7 @@ class Draws(Tabular):
         own = {"chain": np.arange(self._shape[0]), "draw": np.arange(self._shape[1])}
         scalars = [
             (name, (tuple(own), values.to_numpy().reshape(self._shape)))
-            for name, values in self.draws.items()
+            for name, values in self._table.items()
         ]
         variables = {}
         for name, variable in [*scalars, *more.items()]:
@@ -120,10 +119,10 @@ class Draws(Tabular):
 
     def _chosen(self, parameters: str | Sequence[str] | None) -> pd.DataFrame:
         if parameters is None:
-            names = self.draws.columns
+            names = self._table.columns
             ranks = 1.0 * names.str.startswith("cor(") - names.str.match(r"sd\(|sigma$")
-            return self.draws.iloc[:, np.sort(np.argsort(ranks, kind="stable")[:_MOST_PANELS])]
-        return self.draws.iloc[:, positions_of(parameters, self.draws.columns)]
+            return self._table.iloc[:, np.sort(np.argsort(ranks, kind="stable")[:_MOST_PANELS])]
+        return self._table.iloc[:, positions_of(parameters, self._table.columns)]
 
     def _shown(self) -> pd.DataFrame:
         return self.summary()

@@ -12,14 +12,14 @@ from mlmshrink.bayes.effects import EffectDraws
 from mlmshrink.bayes.marginal import Marginal
 from mlmshrink.bayes.predictive import predictive
 from mlmshrink.bayes.priors import priors
-from mlmshrink.bayes.sampler.chains import require_counts, run_chains
+from mlmshrink.bayes.sampler.chains import run_chains
+from mlmshrink.confidence import percentiles
 from mlmshrink.effects import parameters, variance
 from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.serial import require_independent
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference.bootstrap import percentiles
-from mlmshrink.limits import require_memory
+from mlmshrink.limits import require_count, require_memory
 from mlmshrink.notices import level_text
 
 
@@ -36,7 +36,8 @@ class Posterior(Draws):
     def __init__(
         self, fit: Fitted, draws: int, chains: int, prior: Mapping[str, Any] | None, seed: Any
     ) -> None:
-        require_counts(draws, chains)
+        require_count("draws", draws)
+        require_count("chains", chains)
         require_independent(fit, "sample()", "Use profile() or bootstrap() for intervals.")
         width = 10 * fit.n_parameters + 5 * fit.problem.layout.n_columns**2
         require_memory(8 * draws * chains * width, f"A sample of {draws:,} draws", "Take fewer.")
@@ -121,7 +122,7 @@ class Posterior(Draws):
         group = self._fit.design.groups[f]
         chosen = group.levels[group.positions(levels)]
         values = by_level.effect_draws(self._effects, f, chosen)
-        parts = [pd.DataFrame(own, self.draws.index, chosen) for own in values.swapaxes(0, 1)]
+        parts = [pd.DataFrame(own, self._table.index, chosen) for own in values.swapaxes(0, 1)]
         return pd.concat(parts, axis=1, keys=group.columns)
 
     def simulate(

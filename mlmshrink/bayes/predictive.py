@@ -9,8 +9,7 @@ from mlmshrink.arrays import Floats
 from mlmshrink.bayes.effects import EffectDraws
 from mlmshrink.effects.predict import Random, Target
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.inference.replicates import require_count
-from mlmshrink.limits import require_memory
+from mlmshrink.limits import require_count, require_memory
 
 
 @single_threaded_blas()
@@ -18,7 +17,7 @@ def predictive(
     draws: EffectDraws, beta: Floats, count: int, new: Any, random: Random, weights: Any, seed: Any
 ) -> pd.DataFrame:
     """A column of responses for each of ``count`` draws, taken at even distances."""
-    require_count(count)
+    require_count("The number of replicates", count)
     fit, layout, generator = draws.fit, draws.fit.problem.layout, np.random.default_rng(seed)
     target = Target.of(fit, new, random, all_slopes=True)
     rows, whole = target.rows, slice(0, len(target.rows))

@@ -10,7 +10,7 @@ import pandas as pd
 from mlmshrink.arrays import Floats
 from mlmshrink.bayes.draws import Draws
 from mlmshrink.bayes.priors import SdPrior
-from mlmshrink.bayes.sampler.chains import require_counts, run_chains
+from mlmshrink.bayes.sampler.chains import run_chains
 from mlmshrink.bayes.sampler.state import State
 from mlmshrink.bayes.variances import Sds
 from mlmshrink.confidence import normal_quantile
@@ -18,7 +18,7 @@ from mlmshrink.engine.dense import stacked_root
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.scope import environment
-from mlmshrink.limits import require_memory
+from mlmshrink.limits import require_count, require_memory
 
 
 class _Spectrum:
@@ -140,7 +140,8 @@ def regression(
     Intercept  251.4  6.6  238.3  264.4
     Days        10.5  1.2    8.0   12.9
     """
-    require_counts(draws, chains)
+    require_count("draws", draws)
+    require_count("chains", chains)
     for name, value in {"prior_sd": prior_sd, "sigma": 1 if sigma is None else sigma}.items():
         if not (isinstance(value, Real) and 0 < value < np.inf):
             raise ValueError(f"{name} must be one positive number, not {value!r:.60}.")

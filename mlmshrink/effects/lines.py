@@ -140,7 +140,7 @@ def _maximum_likelihood(
     assert fit.family is not None
     outcome, eta = fit.family.outcome(fit.design, rows), base + columns @ start
     for _ in range(_NEWTON_STEPS):
-        terms = outcome.terms(eta[None], np.full((1, 1), fit.generalized.estimates.alpha or 0.0))
+        terms = outcome.terms(eta[None], np.full((1, 1), fit.generalized.alpha))
         root = np.sqrt(terms.weight[0] + 1e-12)
         weighted, pull = columns * root[:, None], terms.score[0] / root
         change = _least_squares(weighted, pull, columns)

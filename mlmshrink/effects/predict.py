@@ -1,6 +1,6 @@
 """Fitted values and predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -157,8 +157,10 @@ def chosen_factors(fit: Fitted, random: Random) -> list[int]:
     """The positions of all factors, of none, or of the named ones."""
     if isinstance(random, bool | np.bool_):
         return list(fit.solution.layout.factors) if random else []
-    if random is None:
-        raise ValueError("random must be True, False or a list of grouping factors.")
+    if not isinstance(random, Iterable):
+        raise ValueError(
+            f"random must be True, False or a list of grouping factors, not {random!r:.60}."
+        )
     names = [random] if isinstance(random, str) else random
     return sorted({fit.design.group_number(name) for name in names})
 

@@ -11,7 +11,9 @@ from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.generalized.links import LINKS, Link
 from mlmshrink.fitting.state import Fitted
 
-_REACH, _ROWS_AT_A_TIME, _MAX_ITERATIONS = 7.0, 500, 200
+# In standard deviations. The normal tails beyond hold 3e-12.
+_REACH = 7.0
+_ROWS_AT_A_TIME, _MAX_ITERATIONS = 500, 200
 
 
 def on_response_scale(which: str) -> bool:
@@ -79,7 +81,7 @@ def shrinkage(fit: Fitted, table: pd.DataFrame, factor: str, term: str) -> pd.Da
     eta += (
         rows.build(group, slice(0, len(rows)))[slopes] * fit.solution.effects[f][slopes][:, codes]
     ).sum(axis=0)
-    own = _own_shifts(fit.outcome, fit.generalized.estimates.alpha or 0.0, eta, codes)
+    own = _own_shifts(fit.outcome, fit.generalized.alpha, eta, codes)
     table = table.assign(unpooled=table["pooled"] + own)
     return back_transformed(table, fit.link, "shrunk", ["unpooled", "pooled"])
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.effects.parameters import components, correlation
+from mlmshrink.effects.parameters import Component, components, correlation
 from mlmshrink.effects.strata import mean_inverse_weight, strata_of, stratum_ratios
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.serial.structure import correlations
@@ -31,24 +31,35 @@ def cov_re(fit: Fitted) -> dict[str, pd.DataFrame]:
 def variance_components(fit: Fitted) -> pd.DataFrame:
     """A row for each variance and each covariance, indexed by the parameter's name."""
     covariance = fit.solution.root @ fit.solution.root.T
-    matrix, rows = correlation(covariance), {}
-    for name, group, terms, (i, j) in components(fit):
-        if i == j:
-            rows[name] = [group, terms[0], None, covariance[i, i], covariance[i, i] ** 0.5, np.nan]
-        else:
-            rows[name] = [group, *terms, covariance[i, j], np.nan, matrix[i, j]]
-    rows |= residual_rows(fit)
-    columns = ["group", "term", "term2", "variance", "sd", "corr"]
-    return pd.DataFrame(list(rows.values()), list(rows), columns)
+    return component_table(components(fit), covariance[None], residual_variances(fit))
 
 
-def residual_rows(fit: Fitted) -> dict[str, list[Any]]:
-    """That table's last rows: one, one for each stratum, or in a generalized model none."""
+def component_table(
+    listed: list[Component], covariances: Floats, residuals: Mapping[str, tuple[str | None, Any]]
+) -> pd.DataFrame:
+    """That table for each member of a batch, one below the other."""
+    labels: list[tuple[str, str | None, str | None]] = [
+        (group, terms[0], None if i == j else terms[1]) for _, group, terms, (i, j) in listed
+    ]
+    labels += [("Residual", stratum, None) for stratum, _ in residuals.values()]
+    names = [*(component.name for component in listed), *residuals]
+    i, j = np.array([component.columns for component in listed], int).reshape(-1, 2).T
+    variance = np.column_stack([covariances[:, i, j], *(own for _, own in residuals.values())])
+    paired, corr = np.r_[i != j, np.zeros(len(residuals), bool)], np.full(variance.shape, np.nan)
+    corr[:, paired] = correlation(covariances)[:, i[i != j], j[i != j]]
+    sd = np.sqrt(np.where(paired, np.nan, variance))
+    table = pd.DataFrame(labels, names, ["group", "term", "term2"])
+    table = table.iloc[np.tile(np.arange(len(names)), len(covariances))]
+    return table.assign(variance=variance.ravel(), sd=sd.ravel(), corr=corr.ravel())
+
+
+def residual_variances(fit: Fitted) -> dict[str, tuple[str | None, float]]:
+    """By name, each stratum, if any, and its variance. A generalized model has none."""
     strata, scale = fit.design.strata, fit.solution.scale
     if strata is None:
-        return {} if fit.family else {"sigma": ["Residual", None, None, scale, scale**0.5, np.nan]}
+        return {} if fit.family else {"sigma": (None, scale)}
     return {
-        f"sigma({level}|{strata.name})": ["Residual", str(level), None, own, own**0.5, np.nan]
+        f"sigma({level}|{strata.name})": (str(level), own)
         for level, own in zip(strata, scale * fit.serial.ratios, strict=True)
     }
 

@@ -11,6 +11,7 @@ from mlmshrink.engine.paths import Descent
 from mlmshrink.engine.search import SAME_CRITERION
 from mlmshrink.engine.starts import Starts
 
+# Descents that end within this of each other in the criterion count as having found one peak.
 _AGREED = 0.05
 
 
@@ -55,9 +56,9 @@ def fit_responses(criterion: Criterion, starts: Starts) -> tuple[Descent, Evalua
     doubtful = best.zero.any(axis=1) | ~best.converged | (np.ptp(ends, axis=1) > _AGREED)
     if not starts.many:
         for member in everyone:
-            point = criterion.members(member[None]).at(best.lambdas[member, None])
+            point = criterion.members(np.array([member])).at(best.lambdas[member, None])
             if len(rivals := starts.rivals(point)):
-                _try_more(criterion, best, member[None], rivals[None])
+                _try_more(criterion, best, np.array([member]), rivals[None])
     elif len(chosen := np.flatnonzero(doubtful)):
         more = starts.second_round(best.lambdas[chosen], best.zero[chosen])
         if len(moved := _try_more(criterion, best, chosen, more)):

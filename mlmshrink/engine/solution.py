@@ -40,6 +40,11 @@ class Solution:
         """Contrasts of β."""
         return contrasts @ self.beta
 
+    @property
+    def singular(self) -> bool:
+        """Whether a variance is zero, in any direction."""
+        return bool(self.optimum.zero.any()) or self.no_residual
+
     @cached_property
     def no_residual(self) -> bool:
         """Whether σ is heading for zero, which needs as many effects as rows.

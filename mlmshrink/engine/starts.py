@@ -93,6 +93,10 @@ class Starts:
         """Uncorrelated effects of these sizes."""
         return np.reshape(sizes, (-1, 1, 1)) * self._unit
 
+    def ordinary(self, count: int = 1) -> Floats:
+        """For each member a Λ that is far from any boundary, to test identification at."""
+        return self.scaled([0.5] * count)
+
     def toggled(self, lambdas: Floats, zero: Flags, size: float = 4 * _USUAL) -> Floats:
         """The optimum with one variance closed or reopened, for each."""
         sizes = np.linalg.norm(np.linalg.solve(self._unit, lambdas), axis=-2)

@@ -41,9 +41,7 @@ def prepare(
     if len(values := rows.values[design.response]) == 2 and not values.any(axis=0).all():
         # A row without trials is dropped as one with a weight of zero is.
         every = np.zeros(len(rows) + len(dropped.positions))
-        every[np.delete(np.arange(len(every)), dropped.positions)] = rows.precisions * values.any(
-            axis=0
-        )
+        every[dropped.others(len(every))] = rows.precisions * values.any(axis=0)
         every[dropped.missing] = np.nan
         design, rows, dropped = learn(formula, data, every, caller, reader)
     return prepare_rows(design, rows, dropped, family)
@@ -52,7 +50,7 @@ def prepare(
 def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -> Prepared:
     """The basis, the aliased columns and the pattern are those of a linear model of noise."""
     _require_estimable(design, rows, family)
-    if reason := refusal_of_nodes(design, family.nagq or 1):
+    if design.groups and (reason := refusal_of_nodes(design, family.nagq or 1)):
         raise ValueError(reason)
 
     noise = probe_generator().random((1, len(rows)))
@@ -60,7 +58,7 @@ def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -
     with named_refusals(design, rows):
         problem = reduce_design(replace(design, offsets=[]), stand_in)
         criterion = problem.criterion(reml=True, scale=1.0)
-        require_identified(criterion.at(Starts(problem, criterion).scaled([0.5])))
+        require_identified(criterion.at(Starts(problem, criterion).ordinary()))
     return Prepared(design, problem, dropped, rows, False, 1.0, family)
 
 
@@ -110,7 +108,7 @@ def linearised(model: Model, solution: GeneralizedSolution) -> Linearised:
     """The quadratic approximation at a fit."""
     effects = model.layout.multiply(solution.optimum.exact, solution.final.modes)
     eta = model.z_times(effects, (solution.working_beta @ model.fixed + model.offset)[None])
-    return model.linearised(eta, solution.estimates.alpha or 0.0)
+    return model.linearised(eta, solution.alpha)
 
 
 # A trial point may overflow. It then has a NaN criterion and is rejected.

@@ -7,8 +7,8 @@ import numpy as np
 
 from mlmshrink.fitting import generalized
 from mlmshrink.fitting.family import Family
-from mlmshrink.fitting.solve import prepare, solve
-from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.solve import prepare_linear, solve
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.learn import learn
 
 
@@ -26,7 +26,6 @@ def fit_again(model: Any, like: Fitted, *, reml: bool) -> Fitted:
             table |= {"_y": ours, "_offset": -table["_offset"]}
         prepared = generalized.prepare(f"{formula} + offset(_offset)", table, weights, {}, family)
     else:
-        design, rows, dropped = learn(formula, table, model.weights, {})
-        prepared = Prepared(design, prepare(design, rows), dropped, rows, reml, None)
+        prepared = prepare_linear(*learn(formula, table, model.weights, {}), reml, None)
     name = getattr(model, "formula", type(model).__name__)
     return solve(prepared.with_options(design=replace(prepared.design, formula=name)))

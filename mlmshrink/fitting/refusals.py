@@ -1,6 +1,6 @@
-"""The engine's faults, in the user's own names and with a remedy."""
+"""Why a model has no answer, in the user's own names and with a remedy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 
 import numpy as np
@@ -28,6 +28,15 @@ _UNIDENTIFIED = {
         "variable that does not vary within the groups."
     ),
 }
+
+
+def require_random_term(formula: str, terms: Sized, instead: str) -> None:
+    """Refuse a formula that statsmodels' function of this name is for."""
+    if not terms:
+        raise ValueError(
+            f"The formula {formula!r} has no random term. Add one, such as '+ (1 | group)', "
+            f"or fit it with statsmodels' {instead}."
+        )
 
 
 @contextmanager

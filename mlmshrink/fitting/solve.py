@@ -6,7 +6,6 @@ import numpy as np
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.newton import Report
-from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import search
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
@@ -16,6 +15,7 @@ from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula.design import Design, Rows
+from mlmshrink.formula.frame import Dropped
 from mlmshrink.notices import warn
 from mlmshrink.progress import progress
 
@@ -24,10 +24,12 @@ _LONG_WORK = 5e10
 
 
 @single_threaded_blas()
-def prepare(design: Design, rows: Rows) -> Problem:
-    """The cross-products, unless the rows show that the model has no answer."""
+def prepare_linear(
+    design: Design, rows: Rows, dropped: Dropped, reml: bool, scale: float | None
+) -> Prepared:
+    """Form the cross-products, unless the rows show that the model has no answer."""
     with named_refusals(design, rows):
-        return reduce_design(design, rows)
+        return Prepared(design, reduce_design(design, rows), dropped, rows, reml, scale)
 
 
 @single_threaded_blas()
@@ -93,8 +95,7 @@ def with_values(prepared: Prepared, response: Floats) -> Prepared:
 def with_response(prepared: Prepared, response: Floats) -> Prepared:
     """The same design and rows with other values of the response, ready to be solved."""
     changed = with_values(prepared, response)
+    table = changed.design, changed.rows, changed.dropped
     if changed.family is not None:
-        return generalized.prepare_rows(
-            changed.design, changed.rows, changed.dropped, changed.family
-        )
-    return changed.with_options(problem=prepare(changed.design, changed.rows))
+        return generalized.prepare_rows(*table, changed.family)
+    return prepare_linear(*table, changed.reml, changed.known_scale)

@@ -103,7 +103,8 @@ class Prepared:
 
     def with_solution(self, solution: Solution) -> "Fitted":
         """The fitted state."""
-        return Fitted(**dict(self.fields(), problem=solution.problem), solution=solution)
+        changes: dict[str, Any] = {"problem": solution.problem, "solution": solution}
+        return Fitted(**self.fields() | changes)
 
     def fields(self) -> dict[str, Any]:
         """What the model is made of, by name."""
@@ -141,7 +142,7 @@ class Fitted(Prepared):
 
     @property
     def separated(self) -> list[str]:
-        """The names of those."""
+        """The fixed effects that separation leaves without a finite estimate."""
         return [self.names[column] for column in np.flatnonzero(~np.isfinite(self.beta))]
 
     @property

@@ -28,6 +28,10 @@ class Dropped(NamedTuple):
         """All of them, in order."""
         return np.union1d(self.missing, self.zero_weight)
 
+    def others(self, total: int) -> Ints:
+        """The positions of the fitted rows in a table of this length."""
+        return np.delete(np.arange(total), self.positions)
+
 
 class Tally(NamedTuple):
     """The counts of rows that were kept and dropped, and of each column's gaps."""

@@ -14,15 +14,14 @@ from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.generalized import model_of
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference.bootstrap import report_failures
 from mlmshrink.inference.generalized_replicates import GeneralizedSimulator
-from mlmshrink.inference.replicates import Batch
+from mlmshrink.inference.replicates import Batch, bootstrap_p
 from mlmshrink.progress import in_parallel
 
 
 def residuals(fit: Fitted, kind: str) -> pd.Series:
     """The "response", "pearson" or "deviance" residuals, given the random effects."""
-    outcome, alpha = fit.outcome, fit.generalized.estimates.alpha or 0.0
+    outcome, alpha = fit.outcome, fit.generalized.alpha
     mean = outcome.link.mean(mean_response(fit, fit.rows, fit.problem.layout.factors))
     values = outcome.counts[0] / outcome.trials - mean
     if kind == "pearson":
@@ -58,7 +57,7 @@ def quantile_residuals(fit: Fitted, seed: Any) -> pd.Series:
     """
     solution, generator, model = fit.generalized, np.random.default_rng(seed), model_of(fit, 1)
     outcome, eta = model.outcome, draw_eta(model, solution, generator)
-    distribution = outcome.distribution(outcome.link.mean(eta), solution.estimates.alpha or 0.0)
+    distribution = outcome.distribution(outcome.link.mean(eta), solution.alpha)
     below, upto = distribution.cdf(outcome.counts.round() - [[1], [0]])
     return pd.Series(below + generator.random(len(eta)) * (upto - below), fit.rows.index)
 
@@ -74,10 +73,8 @@ def overdispersion(fit: Fitted, count: int, seed: Any, n_jobs: int) -> pd.Series
     batches = simulator.batches(count, seed)
     task, sizes = partial(_statistics, simulator), [batch.size for batch in batches]
     simulated = np.concatenate(in_parallel("Bootstrap", task, batches, sizes, n_jobs))
-    report_failures(["no convergence"] * (count - len(simulated)), count)
     observed = (residuals(fit, "pearson") ** 2).sum()
-    p = (1 + np.count_nonzero(simulated >= observed)) / (1 + len(simulated))
-    expected = simulated.mean()
+    p, expected = bootstrap_p(simulated, observed)[0], np.nanmean(simulated)
     return pd.Series({"chi2": observed, "expected": expected, "ratio": observed / expected, "p": p})
 
 
@@ -85,4 +82,5 @@ def overdispersion(fit: Fitted, count: int, seed: Any, n_jobs: int) -> pd.Series
 def _statistics(simulator: GeneralizedSimulator, batch: Batch) -> Floats:
     model, ends = simulator.search(simulator.draw(batch))
     mean, alpha = model.outcome.link.mean(ends.linear.eta), model.split(ends.extras)[0]
-    return (_pearson(model.outcome, mean, alpha) ** 2).sum(axis=1)[ends.descent.converged]
+    squares = (_pearson(model.outcome, mean, alpha) ** 2).sum(axis=1)
+    return np.where(ends.descent.converged, squares, np.nan)

@@ -1,7 +1,5 @@
 """The autocorrelation of residuals along their series."""
 
-from numbers import Integral
-
 import numpy as np
 import pandas as pd
 
@@ -9,14 +7,14 @@ from mlmshrink.arrays import Floats
 from mlmshrink.confidence import normal_quantile
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.residuals import Serial
+from mlmshrink.limits import require_count
 
 
 def autocorrelation(
     fit: Fitted, residuals: Floats, lags: int, time: str | None, within: str | None, alpha: float
 ) -> pd.DataFrame:
     """A row for each lag, in visits, that some series has."""
-    if not isinstance(lags, Integral) or lags < 1:
-        raise ValueError(f"lags must be a positive integer, not {lags!r:.60}.")
+    require_count("lags", lags)
     serial = _series(fit, time, within)
     order, _ = serial.sorted_gaps()
     values, series, rows = (

@@ -1,6 +1,5 @@
 """The parametric bootstrap."""
 
-from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -11,14 +10,13 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
-from mlmshrink.confidence import require_alpha
+from mlmshrink.confidence import percentiles
 from mlmshrink.display import Tabular
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference.replicates import Batch, Simulator
+from mlmshrink.inference.replicates import Batch, Simulator, report_failures
 from mlmshrink.inference.simulation import simulator_of
-from mlmshrink.notices import warn
 from mlmshrink.progress import in_parallel
 
 _PART = 25
@@ -76,14 +74,6 @@ class Bootstrap(Tabular):
         return self.summary()
 
 
-def percentiles(draws: pd.DataFrame, alpha: float) -> pd.DataFrame:
-    """The equal-tailed interval of each column, as ``lower, upper``."""
-    require_alpha(alpha)
-    # Interpolating beside an infinite draw would give NaN.
-    ends = draws.clip(-1e300, 1e300).quantile([alpha / 2, 1 - alpha / 2])
-    return ends.mask(ends.abs() > 1e280, ends * np.inf).set_axis(["lower", "upper"]).T
-
-
 class _Outcome(NamedTuple):
     values: Floats
     icc: Floats
@@ -117,16 +107,6 @@ def bootstrap(
     )
     icc_draws = pd.DataFrame(np.vstack([outcome.icc for outcome in outcomes]), columns=icc.index)
     return Bootstrap(draws[good], estimate, reasons[~good], icc_draws[good], icc)
-
-
-def report_failures(reasons: list[str], count: int) -> None:
-    """Warn of replicates that are left out."""
-    if reasons:
-        reason, times = Counter(reasons).most_common(1)[0]
-        warn(
-            f"{len(reasons):,} of {count:,} replicates failed and are left out; "
-            f"{times:,} with: {reason}"
-        )
 
 
 def _as_series(value: Any) -> pd.Series:
@@ -165,7 +145,9 @@ def _run(
     )["icc"]
     if statistic is None:
         roots = fit.problem.random_map @ found.roots
-        table = parameters.parameter_table(fit, found.beta, roots, found.scales, found.own)
+        table = parameters.parameter_table(
+            fit, found.beta, roots, found.scales, found.residual_params
+        )
         return _Outcome(table.to_numpy(), icc, failures)
 
     values = np.full((len(part), len(names)), np.nan)

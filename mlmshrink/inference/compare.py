@@ -16,8 +16,7 @@ from mlmshrink.fitting.family import refusal_of_nodes
 from mlmshrink.fitting.solve import by_method, with_nodes
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import nesting
-from mlmshrink.inference.bootstrap import report_failures
-from mlmshrink.inference.replicates import Batch, Simulator, streams
+from mlmshrink.inference.replicates import Batch, Simulator, bootstrap_p, streams
 from mlmshrink.inference.simulation import simulator_of
 from mlmshrink.notices import warn
 from mlmshrink.progress import in_parallel
@@ -91,7 +90,10 @@ def _require_same_rows(a: Fitted, b: Fitted) -> None:
             f"of {changed[0]!r}. {remedy}"
         )
     if (a.family is None) != (b.family is None):
-        raise ValueError(f"{names} do not compare: one has a density, and one has probabilities.")
+        raise ValueError(
+            f"{names} do not compare: one has a density, and one has probabilities. "
+            "Compare lmer with OLS or WLS, and glmer with GLM."
+        )
     ours, theirs = _response(a), _response(b)
     if not np.allclose(ours, theirs, rtol=0 if a.family is None else 1e-12, atol=0):
         raise ValueError(f"{names} have different responses, so their likelihoods do not compare.")
@@ -144,7 +146,7 @@ def _test(
     chi2 = small.solution.value - large.solution.value
     chi2 = chi2 if chi2 > SAME_CRITERION else 0.0
     if replicates is not None:
-        return chi2, df, *_bootstrap_p(small, large, chi2, replicates, seed, n_jobs)
+        return chi2, df, *_simulated_test(small, large, chi2, replicates, seed, n_jobs)
     p = special.chdtrc(df, chi2)
     if zeros == 1:
         # Half of the time the added variance is estimated at zero (Stram and Lee 1994).
@@ -153,19 +155,15 @@ def _test(
     return chi2, df, p, "conservative" if zeros else "chi2"
 
 
-def _bootstrap_p(
+def _simulated_test(
     small: Fitted, large: Fitted, observed: float, count: int, seed: Any, n_jobs: int
 ) -> tuple[float, str]:
     null, alternative = simulator_of(small), simulator_of(large)
     batches = alternative.batches(count, seed)
     task = partial(_ratios, null, alternative)
-    ratios = np.concatenate(
-        in_parallel("Bootstrap", task, batches, [b.size for b in batches], n_jobs)
-    )
-    ratios = ratios[~np.isnan(ratios)]
-    report_failures(["no convergence"] * (count - len(ratios)), count)
-    beyond = np.count_nonzero(ratios >= observed - SAME_CRITERION)
-    return (1 + beyond) / (1 + len(ratios)), f"bootstrap({len(ratios)})"
+    ratios = in_parallel("Bootstrap", task, batches, [batch.size for batch in batches], n_jobs)
+    p, used = bootstrap_p(np.concatenate(ratios), observed - SAME_CRITERION)
+    return p, f"bootstrap({used})"
 
 
 @single_threaded_blas()

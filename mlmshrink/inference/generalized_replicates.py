@@ -26,7 +26,7 @@ class GeneralizedSimulator(Simulator):
         super().__init__(fit)
         self._solution = solution = fit.generalized
         self.model = model_of(fit, solution.estimates.nodes)
-        self._alpha, self._beta = solution.estimates.alpha or 0.0, solution.working_beta
+        self._alpha, self._beta = solution.alpha, solution.working_beta
         if (self.model.outcome.weights != 1).any():
             raise ValueError(
                 "Weights other than whole numbers of binomial trials define no distribution to "
@@ -68,14 +68,14 @@ class GeneralizedSimulator(Simulator):
         beta, roots = beta @ self._solution.fixed_map.T, descent.lambdas * ~descent.zero[:, None]
         values, converged, again = descent.value - descent.gain, descent.converged, {}
         for member in np.flatnonzero(~converged | _near_bounds(model, ends.linear.eta)):
-            own = model.members(member[None])
+            own = model.members(np.array([member]))
             if not converged[member] or find_separation(own.outcome, own.fixed) is not None:
                 again[int(member)] = found = solve_model(fit.problem, own, False, lambda _: None)
                 beta[member], roots[member] = (
                     found.estimate(np.eye(len(fit.names))),
                     found.optimum.exact,
                 )
-                alpha[member], values[member] = found.estimates.alpha or 0.0, found.value
+                alpha[member], values[member] = found.alpha, found.value
                 converged[member] = found.optimum.converged
 
         @np.errstate(all="ignore")
@@ -92,7 +92,7 @@ class GeneralizedSimulator(Simulator):
             beta=beta,
             roots=roots,
             scales=np.ones(len(beta)),
-            own=1 / alpha[:, : model.outcome.dispersed],
+            residual_params=1 / alpha[:, : model.outcome.dispersed],
             residual=latent_variance(model.outcome, alpha[:, 0]),
             values=values,
             converged=converged,
@@ -103,4 +103,4 @@ class GeneralizedSimulator(Simulator):
 def _near_bounds(model: Model, eta: Floats) -> Flags:
     """The members with a row that Newton's method has taken as far as separation would."""
     mean = model.outcome.link.mean(eta)
-    return ((mean < 1e-5) | (model.outcome.bounded & (mean > 1 - 1e-5))).any(axis=1)
+    return (mean.min(axis=1) < 1e-5) | (model.outcome.bounded & (mean.max(axis=1) > 1 - 1e-5))

@@ -63,7 +63,7 @@ class LinearSimulator(Simulator):
             beta=solution.beta + final.beta @ solution.fixed_map.T,
             roots=final.lambdas * np.sqrt(final.scale)[:, None, None],
             scales=final.scale,
-            own=np.zeros((len(final.scale), 0)),
+            residual_params=np.zeros((len(final.scale), 0)),
             residual=final.scale * fit.problem.mean_inverse_weight,
             values=final.value,
             converged=descent.converged & np.isfinite(final.value),

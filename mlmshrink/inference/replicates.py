@@ -1,14 +1,16 @@
 """Drawing responses from a fit and fitting them in batches: what every kind of model offers."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.limits import require_count
+from mlmshrink.notices import warn
 
 # The most replicates, and simulated values, in one batch.
 _REPLICATES, _VALUES = 500, 1_000_000
@@ -26,8 +28,8 @@ class Refits(NamedTuple):
 
     Attributes
     ----------
-    beta, roots, scales, own
-        The user's β, roots of the working covariance, σ², and the ``residual_params``.
+    beta, roots, scales
+        The user's β, roots of the working covariance, and σ².
     residual
         The mean residual variance of a row.
     whole
@@ -37,7 +39,7 @@ class Refits(NamedTuple):
     beta: Floats
     roots: Floats
     scales: Floats
-    own: Floats
+    residual_params: Floats
     residual: Floats
     values: Floats
     converged: Flags
@@ -69,7 +71,7 @@ class Simulator(ABC):
 
     def batches(self, count: int, seed: Any) -> list[Batch]:
         """Cut ``count`` replicates into batches that depend only on the design."""
-        require_count(count)
+        require_count("The number of replicates", count)
         size = max(min(_REPLICATES, self.batch_size, _VALUES // self.fit.problem.nobs), 1)
         sizes = [min(size, count - first) for first in range(0, count, size)]
         return list(map(Batch, sizes, streams(seed, len(sizes))))
@@ -80,7 +82,18 @@ def streams(seed: Any, count: int) -> list[np.random.Generator]:
     return np.random.default_rng(np.random.default_rng(seed).integers(2**62, size=2)).spawn(count)
 
 
-def require_count(count: int) -> None:
-    """Refuse a number of replicates that is not one."""
-    if not isinstance(count, Integral) or count < 1:
-        raise ValueError(f"The number of replicates must be a positive integer, not {count!r}.")
+def report_failures(reasons: list[str], count: int) -> None:
+    """Warn of replicates that are left out."""
+    if reasons:
+        reason, times = Counter(reasons).most_common(1)[0]
+        warn(
+            f"{len(reasons):,} of {count:,} replicates failed and are left out; "
+            f"{times:,} with: {reason}"
+        )
+
+
+def bootstrap_p(simulated: Floats, observed: float) -> tuple[float, int]:
+    """The one-sided p-value, and the replicates behind it. Those that did not converge are NaN."""
+    kept = simulated[~np.isnan(simulated)]
+    report_failures(["no convergence"] * (len(simulated) - len(kept)), len(simulated))
+    return (1 + np.count_nonzero(kept >= observed)) / (1 + len(kept)), len(kept)

@@ -14,6 +14,7 @@ from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.linear_replicates import LinearSimulator
 from mlmshrink.inference.replicates import Refits
 
+# Enough to pay for sending the rows to a worker, and few enough to share out evenly.
 _BATCH = 20
 
 
@@ -70,7 +71,7 @@ class SerialSimulator(LinearSimulator):
             beta=truth.beta + np.array([end.final.beta[0] for end in ends]) @ truth.fixed_map.T,
             roots=np.array([end.optimum.exact for end in ends]) * np.sqrt(scales)[:, None, None],
             scales=scales * np.exp([2 * end.psi[1] for end in ends]),
-            own=np.array([fit.design.residuals.values(end.psi) for end in ends]),
+            residual_params=np.array([fit.design.residuals.values(end.psi) for end in ends]),
             residual=scales * [end.problem.mean_inverse_weight for end in ends],
             values=np.array([end.value for end in ends]),
             converged=np.array([end.optimum.converged for end in ends]),

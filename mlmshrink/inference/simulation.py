@@ -12,9 +12,9 @@ from mlmshrink.formula import labels
 from mlmshrink.formula.table import Table
 from mlmshrink.inference.generalized_replicates import GeneralizedSimulator
 from mlmshrink.inference.linear_replicates import LinearSimulator
-from mlmshrink.inference.replicates import Simulator, require_count
+from mlmshrink.inference.replicates import Simulator
 from mlmshrink.inference.serial_replicates import SerialSimulator
-from mlmshrink.limits import require_memory
+from mlmshrink.limits import require_count, require_memory
 
 
 def simulator_of(fit: Fitted) -> Simulator:
@@ -27,7 +27,7 @@ def simulator_of(fit: Fitted) -> Simulator:
 @single_threaded_blas()
 def simulate(fit: Fitted, count: int, seed: Any) -> pd.DataFrame:
     """A column for each new response."""
-    require_count(count)
+    require_count("The number of replicates", count)
     what = f"Simulating {count:,} responses of {len(fit.rows):,} rows"
     require_memory(16 * count * len(fit.rows), what, "Draw fewer at a time, or use bootstrap().")
     simulator = simulator_of(fit)
@@ -43,7 +43,7 @@ def new_response(fit: Fitted, values: Any) -> Floats:
         raise ValueError("The new response must be one column. For cbind, give the successes.")
     dropped = fit.dropped.positions
     if len(dropped) and np.shape(values) == (len(fit.rows) + len(dropped),):
-        values = pd.Series(values).iloc[np.delete(np.arange(len(values)), dropped)]
+        values = pd.Series(values).iloc[fit.dropped.others(len(values))]
     column = Table(pd.DataFrame(index=fit.rows.index)).outside_array(values, "The new response")
     known = fit.design.variables[fit.design.response].levels
     if known is not None and column.kind in ("text", "category"):

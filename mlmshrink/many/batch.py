@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, diagonals, transposed
-from mlmshrink.effects.variance import icc_columns
+from mlmshrink.arrays import Flags, Floats, Ints, diagonals, transposed
+from mlmshrink.effects.variance import icc, icc_columns
 from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.identify import surely_identified
+from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.replicates import fit_responses
 from mlmshrink.engine.starts import Starts
 from mlmshrink.engine.threads import single_threaded_blas
@@ -51,62 +52,59 @@ class Numbers(NamedTuple):
         unknown = [np.full((count, *shape), np.nan) for shape in shapes]
         return cls._make([*unknown, *np.zeros((2, count)), np.zeros(count, bool)])
 
+    def forget(self, member: int) -> None:
+        """Blank one response's estimates."""
+        for field in (self.fixed, self.covariance, self.scale, self.icc, self.nobs, self.value):
+            field[member] = np.nan
+
 
 @single_threaded_blas()
 @np.errstate(all="ignore")
 def fit_batch(responses: Responses, values: Floats) -> Numbers:
     """Fit rows × responses, in which NaN is a missing value."""
-    model, problem, layout = (
-        responses.model,
-        responses.model.problem,
-        responses.model.problem.layout,
-    )
+    model, layout = responses.model, responses.model.problem.layout
     numbers = Numbers.empty(values.shape[1], len(model.names), layout.n_columns, len(layout.levels))
-    present = ~np.isnan(values)
+    present, problem = ~np.isnan(values), model.problem
     values, shifts, usable = _residuals(responses, values, present)
-    for chosen in (
-        np.flatnonzero(usable & flags) for flags in (present.all(axis=0), ~present.all(axis=0))
-    ):
-        if not len(chosen):
-            continue
-        if complete := present[:, chosen[0]].all():
-            criterion = responses.criterion(values[:, chosen])
-        else:
-            criterion = responses.criterion_of_some_rows(values[:, chosen], present[:, chosen])
-            kept = np.flatnonzero(_enough_rows(responses, criterion, present[:, chosen]))
+    complete = present.all(axis=0)
+    if len(chosen := np.flatnonzero(usable & complete)):
+        means = problem.mean_squares, problem.mean_inverse_weight, problem.nesting
+        criterion = responses.criterion(values[:, chosen])
+        _put_batch(numbers, chosen, problem, criterion, shifts[chosen], means)
+    if len(chosen := np.flatnonzero(usable & ~complete)):
+        criterion = responses.criterion_of_some_rows(values[:, chosen], present[:, chosen])
+        if len(kept := np.flatnonzero(_enough_rows(responses, criterion, present[:, chosen]))):
             criterion, chosen = criterion.members(kept), chosen[kept]
-        if not len(chosen):
-            continue
-        descent, final = fit_responses(criterion, Starts(problem, criterion))
-        to_user, roots = (
-            problem.fixed_map[:-1, :-1],
-            final.lambdas * np.sqrt(final.scale)[:, None, None],
-        )
-        df = coefficient_df(criterion, descent.lambdas, descent.zero, to_user)
-        se = np.linalg.norm(final.cov_root @ to_user.T, axis=1)
-        numbers.fixed[chosen] = np.stack(
-            [(final.beta + shifts[chosen]) @ to_user.T, se, df], axis=1
-        )
-        numbers.covariance[chosen] = (user := problem.random_map @ roots) @ transposed(user)
-        inverse: Floats | float
-        squares, inverse, nesting = (
-            problem.mean_squares,
-            problem.mean_inverse_weight,
-            problem.nesting,
-        )
-        if not complete:
-            squares, inverse, nesting = _means_of_some_rows(
-                responses, criterion, present[:, chosen]
-            )
-        numbers.icc[chosen] = np.stack(
-            list(icc_columns(layout, nesting, squares, roots, final.scale * inverse).values()),
-            axis=1,
-        )
-        numbers.scale[chosen], numbers.value[chosen] = final.scale, final.value
-        numbers.nobs[chosen], numbers.singular[chosen] = criterion.nobs, descent.zero.any(axis=1)
-        left = final.rss > _LITTLE_LEFT * criterion.products.fixed[:, -1, -1]
-        numbers.converged[chosen] = numbers.sound[chosen] = descent.converged & left
+            own_means = _means_of_some_rows(responses, criterion, present[:, chosen])
+            _put_batch(numbers, chosen, problem, criterion, shifts[chosen], own_means)
     return numbers
+
+
+def _put_batch(
+    numbers: Numbers,
+    chosen: Ints,
+    problem: Problem,
+    criterion: Criterion,
+    shifts: Floats,
+    means: tuple[Floats, Floats | float, Flags],
+) -> None:
+    """Fit the chosen responses and enter them."""
+    descent, final = fit_responses(criterion, Starts(problem, criterion))
+    to_user = problem.fixed_map[:-1, :-1]
+    df = coefficient_df(criterion, descent.lambdas, descent.zero, to_user)
+    se = np.linalg.norm(final.cov_root @ to_user.T, axis=1)
+    numbers.fixed[chosen] = np.stack([(final.beta + shifts) @ to_user.T, se, df], axis=1)
+
+    roots = final.lambdas * np.sqrt(final.scale)[:, None, None]
+    numbers.covariance[chosen] = (user := problem.random_map @ roots) @ transposed(user)
+    squares, inverse_weight, nesting = means
+    shares = icc_columns(problem.layout, nesting, squares, roots, final.scale * inverse_weight)
+    numbers.icc[chosen] = np.stack(list(shares.values()), axis=1)
+
+    numbers.scale[chosen], numbers.value[chosen] = final.scale, final.value
+    numbers.nobs[chosen], numbers.singular[chosen] = criterion.nobs, descent.zero.any(axis=1)
+    left = final.rss > _LITTLE_LEFT * criterion.products.fixed[:, -1, -1]
+    numbers.converged[chosen] = numbers.sound[chosen] = descent.converged & left
 
 
 def _residuals(
@@ -136,7 +134,7 @@ def _enough_rows(responses: Responses, criterion: Criterion, present: Flags) -> 
         enough &= ((counts > 0).sum(axis=1) > 1) & (
             (counts.max(axis=1) > max(sizes)) | (criterion.scale is not None)
         )
-    start = Starts(problem, criterion).scaled([0.5] * len(gram))
+    start = Starts(problem, criterion).ordinary(len(gram))
     return enough & surely_identified(criterion.at(start))
 
 
@@ -145,10 +143,8 @@ def _means_of_some_rows(
 ) -> tuple[Floats, Floats, Flags]:
     """Each member's own mean squares of Z's columns, mean of 1/w, and nesting."""
     layout, refill = criterion.layout, responses.refill
-    shares, random = (
-        np.ascontiguousarray((present / present.sum(axis=0)).T),
-        responses.columns[: layout.n_columns],
-    )
+    shares = np.ascontiguousarray((present / present.sum(axis=0)).T)
+    random = responses.columns[: layout.n_columns]
     squares = random * shares[:, None] @ random.T * layout.in_block
     within, between = refill.blocks([refill.ones] * len(layout.levels), shares)
     levels = [np.count_nonzero(blocks[:, 0, 0], axis=1) for blocks in within]
@@ -161,24 +157,12 @@ def _means_of_some_rows(
 
 def put_single(numbers: Numbers, member: int, names: list[str], fit: Fitted) -> None:
     """Enter a single fit. A coefficient that its rows do not have stays NaN."""
-    solution, problem = fit.solution, fit.problem
+    solution = fit.solution
     df = Satterthwaite(solution, None).df(np.eye(len(fit.names)))
     own = np.array([solution.beta, np.linalg.norm(solution.cov_root, axis=0), df])
     numbers.fixed[member][:, [names.index(name) for name in fit.names]] = own
     numbers.covariance[member] = solution.root @ solution.root.T
-    root, residual = (
-        solution.optimum.exact * solution.scale**0.5,
-        solution.scale * problem.mean_inverse_weight,
-    )
-    numbers.icc[member] = list(
-        icc_columns(
-            problem.layout, problem.nesting, problem.mean_squares, root, np.array(residual)
-        ).values()
-    )
-    numbers.scale[member], numbers.nobs[member], numbers.value[member] = (
-        solution.scale,
-        problem.nobs,
-        solution.value,
-    )
-    numbers.singular[member] = solution.optimum.zero.any() or solution.no_residual
+    numbers.icc[member] = icc(fit, None).to_numpy().T
+    numbers.scale[member], numbers.value[member] = solution.scale, solution.value
+    numbers.nobs[member], numbers.singular[member] = fit.problem.nobs, solution.singular
     numbers.converged[member], numbers.sound[member] = solution.optimum.converged, True

@@ -15,7 +15,7 @@ from mlmshrink.engine.starts import Starts
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.responses import Responses
-from mlmshrink.fitting.solve import prepare, solve
+from mlmshrink.fitting.solve import prepare_linear, solve
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.frame import complete_rows
 from mlmshrink.formula.learn import learn
@@ -47,8 +47,8 @@ class Request:
         while name in self.table or name in self.formula:
             name += "_"
         scope = ChainMap({name: response}, self.caller)  # type: ignore[arg-type]
-        design, rows, dropped = learn(f"{name} {self.formula}", self.table, self.weights, scope)
-        return Prepared(design, prepare(design, rows), dropped, rows, self.reml, self.scale)
+        learnt = learn(f"{name} {self.formula}", self.table, self.weights, scope)
+        return prepare_linear(*learnt, self.reml, self.scale)
 
 
 @single_threaded_blas()
@@ -59,7 +59,7 @@ def shared_model(request: Request) -> Prepared:
     with named_refusals(model.design, model.rows):
         if request.scale is None:
             require_replicates(model.problem.layout, model.problem.counts)
-        require_identified(criterion.at(Starts(model.problem, criterion).scaled([0.5])))
+        require_identified(criterion.at(Starts(model.problem, criterion).ordinary()))
     return model
 
 
@@ -67,10 +67,7 @@ def run(
     request: Request, model: Prepared, source: Source, n_jobs: int
 ) -> tuple[Numbers, list[str]]:
     """The numbers of all responses, and what there is to say of each."""
-    count, rows = (
-        len(source.names),
-        np.delete(np.arange(len(request.table)), model.dropped.positions),
-    )
+    count, rows = len(source.names), model.dropped.others(len(request.table))
     size = max(min(_RESPONSES, model.criterion().batch_size, _VALUES // len(rows)), 1)
     batches = np.split(np.arange(count), range(size, count, size))
     learns = _learns_from_rows(request, model)
@@ -106,8 +103,7 @@ def _learns_from_rows(request: Request, model: Prepared) -> bool:
 def _fit_alone(
     request: Request, model: Prepared, response: Callable[[], Any], numbers: Numbers, member: int
 ) -> str:
-    for field in numbers[:6]:
-        field[member] = np.nan
+    numbers.forget(member)
     try:
         # What is wrong with the design has been said once, and convergence has its own flag.
         with quietly(), single_threaded_blas():

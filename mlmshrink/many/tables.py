@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from statsmodels.stats.multitest import multipletests
 
-from mlmshrink.effects.parameters import components, correlation
+from mlmshrink.effects.parameters import components
+from mlmshrink.effects.variance import component_table
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.inference.wald import t_table
 from mlmshrink.many.batch import Numbers
@@ -58,30 +59,10 @@ class ManyResults:
 
     def variance_components(self) -> pd.DataFrame:
         """A single fit's table, by response and parameter."""
-        covariance, scale, count = (
-            self._numbers.covariance,
-            self._numbers.scale,
-            len(self._responses),
-        )
-        i, j = np.transpose([component.columns for component in self._components])
-        variance = np.c_[covariance[:, i, j], scale]
-        labels = [
-            (c.group, c.terms[0], c.terms[1] if c.columns[0] != c.columns[1] else None)
-            for c in self._components
-        ]
-        table = pd.DataFrame(
-            [*labels, ("Residual", None, None)], columns=["group", "term", "term2"]
-        )
-        table = table.iloc[np.tile(np.arange(len(table)), count)].assign(
-            variance=variance.ravel(),
-            sd=np.sqrt(np.where(np.r_[i == j, True], variance, np.nan)).ravel(),
-            corr=np.c_[
-                np.where(i == j, np.nan, correlation(covariance)[:, i, j]), scale * np.nan
-            ].ravel(),
-        )
-        return table.set_axis(
-            self._index([*(c.name for c in self._components), "sigma"], "parameter")
-        )
+        residual = {"sigma": (None, self._numbers.scale)}
+        table = component_table(self._components, self._numbers.covariance, residual)
+        names = [*(component.name for component in self._components), *residual]
+        return table.set_axis(self._index(names, "parameter"))
 
     def icc(self) -> pd.DataFrame:
         """``variance, share, icc``, by response and factor."""

@@ -10,7 +10,6 @@ from statsmodels.base.model import LikelihoodModel
 
 from mlmshrink.arrays import Floats
 from mlmshrink.fitting.state import Prepared
-from mlmshrink.formula.design import Design
 from mlmshrink.formula.scope import environment
 from mlmshrink.notices import examples, warn
 
@@ -77,15 +76,6 @@ class PreparedModel(LikelihoodModel):  # type: ignore[misc]
         """The precision weights of the rows that are fitted, if there are any."""
         rows = self.prepared.rows
         return None if rows.weights is None else pd.Series(rows.weights, rows.index, copy=True)
-
-
-def require_random_term(design: Design, instead: str) -> None:
-    """Refuse a formula that statsmodels' function of this name is for."""
-    if not design.groups:
-        raise ValueError(
-            f"The formula {design.formula!r} has no random term. Add one, such as '+ (1 | group)', "
-            f"or fit it with statsmodels' {instead}."
-        )
 
 
 def warn_of_aliased(model: Prepared) -> None:

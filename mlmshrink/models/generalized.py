@@ -5,9 +5,10 @@ from typing import Any
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.generalized import prepare
+from mlmshrink.fitting.refusals import require_random_term
 from mlmshrink.fitting.solve import solve
 from mlmshrink.formula.scope import environment
-from mlmshrink.models.base import PreparedModel, require_random_term, warn_of_aliased
+from mlmshrink.models.base import PreparedModel, warn_of_aliased
 from mlmshrink.models.generalized_results import GeneralizedMixedResults
 
 
@@ -31,7 +32,7 @@ class GeneralizedMixedModel(PreparedModel):
         chosen, caller = Family.of(family, link, nagq), environment(eval_env).namespace
         with single_threaded_blas():
             super().__init__(prepare(formula, data, weights, caller, chosen))
-        require_random_term(self.prepared.design, "glm")
+        require_random_term(formula, self.prepared.design.groups, "glm")
         warn_of_aliased(self.prepared)
 
     def fit(self, start_params: Any = None) -> GeneralizedMixedResults:

@@ -10,7 +10,7 @@ from scipy import special
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import response_scale
-from mlmshrink.effects.predict import Random
+from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.effects.response_scale import back_transformed, on_response_scale
 from mlmshrink.engine.generalized.links import LINKS
 from mlmshrink.engine.solution import Solution
@@ -75,6 +75,7 @@ class GeneralizedMixedResults(MixedResults):
         """Each response's randomised quantile, given simulated random effects.
 
         If the model is right they are independent and uniform between 0 and 1, in any family.
+        A row has one residual, whatever its weight.
         """
         return adequacy.quantile_residuals(self._fit, seed)
 
@@ -105,7 +106,11 @@ class GeneralizedMixedResults(MixedResults):
         average : bool
             Average the mean over the distribution of those effects instead. With
             ``random=False`` that is the mean of the population, not of its median group.
+            On the link's scale it changes nothing, since the effects average zero there.
         """
+        # A Dask table's prediction is lazy, and should not fail only when it is computed.
+        on_response_scale(which)
+        chosen_factors(self._fit, random)
         function = partial(response_scale.predict, random=random, which=which, average=average)
         return of_rows(self._fit, new, function)
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.solve import prepare, solve
-from mlmshrink.fitting.state import Prepared
+from mlmshrink.fitting.refusals import require_random_term
+from mlmshrink.fitting.solve import prepare_linear, solve
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.residuals import AR1, Wanted
 from mlmshrink.formula.scope import environment
 from mlmshrink.formula.table import is_partitioned
-from mlmshrink.models.base import PreparedModel, require_random_term, warn_of_aliased
+from mlmshrink.models.base import PreparedModel, warn_of_aliased
 from mlmshrink.models.linear_results import LinearMixedResults
 
 
@@ -45,10 +45,8 @@ class LinearMixedModel(PreparedModel):
             with single_threaded_blas():
                 design, rows, dropped = learn(formula, data, weights, caller, wanted=wanted)
                 if wanted is None:
-                    require_random_term(design, "ols")
-                super().__init__(
-                    Prepared(design, prepare(design, rows), dropped, rows, reml, known)
-                )
+                    require_random_term(formula, design.groups, "ols")
+                super().__init__(prepare_linear(design, rows, dropped, reml, known))
         warn_of_aliased(self.prepared)
 
     def fit(self, reml: bool | None = None, start_params: Any = None) -> LinearMixedResults:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from mlmshrink.fitting.refusals import require_random_term
 from mlmshrink.formula.scope import environment
 from mlmshrink.formula.table import Table
 from mlmshrink.many.run import Request, run, shared_model
 from mlmshrink.many.source import Source
 from mlmshrink.many.tables import ManyResults
-from mlmshrink.models.base import require_random_term, warn_of_aliased
+from mlmshrink.models.base import warn_of_aliased
 from mlmshrink.models.linear import checked_reml, checked_scale
 from mlmshrink.notices import warn
 
@@ -60,7 +61,7 @@ def lmer_many(
     source = Source(table, responses)
     request = Request(formula, table, weights, caller, checked_reml(reml), checked_scale(scale))
     model = shared_model(request)
-    require_random_term(model.design, "ols")
+    require_random_term(formula, model.design.groups, "ols")
     warn_of_aliased(model)
     results = ManyResults(model, source.names, *run(request, model, source, n_jobs))
     if len(failed := results.flags["note"][results.flags["failed"]]):

@@ -66,8 +66,7 @@ class MixedResults(TermTests, Pictures):
         self.df_model = len(self.params) - model.k_constant
         self.df_resid = self.nobs - len(self.params)
         self.converged = solution.optimum.converged
-        self.singular = bool(solution.optimum.zero.any()) or solution.no_residual
-        self.singular |= bool(at_bounds(fit))
+        self.singular = solution.singular or bool(at_bounds(fit))
         self.aliased = fit.aliased
 
     @classmethod

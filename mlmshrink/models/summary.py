@@ -91,7 +91,7 @@ def _random_effects(fit: Fitted) -> Section:
                 labels.append([group.name if i == block.start else "", group.columns[i]])
                 variances.append(covariance[i, i])
                 correlations.append([f"{value:.2f}" for value in matrix[i, block.start : i]])
-    for _, stratum, _, variance_of_rows, *_ in variance.residual_rows(fit).values():
+    for stratum, variance_of_rows in variance.residual_variances(fit).values():
         known = "(known)" if fit.known_scale == variance_of_rows else ""
         labels.append(["Residual", f"{stratum or ''} {known}".strip()])
         variances.append(variance_of_rows)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dask import config
 from dask.delayed import delayed
 
 from mlmshrink.engine.threads import single_threaded_blas
@@ -53,14 +52,15 @@ class Partitions:
 
     def each(self, function: Callable[..., Any], *shared: Any) -> list[Any]:
         """For each partition, the lazy ``function(frame, recipe, *shared)``."""
-        # As one node of the graph, the arguments travel to a worker once.
+        # As one node of the graph, the arguments travel to a worker once. Scattering them instead
+        # would lose them with that worker.
         arguments = delayed(Opaque((self.recipe, *shared)), pure=False, traverse=False)
         task = delayed(partial(_on_frame, function), pure=False)
         return [task(partition, arguments) for partition in self.table.to_delayed()]
 
     def first(self, function: Callable[..., Any], *shared: Any) -> Any:
         """Its result on the first partition for which that is not None."""
-        found = (computed(task) for task in self.each(function, *shared))
+        found = (task.compute() for task in self.each(function, *shared))
         return next((result for result in found if result is not None), None)
 
 
@@ -92,11 +92,4 @@ def folded(tasks: Sequence[Any], add: Callable[[list[Any]], Any]) -> Any:
     while True:
         tasks = [combine(*tasks[i : i + _BRANCHES]) for i in range(0, len(tasks), _BRANCHES)]
         if len(tasks) == 1:
-            return computed(tasks[0])
-
-
-def computed(task: Any) -> Any:
-    """A lazy result."""
-    # The levels are in the graph on purpose: data that was scattered dies with its worker.
-    with config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
-        return task.compute()
+            return tasks[0].compute()

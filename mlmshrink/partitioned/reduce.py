@@ -14,7 +14,7 @@ from mlmshrink.engine.problem import reduce_rows
 from mlmshrink.engine.rows import RowSource, Totals, Working, require_products_memory
 from mlmshrink.engine.shares import Share, added
 from mlmshrink.fitting.reduce import constant_columns, layout_of, row_source
-from mlmshrink.fitting.refusals import named_refusals
+from mlmshrink.fitting.refusals import named_refusals, require_random_term
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped, Frame
@@ -34,8 +34,7 @@ def prepare(
     """Learn the design and form its cross-products."""
     partitions = Partitions.of(text, data, weights, caller)
     formula, variables = partitions.recipe.formula, partitions.recipe.variables
-    if not formula.random:
-        raise ValueError(f"The formula {text!r} has no random term. Add one, such as '+ (1 | g)'.")
+    require_random_term(text, formula.random, "ols")
     states = learn_states(partitions)
     found = folded(partitions.each(survey, states), partial(merged, formula))
     found.tally.require_rows(weights)

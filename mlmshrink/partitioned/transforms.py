@@ -13,7 +13,7 @@ from mlmshrink.formula.frame import Frame
 from mlmshrink.formula.functions import FUNCTIONS, Polynomial, Standardize
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.reading import States
-from mlmshrink.partitioned.passes import Opaque, Partitions, Recipe, computed
+from mlmshrink.partitioned.passes import Opaque, Partitions, Recipe
 
 # By position or by name.
 Arguments = dict[int | str, Any]
@@ -90,7 +90,7 @@ def _learn(parts: list[Any], outline: _Call) -> dict[str, Any]:
         or len(outline.columns) != 1
     ):
         # A spline's knots are quantiles, so one worker has to see the whole of its column.
-        return computed(delayed(_from_all)(delayed(Opaque((outline,)), traverse=False), *parts))
+        return delayed(_from_all)(delayed(Opaque((outline,)), traverse=False), *parts).compute()
     ((key, empty),) = outline.columns.items()
     pieces = [
         dask.array.from_delayed(

@@ -1,7 +1,5 @@
 """Choosing a sampler and running it."""
 
-from numbers import Integral
-
 import numpy as np
 
 from mlmshrink.arrays import Floats
@@ -12,13 +10,6 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.progress import progress
 
 _WARM_UP = 30
-
-
-def require_counts(draws: int, chains: int) -> None:
-    """Refuse numbers that are not counts."""
-    for name, count in (("draws", draws), ("chains", chains)):
-        if not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"{name} must be a positive integer, not {count!r:.60}.")
 
 
 @single_threaded_blas()

@@ -29,6 +29,8 @@ _FORCING = 1e-4
 _NEARBY = 0.3
 # A step with at most this gain is the last if the rate so far leaves less than that after it.
 _SMALL_GAIN, _LEFTOVER = 1e-5, 1e-9
+# A value may be off by this many times its modes' tolerance, which matters after short steps.
+_MARGIN, _SHORT_STEP = 30, 0.1
 
 
 class Ends(NamedTuple):
@@ -90,7 +92,7 @@ def descend(point: Point, report: Report = lambda _: None, *, to_beat: float = n
         hessian = point.information(local, step.gain[active] < NEAR, fixed)
         found, shift = _step(point, local, secants.corrected(active, point, local, hessian))
         # A value is only as exact as its modes, so one that no short step beats may be too low.
-        doubt = 30 * exactness[active] * (paths.length[active] < 0.1)
+        doubt = _MARGIN * exactness[active] * (paths.length[active] < _SHORT_STEP)
         better = paths.judge(active, found, point.rounding + doubt)
         secants.keep(active, better)
         moved = active[better]
@@ -109,12 +111,12 @@ def descend(point: Point, report: Report = lambda _: None, *, to_beat: float = n
         searching = paths.searching(converged, iteration, rival)
         if iteration >= _PATIENCE:
             for member in np.flatnonzero(searching & paths.crawling(_SLOW)):
-                own, near = model.members(member[None]), linear.members(member[None])
+                own, near = model.members(np.array([member])), linear.members(np.array([member]))
                 centre = Point(
                     own, paths.lambdas[member, None], origin[member, None], near, POLISHED
                 )
                 if (exact := Observed(centre, paths.zero[member]).newton_point()) is not None:
-                    paths.aim(member[None], exact[0] * ~paths.zero[member])
+                    paths.aim(np.array([member]), exact[0] * ~paths.zero[member])
                     change[member] = exact[1] - origin[member]
         extras = origin + paths.advance(model.layout, searching, converged)[:, None] * change
         if model.outcome.dispersed:

@@ -23,7 +23,7 @@ def draw_eta(model: Model, solution: GeneralizedSolution, generator: np.random.G
     u = u[:, 0] + final.modes - errors @ final.loadings[0, :-1]
     fixed = (solution.working_beta + errors @ final.cov_root[0]) @ model.fixed + model.offset
     eta = model.z_times(layout.multiply(lambdas, u), fixed[None])
-    alpha, roots = np.full((1, 1), solution.estimates.alpha or 0.0), []
+    alpha, roots = np.full((1, 1), solution.alpha), []
     for f, width in enumerate(layout.widths):
         corner = layout.corner(lambdas[None], f)
         blocks = sandwich(corner, solution.problem.products.within[f], corner)[0].T + np.eye(width)

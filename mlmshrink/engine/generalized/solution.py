@@ -70,7 +70,10 @@ def _equivalent(
 
 
 class GeneralizedSolution(Solution):
-    """``final`` is the working linear model at the optimum, with this fit's β and Cov(β)."""
+    """``final`` is the working linear model at the optimum, with this fit's β and Cov(β).
+
+    ``alpha`` is the negative binomial's 1/theta, and zero in the other families.
+    """
 
     def __init__(
         self, problem: Problem, optimum: Optimum, estimates: Estimates, limits: Limits
@@ -78,8 +81,9 @@ class GeneralizedSolution(Solution):
         final = problem.criterion(reml=False, scale=1.0).at(optimum.exact[None])
         super().__init__(problem, optimum, final)
         self.estimates, self.value, self.limits = estimates, estimates.value, limits
-        if (alpha := estimates.alpha) is not None:
-            self.residual_params = {"theta": 1 / alpha if alpha else np.inf}
+        self.alpha = estimates.alpha or 0.0
+        if estimates.alpha is not None:
+            self.residual_params = {"theta": 1 / self.alpha if self.alpha else np.inf}
 
     @classmethod
     def of(

@@ -21,7 +21,7 @@ class GeneralizedSurface:
     def __init__(self, solution: GeneralizedSolution, model: Model, near: Linearised) -> None:
         self.solution: Solution = solution
         self._model, self._near, self._first = model, near, int(model.outcome.dispersed)
-        alpha, unroot = solution.estimates.alpha or 0.0, np.linalg.inv(solution.final.cov_root[0])
+        alpha, unroot = solution.alpha, np.linalg.inv(solution.final.cov_root[0])
         # A separated coefficient has no error to speak of, so its unit is one in η.
         precision = unroot @ unroot.T + solution.problem.fixed_squares
         step = np.sqrt(2 / ((near.weight / (1 + alpha * near.weight)) ** 2).sum()) + alpha / 10

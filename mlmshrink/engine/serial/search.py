@@ -73,7 +73,7 @@ class Profiled:
         members, rows = np.arange(len(psis)), np.tile(starts, (len(psis), 1, 1, 1))
         ends, _ = best_of_starts(Criterion.stacked(each), members, rows, np.full(len(psis), np.inf))
         return [
-            Estimate(psi, problem, *linear.best_end(criterion, ends.members(member[None])))
+            Estimate(psi, problem, *linear.best_end(criterion, ends.members(np.array([member]))))
             for psi, problem, criterion, member in zip(psis, problems, each, members, strict=True)
         ]
 
@@ -120,7 +120,7 @@ class Profiled:
 
     def at_bounds(self, psi: Floats) -> Flags:
         """The entries that are held, or have run into a bound."""
-        ends = (np.abs(psi - self.bounds) < 1e-9).any(axis=0)
+        ends = np.abs(psi - self.bounds).min(axis=0) < 1e-9
         if self.scale is None and len(psi) > 2:
             # Only the differences of the sds matter.
             ends[1:] = psi[1:] < psi[1:].max() - WIDEST + 1e-6
