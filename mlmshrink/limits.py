@@ -11,6 +11,8 @@ MAX_STRATA = 1000
 MAX_MAGNITUDE = 1e50
 # Beyond this, rounding error in a count's log-likelihood reaches its third decimal.
 MAX_COUNT = 1e11
+# How far a generalized model's predictor may lie from its median, over how far nine in ten do.
+MAX_OUTLIER = 1e8
 # Quadrature nodes for each random effect, and in the whole grid.
 MAX_NODES, MAX_GRID = 255, 5000
 

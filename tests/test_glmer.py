@@ -196,6 +196,58 @@ def test_extreme_rows_alone_are_no_separation():
     assert mlm.glmer("y ~ x + (1 | a)", data, "binomial").separated == []
 
 
+@pytest.mark.filterwarnings("ignore:Separation")
+@pytest.mark.parametrize("separated", [False, True])
+@pytest.mark.parametrize("value", [9999, 9_999_999])
+def test_an_outlier_that_is_predicted_changes_nothing(value, separated):
+    data = counted("binomial", trials=1)
+    data.loc[(data["f"] == "top") & separated, "y"] = 0
+    expected = mlm.glmer("y ~ f + x + (1 | a)", data, "binomial")
+    outlier = data[data["f"] == "mid"][:1].assign(x=value * np.sign(expected.params["x"]), y=1)
+    fit = mlm.glmer("y ~ f + x + (1 | a)", pd.concat([data, outlier]), "binomial")
+    assert fit.separated == ["f[T.top]"] * separated
+    np.testing.assert_allclose(fit.params, expected.params, atol=1e-3)
+    np.testing.assert_allclose(fit.bse, expected.bse, rtol=1e-3)
+
+
+def test_an_outlier_past_the_limit_is_refused():
+    data = counted("binomial", trials=1)
+    data.loc[5, "x"] = 1e10
+    with pytest.raises(ValueError, match=r"'x' has values over 1e\+08 times"):
+        mlm.glmer("y ~ x + (1 | a)", data, "binomial")
+
+
+@pytest.mark.filterwarnings("ignore:Separation")
+def test_separated_predictions_hold_far_from_the_rows():
+    data = counted("binomial", trials=1)
+    data.loc[data["f"] == "top", "y"] = 0
+    new = pd.DataFrame({"f": "top", "x": [-500, 0, 500]})
+    assert not mlm.glmer("y ~ f + x + (1 | a)", data, "binomial").predict(new, False).any()
+    sloped = mlm.glmer("y ~ f * x + (1 | a)", data, "binomial")
+    np.testing.assert_array_equal(sloped.predict(new, False), [np.nan, 0, np.nan])
+
+
+@pytest.mark.filterwarnings("ignore:Separation")
+def test_predictions_under_complete_separation_are_those_of_all_dividing_lines():
+    data = counted("binomial", trials=1).eval("y = 1 * (x + z > 0)")
+    fit = mlm.glmer("y ~ x + z + (1 | a)", data, "binomial", link="probit")
+    np.testing.assert_array_equal(fit.predict(), data["y"])
+    assert fit.icc(alpha=0.05)["lower"].iloc[0] == 0
+    new = pd.DataFrame({"x": np.linspace(-0.3, 0.3, 25) + 1, "z": -1.0})
+    signed = np.c_[np.ones(len(data)), data[["x", "z"]]] * (1 - 2 * data[["y"]].to_numpy())
+
+    def can_be(sign, row):
+        limits = np.r_[signed, [-sign * np.r_[1, row]]]
+        return optimize.linprog(
+            np.zeros(3), limits, -np.ones(len(limits)), bounds=(None, None)
+        ).success
+
+    ways = np.array([[can_be(sign, row) for sign in (1, -1)] for row in new.to_numpy()])
+    expected = np.where(ways.all(axis=1), np.nan, ways[:, 0])
+    assert len(np.unique(expected)) == 3
+    np.testing.assert_array_equal(fit.predict(new, False), expected)
+
+
 def test_a_variance_that_separates_is_named():
     formula, data, options = awkward_counts(295)
     with pytest.warns(UserWarning, match="effects of 'a'.*almost perfectly"):
@@ -271,12 +323,12 @@ def test_complete_separation(seed):
     assert fit.r2().isna().all()
 
 
-def test_an_offset_without_its_logarithm_ends_in_a_fit():
+def test_an_offset_without_its_logarithm_still_solves_the_score_equations():
     data = counted("poisson").assign(o=np.linspace(1, 500, 150))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        fit = mlm.glmer("y ~ x + offset(o) + (1 | a)", data, "poisson")
-    assert not fit.converged or fit.llf < -1000
+    fit = mlm.glmer("y ~ x + offset(o) + (1 | a)", data, "poisson")
+    assert fit.converged
+    assert fit.singular
+    np.testing.assert_allclose(fit.resid @ fit.model.exog / data["y"].sum(), 0, atol=1e-5)
 
 
 def test_a_success_that_only_its_case_made_is_questioned():

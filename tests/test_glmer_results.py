@@ -234,3 +234,11 @@ def test_compare_takes_a_glm_of_labels():
     plain = sm.formula.glm("y ~ x", data, family=sm.families.Binomial()).fit()
     table = mlm.compare(plain, mlm.glmer("y ~ x + (1 | a)", data, "binomial"))
     assert table["llf"].iloc[0] == pytest.approx(plain.llf)
+
+
+def test_predict_names_a_wrong_random():
+    fit = mlm.glmer("y ~ x + (1 | a)", counted("poisson"), "poisson")
+    with pytest.raises(ValueError, match="random must be True, False or a list"):
+        fit.predict(random=0)
+    with pytest.raises(ValueError, match="no random term"):
+        mlm.glmer("y ~ x", counted("poisson"), "poisson", nagq=5)

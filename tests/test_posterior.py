@@ -157,3 +157,10 @@ def test_datatree_keeps_every_name(data):
     fit = mlm.lmer("y ~ sigma + chain + (0 + I(x / 7) | b)", data)
     names = list(fit.sample(10, seed=1).to_datatree(True)["posterior"].data_vars)
     assert names == ["Intercept", "sigma", "chain_", "sd(I(x ÷ 7)|b)", "sigma_", "I(x ÷ 7)|b"]
+
+
+def test_changing_the_table_of_draws_leaves_the_posterior(data):
+    posterior = mlm.lmer("y ~ x + (1 | a)", data).sample(seed=1)
+    before, draws = posterior.summary(), posterior.draws
+    draws["x"] = 0.0
+    pd.testing.assert_frame_equal(posterior.summary(), before)

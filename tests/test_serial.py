@@ -284,14 +284,14 @@ def test_replicates_leave_a_bound(order):
     )
 
 
-@pytest.mark.parametrize("ratio", [1e-8, 1e4, 1e8])
-def test_very_unequal_strata_are_right_or_flagged(ratio):
+@pytest.mark.parametrize("ratio", [1e-4, 1e4])
+def test_very_unequal_strata(ratio):
     f = np.repeat(["p", "q"], 40)
     y = np.random.default_rng(2).normal(size=80) * np.where(f == "p", ratio, 1)
     fit = mlm.lmer("y ~ 0 + f", {"y": y, "f": f}, variance_by="f")
-    assert np.isfinite(fit.llf)
-    assert fit.singular == (ratio != 1e4)
-    assert fit.singular or fit.coef_table()["df"].tolist() == pytest.approx([39, 39], rel=1e-2)
+    assert not fit.singular
+    np.testing.assert_allclose(fit.bse, y.reshape(2, 40).std(axis=1, ddof=1) / 40**0.5, rtol=1e-4)
+    assert fit.coef_table()["df"].tolist() == pytest.approx([39, 39], rel=1e-2)
 
 
 def test_a_stratum_that_is_fitted_exactly_is_refused():
@@ -318,3 +318,26 @@ def test_a_known_scale_is_the_first_stratums():
     assert icc == pytest.approx(variance / (variance + 3))
     with pytest.raises(ValueError, match="none of the model's columns"):
         fit.icc(at={"F": "q"})
+
+
+def six_visits(seed, rho, sds=(1, 1, 1)):
+    random = np.random.default_rng(seed)
+    data = pd.DataFrame({"s": np.arange(120) // 6, "t": np.arange(120) % 6})
+    data["x"], errors = random.normal(size=120), random.normal(size=(20, 6))
+    for visit in range(1, 6):
+        errors[:, visit] = rho * errors[:, visit - 1] + (1 - rho**2) ** 0.5 * errors[:, visit]
+    data["y"] = data["x"] + random.normal(size=20)[data["s"]] + errors.ravel() * np.tile(sds, 40)
+    return data.assign(f=np.tile(list("abc"), 40))
+
+
+def test_a_profile_finds_the_correlation_that_replaces_the_intercept():
+    data, options = six_visits(1, 0.999), {"correlation": mlm.AR1(time="t", within="s")}
+    fit, null = (mlm.lmer(f, data, reml=False, **options) for f in ("y ~ x + (1 | s)", "y ~ x"))
+    assert 1 < 2 * (fit.llf - null.llf) < 3.84
+    assert fit.profile("sd(Intercept|s)").conf_int()["lower"].item() == 0
+
+
+@pytest.mark.parametrize("sds", [(0, 1, 1), (1, 1e6, 1e6), (1e-8, 1, 1)])
+def test_variances_past_the_limit_are_refused(sds):
+    with pytest.raises(ValueError, match="variance of 'a' in 'f' differs"):
+        mlm.lmer("y ~ x + (1 | s)", six_visits(1, 0, sds), variance_by="f")

@@ -49,8 +49,7 @@ class Target:
         values = mean_response(fit, self.rows, self.factors)
         for chunk in self.rows.chunks(len(fit.names)) if fit.separated else ():
             contrasts = self.rows.build(fit.design.fixed, chunk)[fit.problem.kept].T
-            own = values[chunk]
-            own[fit.generalized.limits.diverging(contrasts)] *= np.inf
+            values[chunk] = fit.generalized.limits.applied(contrasts, values[chunk])
         if (
             fit.aliased
             and self.rows is not fit.kept_rows

@@ -29,10 +29,12 @@ class Surface(Protocol):
     """The criterion as a function of the covariance and of the *other* parameters.
 
     Those are zero at the fit, and one unit of each changes the criterion by about one.
+    ``rivals`` has a row of them for each region that may hold another peak.
     """
 
     solution: Solution
     bounds: Bounds
+    rivals: Floats
 
     def residual(self, others: Floats) -> Floats:
         """The mean residual variance of a row, for a batch."""
@@ -90,7 +92,8 @@ class Chart:
             self._lay_out(surface)
         starts = [self._ends[min(self._ends, key=lambda held: abs(held - value))]]
         if thorough:
-            starts += self._distant(starts[0])
+            entries = starts[0][: self._free.sum()]
+            starts += [*self._distant(starts[0]), *(np.r_[entries, own] for own in surface.rivals)]
         ends = [self._search(surface, start, value) for start in starts]
         found = min(ends, key=lambda end: end.fun)
         self._ends[value] = found.x * self._units

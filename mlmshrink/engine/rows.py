@@ -60,6 +60,9 @@ class RowSource:
         Among those columns, the ones that add up to one within their block or within X.
     codes
         Each row's level of each factor.
+    robust
+        Whether to centre on medians. An outlier may come to weigh nothing in a generalized model,
+        and would leave the other rows far from a mean.
     """
 
     layout: Layout
@@ -68,6 +71,7 @@ class RowSource:
     constant: Flags
     codes: Sequence[Ints]
     weights: Floats | None
+    robust: bool = False
 
     @cached_property
     def _incidence(self) -> Incidence:
@@ -75,7 +79,10 @@ class RowSource:
 
     def sample(self) -> Floats:
         """Some columns × rows to centre on."""
-        return self.build(self.chunks[0])
+        columns = self.build(self.chunks[0])
+        if not self.robust:
+            return columns
+        return np.median(columns[:, :: columns.shape[1] // 200 + 1], axis=1, keepdims=True)
 
     def totals(self, working: Working) -> Totals:
         """One pass."""

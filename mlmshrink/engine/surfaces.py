@@ -32,6 +32,7 @@ class LinearSurface:
     def __init__(self, solution: Solution) -> None:
         self.solution, self._unit = solution, solution.criterion.df**-0.5
         self.bounds: Bounds = [(None, None) if solution.criterion.scale is None else (0, 0)]
+        self.rivals: Floats = np.zeros((0, 1))
 
     def scale(self, others: Floats) -> Floats:
         """σ²."""

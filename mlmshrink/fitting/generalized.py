@@ -13,12 +13,13 @@ from mlmshrink.engine.generalized.separation import find_separation
 from mlmshrink.engine.generalized.solution import GeneralizedSolution, limiting_model
 from mlmshrink.engine.identify import require_identified
 from mlmshrink.engine.newton import Report
-from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.problem import Problem, reduce_rows
 from mlmshrink.engine.refill import Refill
 from mlmshrink.engine.starts import Starts
 from mlmshrink.fitting import working
+from mlmshrink.fitting.estimable import require_estimable, require_no_wild_values
 from mlmshrink.fitting.family import Family, refusal_of_nodes
-from mlmshrink.fitting.reduce import reduce_design
+from mlmshrink.fitting.reduce import row_source
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula import response
@@ -49,38 +50,20 @@ def prepare(
 
 def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -> Prepared:
     """The basis, the aliased columns and the pattern are those of a linear model of noise."""
-    _require_estimable(design, rows, family)
+    require_estimable(design, rows, family)
+    require_no_wild_values(design, rows)
     if design.groups and (reason := refusal_of_nodes(design, family.nagq or 1)):
         raise ValueError(reason)
 
     noise = probe_generator().random((1, len(rows)))
     stand_in = replace(rows, values=rows.values | {design.response: noise}, weights=None)
     with named_refusals(design, rows):
-        problem = reduce_design(replace(design, offsets=[]), stand_in)
+        problem = reduce_rows(
+            replace(row_source(replace(design, offsets=[]), stand_in), robust=True)
+        )
         criterion = problem.criterion(reml=True, scale=1.0)
         require_identified(criterion.at(Starts(problem, criterion).ordinary()))
     return Prepared(design, problem, dropped, rows, False, 1.0, family)
-
-
-def _require_estimable(design: Design, rows: Rows, family: Family) -> None:
-    """Refuse a response outside the family's range, or one that leaves nothing to estimate."""
-    family.require_range(design, rows)
-    outcome, name = family.outcome(design, rows), design.response_name
-    some, short = outcome.counts[0] > 0, outcome.counts[0] < outcome.trials
-    if not some.any() or (outcome.bounded and not short.any()):
-        raise ValueError(
-            f"The response {name!r} has {'no failures' if some.any() else 'only zeros'}, "
-            "so there is nothing to model. Check the column."
-        )
-    for group in design.groups if outcome.bounded else ():
-        codes, succeeded = rows.codes[group.name], np.zeros(len(group.levels), bool)
-        succeeded[codes[some]] = True
-        if "Intercept" in group.columns and not (succeeded.take(codes) & short).any():
-            raise ValueError(
-                f"No level of {group.name!r} has both a success and a failure in {name!r}, so the "
-                "data cannot bound its variance. Remove the term, and if the response is measured "
-                "once for each level, keep one row a level."
-            )
 
 
 def model_of(prepared: Prepared, nodes: int) -> Model:

@@ -16,7 +16,7 @@ from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula.design import Rows
 from mlmshrink.limits import require_memory
-from mlmshrink.notices import warn
+from mlmshrink.notices import examples, warn
 
 
 def structure_of(model: Prepared, rows: Rows) -> Structure:
@@ -54,6 +54,12 @@ def solve(model: Prepared, report: Report) -> SerialSolution:
             "whose rows the fixed effects fit exactly. Remove a term, or merge that level."
         )
     found, gaps = search(profiled, report), profiled.rows.structure.gaps
+    if (strata := model.design.strata) is not None and (past := profiled.past_limit(found)).any():
+        raise ValueError(
+            f"The residual variance of {examples(strata[past])} in {strata.name!r} differs from "
+            "another level's by a factor of more than 1e9. If the levels have different units, "
+            "rescale the response. If a level's rows are fitted exactly, merge or drop it."
+        )
     if found.psi[0] < 0 and (odd := (gaps := gaps[np.isfinite(gaps)]) % 2 == 1).mean() < 0.2:
         warn(
             f"rho is negative, but its sign rests on only {odd.sum():,} of the {len(gaps):,} gaps: "
@@ -68,18 +74,8 @@ def solution_of(model: Prepared, profiled: Profiled, found: Estimate) -> SerialS
     problem = profiled.rows.at(psi) if found.psi[1] else found.problem
     optimum = replace(found.optimum, lambdas=lambdas)
     free = ~profiled.at_bounds(found.psi)
-    return named(
-        model,
-        SerialSolution(
-            problem,
-            optimum,
-            model.reml,
-            model.known_scale,
-            psi,
-            free,
-            profiled.rows.structure.shares,
-        ),
-    )
+    options, shares = (model.reml, model.known_scale), profiled.rows.structure.shares
+    return named(model, SerialSolution(problem, optimum, *options, psi, free, shares))
 
 
 def named(model: Prepared, solution: SerialSolution) -> SerialSolution:

@@ -7,7 +7,7 @@ import pkgutil
 from typing import Any
 
 from mlmshrink.engine.crossproducts import CrossProducts
-from mlmshrink.engine.generalized.separation import Limits
+from mlmshrink.engine.generalized.limits import Limits
 from mlmshrink.engine.generalized.solution import Estimates, GeneralizedSolution
 from mlmshrink.engine.problem import Problem, Spread
 from mlmshrink.engine.search import Optimum

@@ -1,4 +1,4 @@
-"""Finding the rows that the fixed effects predict perfectly, and what that makes infinite.
+"""Finding the rows that the fixed effects predict perfectly.
 
 Rows are *separated* if some change of β moves them all towards the bounds at which they were
 observed, and moves no other row. The likelihood's supremum is then that of the other rows.
@@ -7,7 +7,7 @@ observed, and moves no other row. The likelihood's supremum is then that of the 
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, optimize, special
+from scipy import linalg, special
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.dense import inverse_cholesky, triangular_root
@@ -17,6 +17,8 @@ _MAX_ITERATIONS, _CONVERGED = 100, 1e-9
 # Newton's method leaves a separated row with a larger logit than this.
 _AT_BOUND = 12.0
 _ZERO = 1e-7
+# Above the rounding error of ill-conditioned columns, and below what an outlier leaves of its own.
+_UNSEEN = 1e-9
 
 
 class Separation(NamedTuple):
@@ -46,12 +48,19 @@ def find_separation(outcome: Outcome, fixed: Floats) -> Separation | None:
     sizes = np.linalg.norm(fixed, axis=1)
     columns, suspects = fixed / sizes[:, None], signs * (beta @ fixed) > _AT_BOUND
     while suspects.any() and (free := _unseen(columns, ~suspects)).size:
-        loads = free.T @ columns * signs
-        margins, lengths = (beta * sizes) @ free @ loads, np.linalg.norm(loads, axis=0)
+        loads = free.T @ columns
+        lengths = np.linalg.norm(loads, axis=0)
         # A row that is only extreme does not move with the others.
-        sure = suspects & (lengths > _ZERO * lengths.max()) & (margins > 0)
+        sure = suspects & (lengths > _ZERO * np.linalg.norm(columns, axis=0))
+        if (
+            not sure.any()
+            or (way := _unbounded(loads[:, sure] / lengths[sure], signs[sure])) is None
+        ):
+            return None
+        margins = way @ loads * signs
+        sure &= margins > _AT_BOUND * lengths
         if np.array_equal(sure, suspects):
-            outward = free @ ((beta * sizes) @ free) / sizes / margins[sure].min()
+            outward = free @ way / sizes / margins[sure].min()
             return Separation(signs * sure, free / sizes[:, None], outward)
         suspects = sure
     return None
@@ -90,47 +99,4 @@ def _unseen(columns: Floats, rows: Flags) -> Floats:
     size = len(columns)
     triangle = triangular_root(np.r_[np.zeros((size, size)), columns[:, rows].T])
     _, values, axes = linalg.svd(triangle)
-    return axes[values < _ZERO].T
-
-
-class Limits(NamedTuple):
-    """Where contrasts of the user's β go as the likelihood rises.
-
-    Attributes
-    ----------
-    directions
-        p × d, as in `Separation`.
-    cone
-        Their combinations that help have no negative product with any row of this.
-    """
-
-    directions: Floats
-    cone: Floats
-
-    @classmethod
-    def of(cls, found: Separation | None, fixed: Floats, to_user: Floats) -> "Limits":
-        """From the working columns and the map of their coefficients."""
-        if found is None:
-            return cls(np.zeros((len(fixed), 0)), np.zeros((0, 0)))
-        rows = found.signs != 0
-        loads = (found.directions.T @ fixed[:, rows] * found.signs[rows]).T
-        loads /= np.linalg.norm(loads, axis=1, keepdims=True)
-        # Rounding leaves traces in coefficients that have no part in a direction.
-        noise = np.abs(to_user) @ (1 / np.linalg.norm(fixed, axis=1, keepdims=True))
-        mapped = to_user @ found.directions
-        return cls(mapped * (np.abs(mapped) > _ZERO * noise), np.unique(loads.round(10), axis=0))
-
-    def diverging(self, contrasts: Floats) -> Flags:
-        """The rows that have no finite estimate."""
-        sizes = np.abs(contrasts) @ np.abs(self.directions)
-        return (np.abs(contrasts @ self.directions) > 1e-6 * sizes).any(axis=1)
-
-    def applied(self, contrasts: Floats, estimates: Floats) -> Floats:
-        """Make those estimates infinite, or NaN if they could go either way (Farkas' lemma)."""
-        estimates = estimates.copy()
-        for row in np.flatnonzero(self.diverging(contrasts)):
-            along = contrasts[row] @ self.directions
-            along /= np.linalg.norm(along)
-            ways = [sign for sign in (1, -1) if optimize.nnls(self.cone.T, sign * along)[1] < 1e-6]
-            estimates[row] = ways[0] * np.inf if ways else np.nan
-        return estimates
+    return axes[values < _UNSEEN].T

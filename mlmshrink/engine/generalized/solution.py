@@ -10,9 +10,10 @@ from mlmshrink.engine.crossproducts import CrossProducts
 from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.generalized.hessian import Observed
+from mlmshrink.engine.generalized.limits import Limits
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.search import Found
-from mlmshrink.engine.generalized.separation import Limits, Separation
+from mlmshrink.engine.generalized.separation import Separation
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.solution import Solution
@@ -96,9 +97,9 @@ class GeneralizedSolution(Solution):
         if separation is not None:
             columns = finite_columns(model, separation)
             beta, inverse = beta @ columns, np.linalg.inv(np.r_[columns, separation.directions.T])
-            whole = model.fixed * (point.linear.weight + 1) @ model.fixed.T
-            precision = inverse[:, : len(columns)] @ precision @ inverse[:, : len(columns)].T
-            precision += _NO_PRECISION * whole
+            loads = separation.directions.T @ model.fixed
+            faint = _NO_PRECISION * (point.linear.weight.mean() + 1) * loads @ loads.T
+            precision = inverse @ linalg.block_diag(precision, faint) @ inverse.T
             rest = (point.linear.eta[0] + beta @ model.fixed + model.offset) * separation.signs
             beta = beta + (_FAR - rest.min()) * separation.outward
         products = _equivalent(model, model.products(point.linear, beta), optimum.exact, precision)

@@ -24,10 +24,12 @@ class GeneralizedSurface:
         alpha, unroot = solution.alpha, np.linalg.inv(solution.final.cov_root[0])
         # A separated coefficient has no error to speak of, so its unit is one in η.
         precision = unroot @ unroot.T + solution.problem.fixed_squares
-        step = np.sqrt(2 / ((near.weight / (1 + alpha * near.weight)) ** 2).sum()) + alpha / 10
+        information = ((near.weight / (1 + alpha * near.weight)) ** 2).sum()
+        step = np.sqrt(2 / (information or 1)) + alpha / 10
         self._estimate = np.r_[[alpha] * self._first, solution.working_beta]
         self._units = linalg.block_diag(*[step] * self._first, inverse_cholesky(precision[None])[0])
         self.bounds: Bounds = [(None, None)] * len(self._estimate)
+        self.rivals: Floats = np.zeros((0, len(self._estimate)))
         self.bounds[: self._first] = [(-alpha / step, None)] * self._first
 
     def _extras(self, others: Floats) -> Floats:

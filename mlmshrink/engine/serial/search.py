@@ -26,6 +26,7 @@ _SPACING = 0.3
 _FEW_ROWS = 5000
 # In units of the curvature: the gradient to aim for, and the most that counts as converged.
 _AIM, _ENOUGH = 2e-4, 5e-3
+_STEEP = 0.1
 
 
 class Estimate(NamedTuple):
@@ -107,6 +108,7 @@ class Profiled:
         )  # fmt: skip
         left = float(np.abs(slopes / units).max())
         converged = best.optimum.converged and left**2 < _ENOUGH**2 + 10 * best.final.rounding[0]
+        converged = converged and not self.past_limit(best).any()
         gain = best.optimum.gain + left**2 / 2
         return best._replace(
             optimum=replace(best.optimum, converged=converged, gain=gain, iterations=outer.nit)
@@ -125,6 +127,14 @@ class Profiled:
             # Only the differences of the sds matter.
             ends[1:] = psi[1:] < psi[1:].max() - WIDEST + 1e-6
         return ends
+
+    def past_limit(self, end: Estimate) -> Flags:
+        """The strata at a bound where the criterion still falls, as it does not towards a zero."""
+        strata = self.at_bounds(end.psi)[1:] & (np.ptp(self.bounds, axis=0)[1:] > 0)
+        if strata.any():
+            slopes = self.rows.gradient(end.psi, end.final) * self.rows.structure.units(end.psi)
+            strata &= np.abs(slopes[1:]) > _STEEP
+        return strata
 
 
 def rescaled(psi: Floats, lambdas: Floats, log_sd: float) -> tuple[Floats, Floats]:

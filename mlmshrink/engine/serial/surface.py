@@ -9,6 +9,7 @@ from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.charts import Surface
 from mlmshrink.engine.constrained import Held, Section, free_chart, hold_others
 from mlmshrink.engine.serial.solution import SerialSolution
+from mlmshrink.engine.serial.structure import correlations
 from mlmshrink.engine.serial.whitened import Whitened
 from mlmshrink.engine.surfaces import LinearSurface, held_columns
 
@@ -30,6 +31,17 @@ class SerialSurface(LinearSurface):
             [np.minimum(limits[0], self._psi), np.maximum(limits[1], self._psi)]
         )
         self.bounds += [(low, high) for low, high in ((self._limits - self._psi) / self._units).T]
+        self.rivals = self._other_correlations()
+
+    def _other_correlations(self) -> Floats:
+        """A high correlation can stand in for a random intercept. Neighbours stay as far apart."""
+        structure = self._rows.structure
+        now = correlations(self._psi[0], np.array([structure.typical_gap]))[0]
+        typical = np.array([0.3, 0.95, 0.999] if structure.correlated else [])
+        rivals = np.zeros((len(typical), len(self.bounds)))
+        rivals[:, 0] = np.log((1 - now) / (1 - typical)) / self._unit
+        rivals[:, 1] = [(structure.coordinate(t) - self._psi[0]) / self._units[0] for t in typical]
+        return rivals
 
     def _psi_at(self, others: Floats) -> Floats:
         return self._psi + others[..., 1:] * self._units
@@ -70,11 +82,8 @@ class SerialSurface(LinearSurface):
             plain = super().hold_residual(0)
             section = hold_others(self, 0, lambda sd: 2 * np.log(sd / plain.estimate) / self._unit)
             return plain._replace(section=section, step=2 * plain.step)
-        estimate, unit, (low, high) = (
-            self._psi[other - 1],
-            self._units[other - 1],
-            self._limits[:, other - 1],
-        )
+        estimate, unit = self._psi[other - 1], self._units[other - 1]
+        low, high = self._limits[:, other - 1]
         section = hold_others(self, other, lambda value: (value - estimate) / unit)
 
         def shown(value: float) -> float:
