@@ -98,11 +98,9 @@ def maximal(rng: np.random.Generator, scale: float) -> pd.DataFrame:
 def wide(rng: np.random.Generator, scale: float) -> pd.DataFrame:
     """Many fixed effects from text columns, and text ids: the formula layer does the work."""
     n = int(200_000 * scale)
-    firm, region, sector = (
-        skewed(rng, n // 40, n),
-        rng.integers(40, size=n),
-        rng.integers(20, size=n),
-    )
+    firm = skewed(rng, n // 40, n)
+    region = rng.integers(40, size=n)
+    sector = rng.integers(20, size=n)
     x = rng.normal(size=n)
     y = (
         x

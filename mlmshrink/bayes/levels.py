@@ -78,10 +78,8 @@ def ranks(
 def effect_draws(draws: EffectDraws, f: int, levels: pd.Index) -> Floats:
     """Draws × columns × some levels of one factor."""
     layout = draws.fit.problem.layout
-    chosen, shape = (
-        draws.fit.design.groups[f].levels.get_indexer(levels),
-        (layout.widths[f], len(levels)),
-    )
+    chosen = draws.fit.design.groups[f].levels.get_indexer(levels)
+    shape = (layout.widths[f], len(levels))
     what = f"Keeping {len(draws):,} draws of {len(levels):,} levels"
     require_memory(
         16 * len(draws) * shape[0] * shape[1], what, "Name some levels, or use shrinkage()."

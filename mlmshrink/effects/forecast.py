@@ -48,10 +48,8 @@ def neighbours(fit: Fitted, table: Table, complete: Flags, variances: Floats) ->
             new, old, "time", by="series", direction=direction, allow_exact_matches=not side
         )["index"]
         own, theirs = new.index[found.notna()], found.dropna().to_numpy(int)
-        positions[side, own], gaps[side, own] = (
-            theirs,
-            np.abs(times[own] - fitted.times[theirs]) / learnt.step,
-        )
+        positions[side, own] = theirs
+        gaps[side, own] = np.abs(times[own] - fitted.times[theirs]) / learnt.step
     x = fit.serial.psi[0]
     if x < 0 and not np.allclose(gaps, gaps.round(), rtol=0, atol=0.01):
         raise ValueError(

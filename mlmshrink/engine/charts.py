@@ -78,10 +78,8 @@ class Chart:
         held, positive = (nothing if f is None else f for f in (self._held, self._wanted_positive))
         self._free = np.tril(layout.in_block) & ~held
         rows, columns = np.nonzero(self._free)
-        self._diagonal, self._positive = (
-            np.r_[rows == columns, none],
-            np.r_[positive[self._free], none],
-        )
+        self._diagonal = np.r_[rows == columns, none]
+        self._positive = np.r_[positive[self._free], none]
         self._units = np.r_[layout.column_levels[rows] ** -0.5 / 2, ~none]
         self._ends[np.inf] = np.r_[self._estimate[self._free], none]
 

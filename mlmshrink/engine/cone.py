@@ -65,10 +65,8 @@ def _on_boundary(
         if not going.any():
             break
         if not going.all():
-            members, parts = (
-                members[going],
-                (start, gradient, hessian, w, values, vectors, residual),
-            )
+            members = members[going]
+            parts = (start, gradient, hessian, w, values, vectors, residual)
             start, gradient, hessian, w, values, vectors, residual = (part[going] for part in parts)
         system = identity + (hessian - identity) @ _projection_derivative(layout, values, vectors)
         w = w - np.linalg.solve(system, residual[:, :, None])[:, :, 0]

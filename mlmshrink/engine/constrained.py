@@ -37,11 +37,9 @@ def _turned(solution: Solution, leading: list[int]) -> tuple[Floats, Floats, int
         if leading and block.start <= leading[0] < block.stop:
             axes, triangle = linalg.qr((solution.problem.random_map @ basis)[leading, block].T)
             axes[:, : len(leading)] *= np.sign(triangle.diagonal())
-            basis[:, block], root[block], first = (
-                basis[:, block] @ axes,
-                axes.T @ root[block],
-                block.start,
-            )
+            basis[:, block] = basis[:, block] @ axes
+            root[block] = axes.T @ root[block]
+            first = block.start
     return basis, np.linalg.cholesky(root @ root.T + 1e-13 * np.eye(len(root))), first
 
 

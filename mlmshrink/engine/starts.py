@@ -147,8 +147,6 @@ class Starts:
         explained = 1 - 1 / misfit(pooled)
         within = criterion.df * np.log(misfit(criterion.at(self.scaled([_LARGE])).r_inverse[0]))
         by_chance = 3 * criterion.n_fixed + 10
-        small, large = (
-            explained > 0.3 * random_share,
-            within > by_chance + min(criterion.layout.levels) / 2,
-        )
+        small = explained > 0.3 * random_share
+        large = within > by_chance + min(criterion.layout.levels) / 2
         return self.scaled([_SMALL] * bool(small) + [_LARGE] * bool(large))

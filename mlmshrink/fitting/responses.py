@@ -18,11 +18,9 @@ class Responses:
     """Takes rows × responses, with the offsets taken off, in place of the working y."""
 
     def __init__(self, model: Prepared) -> None:
-        self.model, self.z, self.weights = (
-            model,
-            working.random_matrix(model),
-            model.rows.precisions,
-        )
+        self.model = model
+        self.z = working.random_matrix(model)
+        self.weights = model.rows.precisions
 
     def fixed_products(self, weighted: Floats) -> Floats:
         """X' times rows × responses."""
@@ -59,10 +57,8 @@ class Responses:
         """The same where each member has only some rows, and zeros for its values in the others."""
         whole, layout = self.criterion(values), self.model.problem.layout
         weights = np.ascontiguousarray(present.T * self.weights)
-        random, fixed = (
-            [self.columns[own] for own in layout.columns],
-            self.columns[layout.n_columns :],
-        )
+        random = [self.columns[own] for own in layout.columns]
+        fixed = self.columns[layout.n_columns :]
         gram, border = whole.products.fixed, whole.products.random_fixed
         gram[:, :-1, :-1] = fixed * weights[:, None] @ fixed.T
         border[:, :-1] = self.refill.transposed_times(random, fixed, weights)

@@ -17,11 +17,9 @@ def autocorrelation(
     require_count("lags", lags)
     serial = _series(fit, time, within)
     order, _ = serial.sorted_gaps()
-    values, series, rows = (
-        residuals[order] / np.sqrt((residuals**2).mean()),
-        serial.series[order],
-        [],
-    )
+    values = residuals[order] / np.sqrt((residuals**2).mean())
+    series = serial.series[order]
+    rows = []
     for lag in range(1, lags + 1):
         if not (paired := series[lag:] == series[:-lag]).any():
             break

@@ -71,10 +71,8 @@ class GeneralizedSimulator(Simulator):
             own = model.members(np.array([member]))
             if not converged[member] or find_separation(own.outcome, own.fixed) is not None:
                 again[int(member)] = found = solve_model(fit.problem, own, False, lambda _: None)
-                beta[member], roots[member] = (
-                    found.estimate(np.eye(len(fit.names))),
-                    found.optimum.exact,
-                )
+                beta[member] = found.estimate(np.eye(len(fit.names)))
+                roots[member] = found.optimum.exact
                 alpha[member], values[member] = found.alpha, found.value
                 converged[member] = found.optimum.converged
 

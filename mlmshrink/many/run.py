@@ -132,10 +132,8 @@ def _lacking(model: Prepared, own: Prepared) -> str:
         coding = shared.get((code, len(contrast) == contrast.shape[1]), np.zeros((0, len(levels))))
         coding = coding[:, levels.get_indexer(left)]
         if not np.array_equal(coding[coding.any(axis=1)], contrast):
-            gone, name = (
-                levels.difference(left).tolist(),
-                own.design.variables[code].expression.name,
-            )
+            gone = levels.difference(left).tolist()
+            name = own.design.variables[code].expression.name
             return (
                 f"It has no rows in {examples(gone)}, which changes the baseline or the coding of "
                 f"{name!r}. Fit it with lmer."

@@ -165,10 +165,8 @@ class Diagnostics:
     def _plotted_residuals(self) -> tuple[Floats, Floats, tuple[str, str]]:
         """The fitted values, the residuals with a variance of one, and the names of the two."""
         fit = self._fit
-        fitted, name = (
-            predict.predict(fit, None, True).to_numpy(),
-            f"Fitted {fit.design.response_name}",
-        )
+        fitted = predict.predict(fit, None, True).to_numpy()
+        name = f"Fitted {fit.design.response_name}"
         residuals = predict.normalized_residuals(fit).to_numpy()
         if fit.design.residuals is not None:
             return fitted, residuals, (name, "Normalised residual")

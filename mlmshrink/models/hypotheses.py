@@ -88,10 +88,8 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         Rows that follow from the others are not counted.
         """
         contrasts, values = wald.hypothesis(self._fit.names, r_matrix)
-        effect, spread = (
-            contrasts @ self._fit.solution.beta - values,
-            contrasts @ self._root(cov_p).T,
-        )
+        effect = contrasts @ self._fit.solution.beta - values
+        spread = contrasts @ self._root(cov_p).T
         rows = wald.independent_rows(spread)
         if not rows:
             raise ValueError("The hypothesis involves none of the coefficients.")

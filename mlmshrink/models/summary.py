@@ -51,10 +51,8 @@ def _heading(fit: Fitted) -> Section:
 
 
 def _family(fit: Fitted, family: Family) -> list[str]:
-    nodes, levels = (
-        fit.generalized.estimates.nodes,
-        fit.design.variables[fit.design.response].levels,
-    )
+    nodes = fit.generalized.estimates.nodes
+    levels = fit.design.variables[fit.design.response].levels
     method = (
         f"adaptive Gauss-Hermite quadrature, {nodes} nodes"
         if nodes > 1
@@ -120,10 +118,8 @@ def _correlation(fit: Fitted) -> list[str]:
         return []
     rho, unit = fit.solution.residual_params["rho"], "unit" if learnt.origin is None else "day"
     within = "" if learnt.series is None else f" within {':'.join(learnt.series.names)}"
-    line, per_step = (
-        f"Residuals are AR(1) in {learnt.time}{within}: rho = ",
-        abs(np.tanh(fit.serial.psi[0])),
-    )
+    line = f"Residuals are AR(1) in {learnt.time}{within}: rho = "
+    per_step = abs(np.tanh(fit.serial.psi[0]))
     if rho < 0 or learnt.step == 1:
         return [f"{line}{rho:.4g}" + f" per step of {learnt.step:g}" * (learnt.step != 1)]
     return [

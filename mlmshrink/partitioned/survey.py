@@ -48,10 +48,8 @@ def survey(frame: Frame, recipe: Recipe, states: States) -> Survey:
 
 def merged(formula: Formula, surveys: Sequence[Survey]) -> Survey:
     """That of several."""
-    tally, full = (
-        Tally.sum([own.tally for own in surveys]),
-        [own for own in surveys if own.seen is not None],
-    )
+    tally = Tally.sum([own.tally for own in surveys])
+    full = [own for own in surveys if own.seen is not None]
     seen = [own.seen for own in surveys if own.seen is not None]
     if not full:
         return Survey(tally, None, {}, {})

@@ -103,10 +103,8 @@ def _learn(parts: list[Any], outline: _Call) -> dict[str, Any]:
         return learnt_state(
             outline.transform, *outline.spelt({key: np.asarray(values.mean(axis=0))[None]})
         )
-    learner, (positional, named) = (
-        outline.transform(),
-        outline.spelt({key: values.compute_chunk_sizes()}),
-    )
+    learner = outline.transform()
+    (positional, named) = outline.spelt({key: values.compute_chunk_sizes()})
     learner.learn(*positional, **named)
     return vars(learner)
 

@@ -108,11 +108,9 @@ class Point:
 
     def fixed_information(self) -> Floats:
         """X'V⁻¹X of the working linear model."""
-        model, weight, border = (
-            self.model,
-            self.linear.weight,
-            self.cholesky.solve(self.border.copy()),
-        )
+        model = self.model
+        weight = self.linear.weight
+        border = self.cholesky.solve(self.border.copy())
         whole = model.fixed * weight[:, None] @ model.fixed.T
         # A separated direction has no information, and must not get less from rounding.
         return whole * (1 + 1e-13 * np.eye(len(model.fixed))) - row_products(border, border)

@@ -31,10 +31,8 @@ class Whitened:
         self, problem: Problem, structure: Structure, columns: Floats, codes: list[Ints]
     ) -> None:
         self.problem, self.structure, layout = problem, structure, problem.layout
-        columns, codes = (
-            columns.take(structure.order, axis=1),
-            [own[structure.order] for own in codes],
-        )
+        columns = columns.take(structure.order, axis=1)
+        codes = [own[structure.order] for own in codes]
         count, follows = len(structure.order), np.isfinite(structure.gaps)
         self._random = [columns[own] for own in layout.columns]
         self._fixed = columns[layout.n_columns :]
