@@ -139,6 +139,10 @@ def test_losing_a_worker_changes_nothing(table, tmp_path):
         dask.config.set(scheduler=connected),
     ):
         fit = mlm.lmer(formula, lazy)
+        # Dask can hang if the cluster closes while the lost worker is being replaced.
+        connected.wait_for_workers(2, timeout=120)
+        for nanny in own.workers.values():
+            own.sync(nanny.process.running.wait, callback_timeout=120)
     assert len(list(tmp_path.iterdir())) == 3
     assert_same(fit, mlm.lmer(formula, table))
 
