@@ -133,16 +133,10 @@ def stop_once(partition, folder):
 def test_losing_a_worker_changes_nothing(table, tmp_path):
     lazy = split(table).map_partitions(stop_once, str(tmp_path), meta=table[:0])
     formula = "y ~ x + f + (x | a) + (1 | b)"
-    with (
-        cluster() as own,
-        Client(own, set_as_default=False) as connected,
-        dask.config.set(scheduler=connected),
-    ):
+    # As the default, since a client object in Dask's config stops a worker from being replaced.
+    with cluster() as own, Client(own) as connected:
         fit = mlm.lmer(formula, lazy)
-        # Dask can hang if the cluster closes while the lost worker is being replaced.
         connected.wait_for_workers(2, timeout=120)
-        for nanny in own.workers.values():
-            own.sync(nanny.process.running.wait, callback_timeout=120)
     assert len(list(tmp_path.iterdir())) == 3
     assert_same(fit, mlm.lmer(formula, table))
 
