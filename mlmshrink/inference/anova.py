@@ -49,8 +49,10 @@ def _test(
     if not np.isfinite(fit.solution.estimate(contrasts)).all():
         return np.nan, len(rows), np.nan, np.nan
     df, multiplier = denominator.joint(contrasts[rows])
-    f = multiplier * wald.chi_square(contrasts[rows] @ fit.solution.beta, spread[rows]) / len(rows)
-    return f, len(rows), df, float(special.fdtrc(len(rows), min(df, wald.HUGE_DF), f))
+    chi2 = multiplier * wald.chi_square(contrasts[rows] @ fit.solution.beta, spread[rows])
+    count = len(rows)
+    p = special.chdtrc(count, chi2) if df > wald.HUGE_DF else special.fdtrc(count, df, chi2 / count)
+    return chi2 / count, count, df, float(p)
 
 
 def _runs(fit: Fitted) -> list[tuple[list[Ingredient], slice]]:
