@@ -32,9 +32,9 @@ def test_wald_tests(binomial):
     )
     np.testing.assert_allclose(binomial.pvalues, 2 * stats.norm.sf(np.abs(binomial.tvalues)))
     np.testing.assert_allclose(binomial.coef_table()["p"], binomial.pvalues)
-    assert binomial.wald_test_terms().table.loc["f", "pvalue"] == pytest.approx(
-        stats.chi2.sf(chi2, 2)
-    )
+    terms = binomial.wald_test_terms()
+    assert terms.table.loc["f"].tolist() == pytest.approx([chi2, stats.chi2.sf(chi2, 2), 2])
+    assert "P>chi2" in str(terms)
     with pytest.raises(ValueError, match="leave ddf out"):
         binomial.coef_table("kenward-roger")
 

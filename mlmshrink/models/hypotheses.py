@@ -133,15 +133,18 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
                 (part, np.vstack([rows for name, rows in terms.items() if part in name]))
             )
         hypotheses += extra_constraints or ()
-        tests = [self.wald_test(rows, use_f=True, scalar=scalar) for _, rows in hypotheses]
+        tests = [self.wald_test(rows, scalar=scalar) for _, rows in hypotheses]
         table = pd.DataFrame(
-            [
-                (test.statistic, float(np.squeeze(test.pvalue)), int(test.df_num), test.df_denom)
-                for test in tests
-            ],
+            [(test.statistic, float(np.squeeze(test.pvalue))) for test in tests],
             [name for name, _ in hypotheses],
-            ["statistic", "pvalue", "df_constraint", "df_denom"],
+            ["statistic", "pvalue"],
         )
+        if not self.use_t:
+            # statsmodels keeps a chi-squared test's df under this name.
+            table["df_constraint"] = [int(test.df_denom) for test in tests]
+            return WaldTestResults(None, "chi2", None, table=table)
+        table["df_constraint"] = [int(test.df_num) for test in tests]
+        table["df_denom"] = [test.df_denom for test in tests]
         return WaldTestResults(None, "F", None, table=table)
 
     def t_test_pairwise(
