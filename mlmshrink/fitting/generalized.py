@@ -27,10 +27,12 @@ from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped
 from mlmshrink.formula.learn import learn
 from mlmshrink.limits import require_memory
-from mlmshrink.notices import examples
+from mlmshrink.notices import examples, warn
 
 # Groups one sd apart then differ by a factor of 20,000 in their odds or rates.
 _HUGE_SD = 10
+# Exposures then differ by a factor of 10¹³.
+_HUGE_OFFSET_RANGE = 30
 
 
 def prepare(
@@ -45,7 +47,23 @@ def prepare(
         every[dropped.others(len(every))] = rows.precisions * values.any(axis=0)
         every[dropped.missing] = np.nan
         design, rows, dropped = learn(formula, data, every, caller, reader)
-    return prepare_rows(design, rows, dropped, family)
+    prepared = prepare_rows(design, rows, dropped, family)
+    if not family.kind.bounded:
+        _question_offsets(design, rows)
+    return prepared
+
+
+def _question_offsets(design: Design, rows: Rows) -> None:
+    """Only a row without a count can have next to no exposure."""
+    for code in design.offsets:
+        offset = rows.values[code][0]
+        lowest = offset[rows.values[design.response][0] > 0].min()
+        if offset.max() - lowest > _HUGE_OFFSET_RANGE:
+            warn(
+                f"The offset {design.variables[code].expression.name!r} runs from {lowest:.4g} to "
+                f"{offset.max():.4g}, and is added to the logarithm of the mean. If it is an "
+                "exposure, write offset(log(exposure))."
+            )
 
 
 def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -> Prepared:

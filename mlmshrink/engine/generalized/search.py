@@ -18,6 +18,8 @@ from mlmshrink.engine.starts import Starts
 # Standard deviations on the scale of the link, and a dispersion, to start from.
 _SIZES, _ALPHA = [0.7, 0.05, 3.0], 0.3
 _FEW_ROWS = 5000
+# An offset that varies widely can put a start's η this far above a row's own value.
+_FAR_ABOVE = 10
 # Each count of nodes is checked by the next, and is enough if the criterion moves less than this.
 _LADDER, _MEASURABLE = (1, 7, 15, 31, 63, 127, 255), 0.01
 
@@ -48,9 +50,14 @@ def _best(model: Model, ends: Ends) -> Found:
 
 def _first_points(model: Model, lambdas: Floats) -> Point:
     """Each start takes the β of the linear model at the rows' own values."""
-    near = model.linearised(model.outcome.first_guess(), _ALPHA)
+    near = model.linearised(guess := model.outcome.first_guess(), _ALPHA)
     products = model.products(near, np.zeros(len(model.fixed)))
     beta = Criterion(products, model.pattern, len(model.offset), False, 1.0, 0.0).at(lambdas).beta
+    if model.offset.any() and (beta @ model.fixed + model.offset - guess).max() > _FAR_ABOVE:
+        # Newton's method comes down an exponential one unit at a time, so start below every row.
+        level = np.full(len(model.offset), (guess - model.offset).min())
+        beta[:] = np.linalg.lstsq(model.fixed.T, level)[0]
+        near = model.linearised(beta[:1] @ model.fixed + model.offset, _ALPHA)
     extras = np.c_[np.full((len(beta), int(model.outcome.dispersed)), _ALPHA), beta]
     return Point(model, lambdas, extras, near, 1e-4 * len(model.offset) / model.nodes**4)
 
