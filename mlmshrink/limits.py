@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-import psutil
+from mlmshrink.memory import available_memory
 
 MAX_FIXED_COLUMNS = 5000
 MAX_RANDOM_COLUMNS = 60
@@ -22,16 +22,15 @@ _ALWAYS_AFFORDABLE = 2**26
 
 def affordable(size: float) -> bool:
     """Whether this many more bytes fit in memory."""
-    return size <= _ALWAYS_AFFORDABLE or size <= psutil.virtual_memory().available
+    return size <= _ALWAYS_AFFORDABLE or size <= available_memory()
 
 
 def require_memory(size: float, what: str, remedy: str) -> None:
     """Refuse a job that needs more bytes than are available."""
     if not affordable(size):
-        available = psutil.virtual_memory().available
         raise ValueError(
             f"{what} needs at least {size / 1e9:,.1f} GB of memory, "
-            f"and {available / 1e9:,.1f} GB is available. {remedy}"
+            f"and {available_memory() / 1e9:,.1f} GB is available. {remedy}"
         )
 
 
