@@ -8,44 +8,90 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+
+class _Library:
+    """The limit on one BLAS library's threads."""
+
+    def __init__(self, controller: Any) -> None:
+        self.get = controller.get_num_threads
+        # From 3.8, the public setter gives OpenBLAS to the first thread that calls it, and ignores
+        # the others. We must neither take it from the user nor be ignored when we restore it.
+        self.set = getattr(controller, "_real_set_num_threads", controller.set_num_threads)
+
+    @cached_property
+    def is_shared(self) -> bool:
+        """Whether all threads have one limit. Finding out lowers it, so it must be above one.
+
+        That depends on the library, its build, the system and threadpoolctl's version.
+        """
+        other = threading.Thread(target=self.set, args=(1,))
+        other.start()
+        other.join()
+        return self.get() == 1
+
+
+class _Thread(threading.local):
+    """How deep a thread is in `single_threaded_blas`, and the limits that it alone had."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.limits: dict[_Library, int] = {}
+
+
 _lock = threading.Lock()
-_depth = 0
-_found: list[int] = []
+_thread = _Thread()
+_threads_inside: set[int] = set()
+_shared_limits: dict[_Library, int] = {}
 
 
 @cache
-def _libraries() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+def _libraries() -> list[_Library]:
+    return list(map(_Library, ThreadpoolController().select(user_api="blas").lib_controllers))
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """Limit BLAS to one thread. The limit is process-wide, so the last caller out lifts it."""
-    global _depth
-    with _lock:
-        if _depth == 0:
-            _found[:] = [library.num_threads for library in _libraries()]
-            for library in _libraries():
-                library.set_num_threads(1)
-        _depth += 1
+    """Limit BLAS to one thread. Where threads share the limit, the last one out restores it."""
+    _thread.depth += 1
     try:
+        if _thread.depth == 1:
+            _lower()
         yield
     finally:
-        with _lock:
-            _depth -= 1
-            if _depth == 0:
-                for library, threads in zip(_libraries(), _found, strict=True):
-                    library.set_num_threads(threads)
+        _thread.depth -= 1
+        if _thread.depth == 0:
+            _restore()
+
+
+def _lower() -> None:
+    with _lock:
+        _threads_inside.add(threading.get_ident())
+        for library in _libraries():
+            if (limit := library.get() or 1) > 1:
+                (_shared_limits if library.is_shared else _thread.limits)[library] = limit
+                library.set(1)
+
+
+def _restore() -> None:
+    with _lock:
+        _threads_inside.discard(threading.get_ident())
+        for limits in (_thread.limits, {} if _threads_inside else _shared_limits):
+            while limits:
+                library, limit = limits.popitem()
+                # Any other value is one that the user has set in the meantime.
+                if library.get() == 1:
+                    library.set(limit)
 
 
 def workers() -> int:
-    """The threads that the user's settings gave BLAS."""
-    return min(_found, default=1)
+    """The threads that the user's settings gave BLAS, before `single_threaded_blas`."""
+    limits = _shared_limits | _thread.limits
+    return min((limits.get(library, 1) for library in _libraries()), default=1)
 
 
 def run_tasks(task: Callable[[int], object], count: int) -> None:
@@ -55,4 +101,4 @@ def run_tasks(task: Callable[[int], object], count: int) -> None:
             task(number)
     else:
         with ThreadPoolExecutor(workers()) as pool:
-            list(pool.map(task, range(count)))
+            list(pool.map(single_threaded_blas()(task), range(count)))
