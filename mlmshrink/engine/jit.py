@@ -1,13 +1,16 @@
 """Compiling kernels with Numba, and calling BLAS and LAPACK from inside them."""
 
-import contextlib
+import hashlib
 import sys
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
 from llvmlite import binding, ir
-from numba.core import cgutils, event, types
+from numba.core import caching, cgutils, config, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
 from numba.extending import get_cython_function_address, intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -15,14 +18,67 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _ROUTINES = {"blas": ("dgemm", "dtrsm"), "lapack": ("dpotrf", "dtrtri", "dsyev")}
 
 
+@cache
+def _source_digest() -> str:
+    """A hash of all that a kernel can import: the engine and the modules at the package's root."""
+    engine = Path(__file__).parent
+    paths = sorted([*engine.rglob("[!.]*.py"), *engine.parent.glob("[!.]*.py")], key=str)
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+@cache
+def _explain_the_wait() -> None:
+    print(
+        "mlmshrink is compiling its kernels. This takes a few seconds, on first use only.",
+        file=sys.stderr,
+    )
+
+
+class _Cache(caching.FunctionCache):
+    """Numba's own cache watches a kernel's file, and misses a helper or a constant in another."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        # Unlike the source's stamp, this is compared before the old argument types are unpickled.
+        self._cache_file._version += _source_digest()
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        if (loaded := super().load_overload(sig, target_context)) is None:
+            _explain_the_wait()
+        return loaded
+
+
+class _NoCache(caching.NullCache):
+    def load_overload(self, sig: Any, target_context: Any) -> None:
+        _explain_the_wait()
+
+
+class _Kernel(CPUDispatcher):
+    """Compiled even under ``NUMBA_DISABLE_JIT``, since `fortran` has no form in Python."""
+
+    def enable_caching(self) -> None:
+        try:
+            self._cache: Any = _Cache(self.py_func)
+        except RuntimeError:
+            # Neither the package nor the user's cache folder is writable.
+            self._cache = _NoCache()
+
+    def compile(self, sig: Any) -> Any:
+        # Numba's versions of NumPy's functions obey that setting too.
+        settings = vars(config)
+        with global_compiler_lock:
+            disabled, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], 0
+            try:
+                return super().compile(sig)
+            finally:
+                settings["DISABLE_JIT"] = disabled
+
+
 def kernel(function: Function) -> Function:
     """Compile on first use, free of the GIL, and keep the machine code for later processes."""
-    compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})(
-        function
-    )
-    # Numba raises when neither the package nor the user's cache folder is writable.
-    with contextlib.suppress(RuntimeError):
-        compiled.enable_caching()
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+    compiled = _Kernel(function, locals={}, targetoptions={"nopython": True, **options})
+    compiled.enable_caching()
     return cast(Function, compiled)
 
 
@@ -80,25 +136,6 @@ def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
 
 prefetch: Any = intrinsic(_prefetch)
 
-
-class _CompileNotice(event.Listener):
-    """Explains the wait, once, when a kernel was not in the cache."""
-
-    said = False
-
-    def on_start(self, started: event.Event) -> None:
-        if not self.said and started.data["dispatcher"].py_func.__module__.startswith("mlmshrink."):
-            self.said = True
-            print(
-                "mlmshrink is compiling its kernels. This takes a few seconds, on first use only.",
-                file=sys.stderr,
-            )
-
-    def on_end(self, ended: event.Event) -> None:
-        """Numba requires this method."""
-
-
-event.register("numba:compile", _CompileNotice())
 for _library, _names in _ROUTINES.items():
     for _name in _names:
         _address = get_cython_function_address(f"scipy.linalg.cython_{_library}", _name)
