@@ -1,7 +1,12 @@
 """Multilevel models for Python, as a statsmodels extension."""
 
 from mlmshrink import bayes
+from mlmshrink.bayes.regression import ExactPosterior
 from mlmshrink.formula.residuals import AR1
+from mlmshrink.inference.bootstrap import Bootstrap
+from mlmshrink.inference.intervals import MeanPrediction, Prediction
+from mlmshrink.inference.profile import Profile
+from mlmshrink.keywords import explain_methods
 from mlmshrink.many.tables import ManyResults
 from mlmshrink.models.comparison import compare
 from mlmshrink.models.generalized import GeneralizedMixedModel, glmer
@@ -10,6 +15,7 @@ from mlmshrink.models.linear import LinearMixedModel, lmer
 from mlmshrink.models.linear_results import LinearMixedResults
 from mlmshrink.models.loading import load, restore
 from mlmshrink.models.many import lmer_many
+from mlmshrink.models.report import Summary
 from mlmshrink.models.results import MixedResults
 
 __version__ = "0.2.0"
@@ -30,3 +36,9 @@ __all__ = [
     "load",
     "restore",
 ]
+
+explain_methods(
+    AR1, LinearMixedModel, GeneralizedMixedModel, LinearMixedResults, GeneralizedMixedResults,
+    ManyResults, Summary, Profile, Bootstrap, Prediction, MeanPrediction,
+    bayes.LKJ, bayes.ConjugateResults, bayes.Posterior, ExactPosterior,
+)  # fmt: skip

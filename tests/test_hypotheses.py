@@ -62,7 +62,7 @@ def test_split_plot_has_its_textbook_f_tests():
 def test_tests_agree_with_each_other(pair):
     fit, _ = pair
     table, both = fit.coef_table(alpha=0.1), fit.t_test("x = 0, Intercept = 0")
-    assert isinstance(fit._results, LikelihoodModelResults)
+    assert isinstance(fit, LikelihoodModelResults)
     pd.testing.assert_series_equal(fit.params, table["estimate"], check_names=False)
     assert_allclose(table[["t", "p"]], np.c_[fit.tvalues, fit.pvalues])
     assert_allclose(fit.conf_int(0.1), table[["lower", "upper"]])

@@ -1,7 +1,6 @@
 """What statsmodels expects of a model, served from a prepared design."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, Self
 
 import pandas as pd
@@ -11,40 +10,44 @@ from statsmodels.base.model import LikelihoodModel
 from mlmshrink.arrays import Floats
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.scope import environment
+from mlmshrink.keywords import explained
+from mlmshrink.models.subset import take_subset
 from mlmshrink.notices import examples, warn
+from mlmshrink.readonly import ReadOnly
 
 
-@lru_cache(maxsize=16)
-def _index(*names: str) -> pd.Index:
-    """An index of text takes a twentieth of a small fit to make."""
-    return pd.Index(names)
-
-
-class _Labels(PandasData):  # type: ignore[misc]
+class _Labels(ReadOnly, PandasData):  # type: ignore[misc]
     """The names that statsmodels puts on results. Its own class would keep the rows as well."""
 
+    _remedy = "Rename the data's columns before the fit, or the rows of a table after it."
+
     def __init__(self, prepared: Prepared) -> None:
-        self._cache: dict[str, object] = {}
         self._param_names = self._cov_names = None
-        self.xnames, self.ynames = list(prepared.names), prepared.design.response_name
+        self._names, self._response = prepared.names, prepared.design.response_name
 
-    def attach_columns(self, result: Floats) -> pd.Series | pd.DataFrame:
-        """Label a copy, and keep a single row of intervals a row, as the inherited one does not."""
-        kind = pd.Series if result.ndim == 1 else pd.DataFrame
-        return kind(result.copy(), _index(*self.xnames).view(), copy=False)
+    @property
+    def xnames(self) -> list[str]:
+        return list(self._names)
+
+    @property
+    def ynames(self) -> str:
+        return self._response
 
 
-class PreparedModel(LikelihoodModel):  # type: ignore[misc]
+class PreparedModel(ReadOnly, LikelihoodModel):  # type: ignore[misc]
     """A model whose matrices are built only when someone asks for them.
 
     statsmodels' own constructor would copy and scan them, which takes longer than a fit.
     """
 
+    _remedy = "A model is read-only: make another, with the formula, data and options you want."
+    _reserved = frozenset({
+        "reml", "scale", "correlation", "variance_by", "family", "link", "nagq", "eval_env",
+        "method", "groups", "offset", "exposure", "exog_re", "exog_vc", "subset",
+    })  # fmt: skip
+
     def __init__(self, prepared: Prepared) -> None:
-        self.prepared = prepared
-        self.formula = prepared.design.formula
-        self.data = _Labels(prepared)
-        self.k_constant = int(prepared.design.fixed.constant.any())
+        self._prepared = prepared
 
     @classmethod
     def of(cls, prepared: Prepared) -> Self:
@@ -54,10 +57,39 @@ class PreparedModel(LikelihoodModel):  # type: ignore[misc]
         return model
 
     @classmethod
-    def from_formula(cls, formula: str, data: Any, *, eval_env: Any = 0, **options: Any) -> Self:
-        """Make the model, as statsmodels spells it. The options are the constructor's."""
+    @explained
+    def from_formula(
+        cls, formula: str, data: Any, subset: Any = None, *, eval_env: Any = 0, **options: Any
+    ) -> Self:
+        """Make the model, as statsmodels spells it. The options are the constructor's.
+
+        ``subset`` chooses the rows ``data.loc[subset]``, by a boolean for each row or by labels.
+        An array of ``weights`` may then be for all rows or for the chosen ones.
+        """
+        if subset is not None:
+            data, options["weights"] = take_subset(data, subset, options.get("weights"))
         make: Callable[..., Self] = cls
         return make(formula, data, eval_env=environment(eval_env), **options)
+
+    @property
+    def prepared(self) -> Prepared:
+        """The design, its cross-products and the options."""
+        return self._prepared
+
+    @property
+    def formula(self) -> str:
+        """The formula, as it was written."""
+        return self._prepared.design.formula
+
+    @property
+    def data(self) -> _Labels:
+        """The names of the response and the fixed effects, where statsmodels looks for them."""
+        return _Labels(self._prepared)
+
+    @property
+    def k_constant(self) -> int:
+        """1 if the fixed effects have an intercept, and otherwise 0."""
+        return int(self._prepared.design.fixed.constant.any())
 
     @property
     def endog(self) -> Floats:
@@ -75,7 +107,9 @@ class PreparedModel(LikelihoodModel):  # type: ignore[misc]
     def weights(self) -> pd.Series | None:
         """The precision weights of the rows that are fitted, if there are any."""
         rows = self.prepared.rows
-        return None if rows.weights is None else pd.Series(rows.weights, rows.index, copy=True)
+        if rows.weights is None:
+            return None
+        return pd.Series(rows.weights, rows.index.copy(), copy=True)
 
 
 def warn_of_aliased(model: Prepared) -> None:

@@ -8,8 +8,10 @@ from statsmodels.regression.linear_model import WLS
 from mlmshrink.fitting.outside import fit_again
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.compare import compare_fits
+from mlmshrink.keywords import explained
 
 
+@explained
 def compare(
     *fits: Any, bootstrap: int | None = None, seed: Any = None, n_jobs: int = 1
 ) -> pd.DataFrame:

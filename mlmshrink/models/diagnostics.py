@@ -11,7 +11,7 @@ from mlmshrink.effects import choice, parameters, predict, standardised, varianc
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import influence
 from mlmshrink.inference.autocorrelation import autocorrelation
-from mlmshrink.models.rowwise import of_fitted_rows
+from mlmshrink.models.rowwise import detached, of_fitted_rows
 from mlmshrink.plots.autocorrelation import plot_autocorrelation
 from mlmshrink.plots.covariance import plot_covariance
 
@@ -83,7 +83,7 @@ class Diagnostics:
 
     def leverage(self) -> pd.Series:
         """How far each row's fitted value follows its own response, at the estimated variances."""
-        return influence.leverage(self._fit)
+        return detached(influence.leverage(self._fit))
 
     def influence(
         self, factor: str, levels: Sequence[Any] | None = None, *, n_jobs: int = 1
@@ -107,7 +107,7 @@ class Diagnostics:
             A row for each level: its rows ``n``, Cook's distance ``cooks_d``, and as
             ``dfbetas(name)`` how many standard errors the level adds to each coefficient.
         """
-        return influence.influence(self._fit, factor, levels, n_jobs)
+        return detached(influence.influence(self._fit, factor, levels, n_jobs))
 
     def marginal_cov(self, rows: Any) -> pd.DataFrame:
         """The model's covariance matrix of some observations.

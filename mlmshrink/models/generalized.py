@@ -8,6 +8,7 @@ from mlmshrink.fitting.generalized import prepare
 from mlmshrink.fitting.refusals import require_random_term
 from mlmshrink.fitting.solve import solve
 from mlmshrink.formula.scope import environment
+from mlmshrink.keywords import explained
 from mlmshrink.models.base import PreparedModel, warn_of_aliased
 from mlmshrink.models.generalized_results import GeneralizedMixedResults
 
@@ -40,9 +41,10 @@ class GeneralizedMixedModel(PreparedModel):
 
         ``start_params`` is not used. statsmodels' MICE passes it.
         """
-        return GeneralizedMixedResults.wrapped(self, solve(self.prepared).solution)
+        return GeneralizedMixedResults(self, solve(self.prepared).solution)
 
 
+@explained
 def glmer(
     formula: str,
     data: Any,

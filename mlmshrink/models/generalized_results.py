@@ -13,36 +13,44 @@ from mlmshrink.effects import response_scale
 from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.effects.response_scale import back_transformed, on_response_scale
 from mlmshrink.engine.generalized.links import LINKS
-from mlmshrink.engine.solution import Solution
+from mlmshrink.fitting.family import Family
 from mlmshrink.inference import adequacy, means
 from mlmshrink.inference.denominator import Denominator, Normal
 from mlmshrink.inference.intervals import MeanPrediction, get_mean_prediction
-from mlmshrink.models.base import PreparedModel
 from mlmshrink.models.results import MixedResults
-from mlmshrink.models.rowwise import of_rows
+from mlmshrink.models.rowwise import detached, new_table, of_rows
 
 
 class GeneralizedMixedResults(MixedResults):
     """A fitted generalized linear mixed model. It has all that `MixedResults` has.
 
     Tests of the fixed effects are Wald's, with infinite degrees of freedom.
-
-    Attributes
-    ----------
-    family, link : str
-        Their names, as `glmer` takes them.
-    nagq : int
-        The number of quadrature nodes that were used. 1 is Laplace's approximation.
-    separated : list of str
-        The fixed effects whose estimates are infinite.
     """
 
-    def __init__(self, model: PreparedModel, solution: Solution) -> None:
-        super().__init__(model, solution)
-        fit, self.use_t = self._fit, False
-        assert fit.family is not None
-        self.family, self.link = fit.family.name, fit.family.link_name
-        self.nagq, self.separated = fit.generalized.estimates.nodes, fit.separated
+    @property
+    def _family(self) -> Family:
+        assert self._fit.family is not None
+        return self._fit.family
+
+    @property
+    def family(self) -> str:
+        """The family's name, as `glmer` takes it."""
+        return self._family.name
+
+    @property
+    def link(self) -> str:
+        """The link's name, as `glmer` takes it."""
+        return self._family.link_name
+
+    @property
+    def nagq(self) -> int:
+        """The number of quadrature nodes that were used. 1 is Laplace's approximation."""
+        return self._fit.generalized.estimates.nodes
+
+    @property
+    def separated(self) -> list[str]:
+        """The fixed effects whose estimates are infinite."""
+        return self._fit.separated
 
     @cached_property
     def _usual(self) -> Normal:
@@ -59,17 +67,17 @@ class GeneralizedMixedResults(MixedResults):
     @property
     def resid(self) -> pd.Series:
         """The response less the fitted mean. For a binomial response, both are proportions."""
-        return adequacy.residuals(self._fit, "response")
+        return detached(adequacy.residuals(self._fit, "response"))
 
     @property
     def resid_pearson(self) -> pd.Series:
         """The residuals over their standard deviations, given the random effects."""
-        return adequacy.residuals(self._fit, "pearson")
+        return detached(adequacy.residuals(self._fit, "pearson"))
 
     @property
     def resid_deviance(self) -> pd.Series:
         """The signed roots of the rows' deviances, given the random effects."""
-        return adequacy.residuals(self._fit, "deviance")
+        return detached(adequacy.residuals(self._fit, "deviance"))
 
     def quantile_residuals(self, *, seed: Any = None) -> pd.Series:
         """Each response's randomised quantile, given simulated random effects.
@@ -77,7 +85,7 @@ class GeneralizedMixedResults(MixedResults):
         If the model is right they are independent and uniform between 0 and 1, in any family.
         A row has one residual, whatever its weight.
         """
-        return adequacy.quantile_residuals(self._fit, seed)
+        return detached(adequacy.quantile_residuals(self._fit, seed))
 
     def overdispersion(self, n: int = 200, *, seed: Any = None, n_jobs: int = 1) -> pd.Series:
         """Test whether the response varies more than its family allows.
@@ -93,13 +101,19 @@ class GeneralizedMixedResults(MixedResults):
         return adequacy.overdispersion(self._fit, n, seed, n_jobs)
 
     def predict(
-        self, new: Any = None, random: Random = True, *, which: str = "mean", average: bool = False
+        self,
+        new: Any = None,
+        random: Random = True,
+        *,
+        which: str = "mean",
+        average: bool = False,
+        exog: Any = None,
     ) -> pd.Series:
         """The predicted mean response, which for a binomial one is a probability.
 
         Parameters
         ----------
-        new, random
+        new, random, exog
             As in a linear model. An effect that is left out or unseen counts as zero.
         which : {"mean", "linear"}
             The scale of the response, or that of the link.
@@ -112,10 +126,10 @@ class GeneralizedMixedResults(MixedResults):
         on_response_scale(which)
         chosen_factors(self._fit, random)
         function = partial(response_scale.predict, random=random, which=which, average=average)
-        return of_rows(self._fit, new, function)
+        return of_rows(self._fit, new_table(new, exog), function)
 
     def get_prediction(
-        self, new: Any = None, random: Random = True, *, which: str = "mean"
+        self, new: Any = None, random: Random = True, *, which: str = "mean", exog: Any = None
     ) -> MeanPrediction:
         """`predict` with Wald intervals from the link's scale, as ``summary_frame(alpha)``.
 
@@ -123,7 +137,7 @@ class GeneralizedMixedResults(MixedResults):
         level that was not seen.
         """
         link = self._fit.link if on_response_scale(which) else None
-        return get_mean_prediction(self._fit, new, random, self._usual, link)
+        return get_mean_prediction(self._fit, new_table(new, exog), random, self._usual, link)
 
     def shrinkage(
         self, factor: str, term: str = "Intercept", alpha: float = 0.05, *, which: str = "linear"

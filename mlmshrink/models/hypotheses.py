@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from statsmodels.base.model import LikelihoodModelResults
+from scipy import stats
 from statsmodels.stats.contrast import (
     ContrastResults,
     MultiCompResult,
@@ -16,23 +16,30 @@ from statsmodels.stats.contrast import (
 )
 
 from mlmshrink.arrays import Floats
-from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import wald
 from mlmshrink.inference.denominator import Denominator
+from mlmshrink.models.estimates import Estimates
 
 
-class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
+class FixedEffectTests(Estimates):
     """The inherited tests know one number of degrees of freedom. Here each has its own."""
-
-    _fit: Fitted
 
     _usual: Any
     _denominator: Callable[[str | None], Denominator]
 
     @cached_property
+    def _df(self) -> Floats:
+        return self._usual.df(np.eye(len(self._fit.names)))
+
+    @property
     def df_resid_inference(self) -> Floats:
         """Each coefficient's degrees of freedom, which ``pvalues`` and ``conf_int`` use."""
-        return self._usual.df(np.eye(len(self.params)))
+        return self._df.copy()
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """The two-sided p-values of the fixed effects."""
+        return self._by_coefficient(2 * stats.t.sf(np.abs(self.tvalues), self._df))
 
     def coef_table(self, ddf: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The fixed effects with their tests and confidence intervals.
@@ -51,13 +58,13 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         DataFrame
             The columns ``estimate, se, df, t, p, lower, upper``.
         """
-        denominator, each = self._denominator(ddf), np.eye(len(self.params))
+        denominator, each = self._denominator(ddf), np.eye(len(self._fit.names))
         estimate, se = wald.estimates_of(self._fit, each, denominator.cov_root)
         return wald.t_table(estimate, se, denominator.df(each), alpha, self._fit.names)
 
-    def conf_int(self, alpha: float = 0.05) -> Floats:
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Confidence intervals of the level ``1 - alpha`` for the fixed effects."""
-        return np.array(self.coef_table(alpha=alpha)[["lower", "upper"]])
+        return self._by_coefficient(self.coef_table(alpha=alpha)[["lower", "upper"]].to_numpy())
 
     def t_test(
         self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None
@@ -72,6 +79,10 @@ class FixedEffectTests(LikelihoodModelResults):  # type: ignore[misc]
         if self.use_t if use_t is None else use_t:
             return ContrastResults(effect=effect, t=t, sd=se, df_denom=df if len(df) > 1 else df[0])
         return ContrastResults(effect=effect, statistic=t, sd=se, df_denom=df, distribution="norm")
+
+    def f_test(self, r_matrix: Any, cov_p: Any = None, invcov: Any = None) -> ContrastResults:
+        """`wald_test` as an F test. The arguments are those of statsmodels."""
+        return self.wald_test(r_matrix, cov_p, invcov, use_f=True)
 
     def wald_test(
         self,

@@ -12,6 +12,7 @@ from mlmshrink.formula.learn import learn
 from mlmshrink.formula.residuals import AR1, Wanted
 from mlmshrink.formula.scope import environment
 from mlmshrink.formula.table import is_partitioned
+from mlmshrink.keywords import explained
 from mlmshrink.models.base import PreparedModel, warn_of_aliased
 from mlmshrink.models.linear_results import LinearMixedResults
 
@@ -62,7 +63,7 @@ class LinearMixedModel(PreparedModel):
         model = (
             self if reml is None else self.of(self.prepared.with_options(reml=checked_reml(reml)))
         )
-        return LinearMixedResults.wrapped(model, solve(model.prepared).solution)
+        return LinearMixedResults(model, solve(model.prepared).solution)
 
 
 def checked_scale(scale: Any) -> float | None:
@@ -82,6 +83,7 @@ def checked_reml(reml: object) -> bool:
     return bool(reml)
 
 
+@explained
 def lmer(
     formula: str,
     data: Any,

@@ -16,7 +16,7 @@ from mlmshrink.inference.kenward_roger import KenwardRoger
 from mlmshrink.inference.satterthwaite import Satterthwaite
 from mlmshrink.models.diagnostics import Diagnostics
 from mlmshrink.models.results import MixedResults
-from mlmshrink.models.rowwise import of_rows
+from mlmshrink.models.rowwise import new_table, of_rows
 
 
 class LinearMixedResults(Diagnostics, MixedResults):
@@ -42,7 +42,7 @@ class LinearMixedResults(Diagnostics, MixedResults):
         return self._usual if method == "satterthwaite" else self._kenward_roger
 
     def predict(
-        self, new: Any = None, random: Random = True, *, forecast: bool = False
+        self, new: Any = None, random: Random = True, *, forecast: bool = False, exog: Any = None
     ) -> pd.Series:
         """The predicted mean response.
 
@@ -57,14 +57,23 @@ class LinearMixedResults(Diagnostics, MixedResults):
         forecast : bool
             With AR(1) residuals, add what the nearest fitted rows of a new row's series say of its
             own residual.
+        exog : table, optional
+            statsmodels' name for ``new``.
         """
+        new = new_table(new, exog)
         if forecast:
             return predict.predict(self._fit, new, random, forecast)
         predict.chosen_factors(self._fit, random)
         return of_rows(self._fit, new, partial(predict.predict, random=random))
 
     def get_prediction(
-        self, new: Any = None, random: Random = True, *, weights: Any = None, forecast: bool = False
+        self,
+        new: Any = None,
+        random: Random = True,
+        *,
+        weights: Any = None,
+        forecast: bool = False,
+        exog: Any = None,
     ) -> Prediction:
         """`predict` with confidence and prediction intervals.
 
@@ -74,7 +83,7 @@ class LinearMixedResults(Diagnostics, MixedResults):
 
         Parameters
         ----------
-        new, random, forecast
+        new, random, forecast, exog
             As in `predict`.
         weights : str or array_like, optional
             The precisions of the new observations. By default a new row has the mean residual
@@ -85,6 +94,7 @@ class LinearMixedResults(Diagnostics, MixedResults):
         Prediction
             With ``summary_frame(alpha)`` and ``conf_int(obs, alpha)``, as in statsmodels.
         """
+        new = new_table(new, exog)
         return get_prediction(self._fit, new, random, weights, self._usual, forecast)
 
     def sample(

@@ -5,6 +5,7 @@ from typing import Any
 from mlmshrink.fitting.refusals import require_random_term
 from mlmshrink.formula.scope import environment
 from mlmshrink.formula.table import Table
+from mlmshrink.keywords import explained
 from mlmshrink.many.run import Request, run, shared_model
 from mlmshrink.many.source import Source
 from mlmshrink.many.tables import ManyResults
@@ -13,6 +14,7 @@ from mlmshrink.models.linear import checked_reml, checked_scale
 from mlmshrink.notices import warn
 
 
+@explained
 def lmer_many(
     formula: str,
     data: Any,

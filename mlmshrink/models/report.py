@@ -1,8 +1,8 @@
 """Paragraphs and tables of text, shown as plain text, HTML or LaTeX."""
 
 import html
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -96,16 +96,35 @@ class Section:
         return "\\noindent " + " \\\\\n".join(parts)
 
 
+class Tables(dict[str | int, pd.DataFrame]):
+    """A summary's tables by title, which also answers to the positions of statsmodels' list."""
+
+    numbered: Sequence[pd.DataFrame] = ()
+
+    def __missing__(self, key: str | int) -> pd.DataFrame:
+        if isinstance(key, str):
+            raise KeyError(f"There is no table {key!r}. The titles are {list(self)}.")
+        return self.numbered[key]
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """A fit's summary. It prints as text and shows as HTML in a notebook."""
 
     sections: Sequence[Section]
+    _numbered: Callable[[], Sequence[pd.DataFrame]] = field(default=tuple, compare=False)
 
     @property
-    def tables(self) -> dict[str, pd.DataFrame]:
-        """The tables as they are shown, by title."""
-        return {s.title: pd.DataFrame(s.rows, columns=s.header) for s in self.sections if s.rows}
+    def tables(self) -> Tables:
+        """The tables as they are shown, by title.
+
+        As in statsmodels' MixedLM, ``tables[0]`` describes the model, and ``tables[1]`` has the
+        coefficients with their tests and intervals. Those are numbers, and are not rounded.
+        """
+        shown = {s.title: pd.DataFrame(s.rows, columns=s.header) for s in self.sections if s.rows}
+        tables = Tables(shown.items())
+        tables.numbered = self._numbered()
+        return tables
 
     def as_text(self) -> str:
         """Plain text."""

@@ -3,17 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
-from typing import IO, Any, Self, TypeVar, cast
+from typing import IO, Any, Self, TypeVar
 
-import numpy as np
 import pandas as pd
-from statsmodels.base import wrapper
-from statsmodels.base.model import LikelihoodResultsWrapper
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import blups, shrinkage, variance
 from mlmshrink.engine.solution import Solution
-from mlmshrink.fitting.serial import at_bounds
 from mlmshrink.fitting.solve import solve, with_response, without_rows
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import simulation
@@ -23,6 +19,7 @@ from mlmshrink.models import files, saved
 from mlmshrink.models.base import PreparedModel
 from mlmshrink.models.pictures import Pictures
 from mlmshrink.models.report import Summary
+from mlmshrink.models.rowwise import detached
 from mlmshrink.models.summary import summarise
 from mlmshrink.models.terms import TermTests
 
@@ -32,83 +29,18 @@ Results = TypeVar("Results", bound="MixedResults")
 class MixedResults(TermTests, Pictures):
     """A fitted mixed model. A generalized one's coefficients are on the scale of its link.
 
-    Attributes
-    ----------
-    params, bse, tvalues, pvalues : Series
-        The fixed effects.
-    scale : float
-        The residual variance, at a weight of one. It is 1 in a generalized model.
-    nobs : int
-        The number of rows that were fitted.
-    df_model, df_resid : int
-        The number of fixed effects without the intercept, and ``nobs`` less all of them.
-        The tests do not use these.
-    method : {"REML", "ML"}
-        The criterion of the fit.
-    model : LinearMixedModel or GeneralizedMixedModel
-        The model that was fitted.
-    converged : bool
-        Whether the last Newton step predicted no further gain, also out of the boundary.
-    singular : bool
-        Whether a variance is zero, a covariance matrix lacks full rank, or ``rho`` runs to ±1.
-    aliased : list of str
-        The fixed-effect columns that were dropped as combinations of earlier ones.
+    It is read-only, and what it returns is a copy.
     """
-
-    model: PreparedModel
-
-    def __init__(self, model: PreparedModel, solution: Solution) -> None:
-        self._fit = fit = model.prepared.with_solution(solution)
-        normalized = solution.cov_root.T @ solution.cov_root / solution.scale
-        super().__init__(model, fit.beta.copy(), normalized, solution.scale, use_t=True)
-        self.method = "REML" if fit.reml else "ML"
-        self.nobs = fit.problem.nobs
-        self.df_model = len(self.params) - model.k_constant
-        self.df_resid = self.nobs - len(self.params)
-        self.converged = solution.optimum.converged
-        self.singular = solution.singular or bool(at_bounds(fit))
-        self.aliased = fit.aliased
 
     @classmethod
     def wrapped(cls, model: PreparedModel, solution: Solution) -> Self:
-        """The results as users get them, with the coefficients' names on."""
-        return cast(Self, ResultsWrapper(cls(model, solution)))
-
-    @property
-    def bse(self) -> Floats:
-        """The standard errors of the fixed effects."""
-        errors = np.sqrt((self._fit.solution.cov_root**2).sum(axis=0))
-        return np.where(np.isfinite(self._fit.beta), errors, np.nan)
-
-    @property
-    def llf(self) -> float:
-        """The log-likelihood, restricted under REML. ``-2 * llf`` is lmer's criterion."""
-        return -self._fit.solution.value / 2
-
-    @property
-    def aic(self) -> float:
-        """Akaike's criterion. REML fits compare only if their fixed effects are the same."""
-        return self._fit.aic
-
-    @property
-    def bic(self) -> float:
-        """Schwarz's criterion, with the number of rows as the sample size."""
-        return self._fit.bic
+        """The same as the constructor."""
+        return cls(model, solution)
 
     @property
     def fittedvalues(self) -> pd.Series:
         """The fitted mean of each row that was used, random effects included."""
         return self.predict()
-
-    @property
-    def cov_re(self) -> dict[str, pd.DataFrame]:
-        """By grouping factor, the covariance matrix of its random effects, in the data's units."""
-        return variance.cov_re(self._fit)
-
-    @property
-    def residual_params(self) -> pd.Series:
-        """A negative binomial's ``theta``, or ``rho`` and the variance ratios of the residuals."""
-        return pd.Series(self._fit.solution.residual_params, dtype=float)
 
     def variance_components(self) -> pd.DataFrame:
         """The variances and covariances of the random effects, and the residual variance.
@@ -207,7 +139,7 @@ class MixedResults(TermTests, Pictures):
         for ``cbind``, and 0 or 1 for labels. ``seed`` is anything that
         ``numpy.random.default_rng`` takes.
         """
-        return simulation.simulate(self._fit, n, seed)
+        return detached(simulation.simulate(self._fit, n, seed))
 
     def refit(self, y: Any) -> Self:
         """Fit the same design to a new response.
@@ -218,7 +150,7 @@ class MixedResults(TermTests, Pictures):
             On the scale of the formula's left side, for the fitted rows or for all of the table's.
         """
         fit = solve(with_response(self._fit, simulation.new_response(self._fit, y)))
-        return _wrapped(type(self), type(self.model), fit)
+        return _results_of(type(self), type(self.model), fit)
 
     def bootstrap(
         self,
@@ -249,17 +181,20 @@ class MixedResults(TermTests, Pictures):
         """
         if statistic is None:
             return bootstrap(self._fit, n, None, seed, n_jobs)
-        wrap = partial(_wrapped, type(self), type(self.model))
+        wrap = partial(_results_of, type(self), type(self.model))
         return bootstrap(self._fit, n, lambda fit: statistic(wrap(fit)), seed, n_jobs)
 
-    def summary(self) -> Summary:
-        """The fit in lmer's layout, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
-        return summarise(self._fit, self.coef_table())
+    def summary(self, alpha: float | None = None) -> Summary:
+        """The fit in lmer's layout, with ``as_text()``, ``as_html()`` and ``as_latex()``.
+
+        ``alpha`` adds the fixed effects' confidence intervals of the level ``1 - alpha``.
+        """
+        return summarise(self._fit, self.coef_table, alpha)
 
     def remove_data(self) -> None:
         """Forget the rows. Only their sums by level and by pair of levels remain."""
         self._fit = without_rows(self._fit)
-        self.model = self.model.of(self._fit.with_options())
+        self._model = self.model.of(self._fit.with_options())
 
     def save(self, fname: str | PathLike[str] | IO[bytes], remove_data: bool = False) -> None:
         """Write the fit for `mlmshrink.load`. If that fails, an existing file stays as it was.
@@ -276,18 +211,6 @@ class MixedResults(TermTests, Pictures):
     def __reduce__(self) -> tuple[Any, ...]:
         return saved.Pickled(self._fit).__reduce__()
 
-
-class ResultsWrapper(LikelihoodResultsWrapper):  # type: ignore[misc]
-    """Puts the coefficients' names on what `MixedResults` returns, as in statsmodels."""
-
-    _wrap_attrs = {  # noqa: RUF012
-        **dict.fromkeys(("params", "bse", "tvalues", "pvalues"), "columns"),
-        "normalized_cov_params": "cov",
-    }
-    save = MixedResults.save
-
-    __reduce__ = MixedResults.__reduce__
-
     def _repr_html_(self) -> str:
         return self.summary().as_html()
 
@@ -296,8 +219,8 @@ class ResultsWrapper(LikelihoodResultsWrapper):  # type: ignore[misc]
         return f"<{kind} mixed model {self.model.formula!r}, fitted by {self.method}>"
 
 
-def _wrapped(results: type[Results], model: type[PreparedModel], fit: Fitted) -> Results:
-    return results.wrapped(model.of(fit.with_options()), fit.solution)
+def _results_of(results: type[Results], model: type[PreparedModel], fit: Fitted) -> Results:
+    return results(model.of(fit.with_options()), fit.solution)
 
 
-wrapper.populate_wrapper(ResultsWrapper, MixedResults)
+ResultsWrapper = MixedResults

@@ -9,10 +9,23 @@ from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.table import is_partitioned
 
 
+def new_table(new: Any, exog: Any) -> Any:
+    """The table to predict, under our name for it or statsmodels'."""
+    if new is not None and exog is not None:
+        raise TypeError("new and exog are two names for the table to predict. Give one of them.")
+    return exog if new is None else new
+
+
+def detached(result: Any) -> Any:
+    """Give a new table an index of its own. Before pandas 3, naming it would name the fit's."""
+    result.index = result.index.copy()
+    return result
+
+
 def of_fitted_rows(fit: Fitted, function: Callable[[Fitted], pd.Series]) -> Any:
     """A function of a fit's own rows."""
     if fit.partitions is None:
-        return function(fit)
+        return detached(function(fit))
     from mlmshrink.partitioned import lazy
 
     return lazy.of_fitted_rows(fit, function)

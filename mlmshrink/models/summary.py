@@ -1,5 +1,8 @@
 """What the summary says, in lmer's order."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -18,18 +21,45 @@ from mlmshrink.notices import examples
 _MAX_CORRELATED = 12
 
 
-def summarise(fit: Fitted, coefficients: pd.DataFrame) -> Summary:
-    """The summary of a fit with this ``coef_table``."""
+def summarise(fit: Fitted, coef_table: Callable[..., pd.DataFrame], alpha: float | None) -> Summary:
+    """The summary of a fit with this ``coef_table``. An ``alpha`` shows its intervals too."""
+    level = 0.05 if alpha is None else alpha
+    coefficients, wald = coef_table(alpha=level), fit.family is not None
+    ends = [f"[{level / 2:g}", f"{1 - level / 2:g}]"]
     sections = [
         _heading(fit),
         _residuals(fit),
         _random_effects(fit),
         _iccs(fit),
-        _fixed_effects(coefficients, wald=fit.family is not None),
+        _fixed_effects(coefficients, [] if alpha is None else ends, wald=wald),
         _correlations(fit),
         Section(lines=_notes(fit)),
     ]
-    return Summary([section for section in sections if section.rows or section.lines])
+    shown = [section for section in sections if section.rows or section.lines]
+    return Summary(shown, partial(_numbered, _facts(fit), coefficients, ends, wald=wald))
+
+
+def _facts(fit: Fitted) -> dict[str, object]:
+    """What statsmodels' first table says of a model, in its words."""
+    return {
+        "Dependent Variable:": fit.design.response_name,
+        "No. Observations:": fit.problem.nobs,
+        **{f"No. Groups ({group.name}):": len(group.levels) for group in fit.design.groups},
+        "Method:": "REML" if fit.reml else "ML",
+        "Scale:": fit.solution.scale,
+        "Log-Likelihood:": -fit.solution.value / 2,
+        "Converged:": "Yes" if fit.solution.optimum.converged else "No",
+    }
+
+
+def _numbered(
+    facts: dict[str, object], coefficients: pd.DataFrame, ends: list[str], *, wald: bool
+) -> list[pd.DataFrame]:
+    """The two tables of a MixedLM's summary."""
+    statistic = "z" if wald else "t"
+    columns = ["Coef.", "Std.Err.", statistic, f"P>|{statistic}|", *ends]
+    table = coefficients[["estimate", "se", "t", "p", "lower", "upper"]].set_axis(columns, axis=1)
+    return [pd.DataFrame(list(facts.items())), table]
 
 
 def _heading(fit: Fitted) -> Section:
@@ -143,7 +173,7 @@ def _iccs(fit: Fitted) -> Section:
     return Section(title, ["Groups", "Share", "ICC"], rows, lines=lines)
 
 
-def _fixed_effects(table: pd.DataFrame, *, wald: bool) -> Section:
+def _fixed_effects(table: pd.DataFrame, ends: list[str], *, wald: bool) -> Section:
     # An estimate that is zero but for rounding must not ask for sixteen decimals.
     estimates = table["estimate"].mask(table["t"].abs() <= 1e-9, 0.0)
     columns = [
@@ -158,6 +188,9 @@ def _fixed_effects(table: pd.DataFrame, *, wald: bool) -> Section:
     if wald:
         header[3:] = "z value", "Pr(>|z|)"
         del columns[3]
+    if ends:
+        header += ends
+        columns += [figures(table["lower"]), figures(table["upper"])]
     return Section("Fixed effects", header, list(zip(*columns, strict=True)))
 
 
