@@ -205,3 +205,14 @@ def test_any_edit_of_a_formula_gives_a_model_or_points_at_the_mistake(data):
             errors.append(error)
     assert 50 < len(errors) < len(texts) - 50
     assert all(type(error) is ValueError and "_column" not in str(error) for error in errors)
+
+
+def test_a_fit_keeps_the_numeric_columns_inside_its_predictors(data):
+    data.loc[3, "y"] = np.nan
+    formula = "y ~ poly(x, 2) + z + I(z^2) + I(f == 'top') + log(b + 1) + (log(w) | a) + (1 | b)"
+    fit = model(formula, data).prepared
+    bare = {v.expression.column: code for code, v in fit.design.variables.items()}
+    for name in "xzwb":
+        assert_allclose(fit.rows.values[bare[name]], [data[name].drop(3)])
+        assert (bare[name] in fit.design.predictors) == (name == "z")
+    assert "f" not in bare

@@ -93,7 +93,8 @@ class Group:
 class Design:
     """Everything needed to turn a table into X and Z. It holds no rows.
 
-    ``variables`` is keyed by each expression's code, which is what the other fields hold.
+    ``variables`` is keyed by each expression's code, which is what the other fields hold. For a
+    table in memory it also has each numeric column inside a predictor, though that is in no term.
     ``typical`` has the levels, or else the mean, of each column in the fixed part.
     """
 
@@ -111,6 +112,13 @@ class Design:
     def response_name(self) -> str:
         """The response as the user wrote it."""
         return self.variables[self.response].expression.name
+
+    @property
+    def predictors(self) -> list[str]:
+        """The codes of the expressions that make columns of X or Z."""
+        matrices = [self.fixed, *(matrix for group in self.groups for matrix, _ in group.terms)]
+        terms = (codes for matrix in matrices for codes, _ in matrix.terms.values())
+        return list(dict.fromkeys(code for codes in terms for code in codes))
 
     @property
     def strata(self) -> pd.Index | None:
@@ -146,6 +154,7 @@ class Rows:
     ----------
     values
         By code, each predictor's, offset's and the response's numbers (columns × rows) or codes.
+        Fitted rows also have the numeric columns inside the predictors, such as x of ``log(x)``.
     codes
         By grouping factor, each row's level, or -1 for one that the design has not seen.
     """

@@ -8,8 +8,8 @@ import pandas as pd
 
 from mlmshrink.formula import labels, response
 from mlmshrink.formula.design import Design, Group, Rows, Variable
-from mlmshrink.formula.evaluate import TransformStates
-from mlmshrink.formula.frame import Dropped, complete_rows
+from mlmshrink.formula.evaluate import TransformStates, Value
+from mlmshrink.formula.frame import Dropped, Frame, complete_rows
 from mlmshrink.formula.matrix import Matrix, code_terms
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.reading import Seen, States, read
@@ -44,11 +44,23 @@ def learn(
     if wanted is not None:
         residuals, serial = learn_residuals(wanted, frame.columns, len(frame.index))
         design = replace(design, residuals=residuals)
-    return (
-        design,
-        Rows(frame.index, reading.values, reading.codes, frame.weights, serial),
-        frame.dropped,
-    )
+    values = reading.values
+    for bare in _numbers_behind(formula, frame):
+        design.variables.setdefault(bare.code, Variable(bare, [], None, 1))
+        if bare.code not in values:
+            values[bare.code] = Value(frame.columns[bare.name]).numbers
+    return design, Rows(frame.index, values, reading.codes, frame.weights, serial), frame.dropped
+
+
+def _numbers_behind(formula: Formula, frame: Frame) -> list[Expression]:
+    """The numeric columns inside predictors such as ``log(x)``, which plots have on their axes."""
+    return [
+        Expression(alias, name, {alias: name}, predictor.span)
+        for predictor in formula.predictors
+        if predictor.column is None
+        for alias, name in predictor.columns.items()
+        if frame.columns[name].kind == "number"
+    ]
 
 
 def assemble(
