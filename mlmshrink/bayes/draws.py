@@ -120,7 +120,7 @@ class Draws(Tabular):
     def _chosen(self, parameters: str | Sequence[str] | None) -> pd.DataFrame:
         if parameters is None:
             names = self._table.columns
-            ranks = 1.0 * names.str.startswith("cor(") - names.str.match(r"sd\(|sigma$")
+            ranks = 1.0 * names.str.startswith("cor(") - names.str.match(r"sd\(|sigma_*$")
             return self._table.iloc[:, np.sort(np.argsort(ranks, kind="stable")[:_MOST_PANELS])]
         return self._table.iloc[:, positions_of(parameters, self._table.columns)]
 

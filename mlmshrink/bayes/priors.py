@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 from mlmshrink.arrays import Floats
-from mlmshrink.effects.parameters import components
+from mlmshrink.effects.parameters import Component, apart_from, components
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.notices import examples
 
@@ -92,7 +92,9 @@ class Priors:
 def priors(model: Prepared, prior: Mapping[str, Any] | None) -> Priors:
     """Complete the user's priors, which are keyed by parameter or by kind."""
     problem, layout = model.problem, model.problem.layout
-    given, listed = _by_parameter(model, prior), components(model)
+    listed = [c._replace(name=apart_from(model.names, c.name)) for c in components(model)]
+    sigma = apart_from(model.names, "sigma")
+    given = _by_parameter(model, listed, sigma, prior)
     if (spread := problem.spread) is None:
         raise ValueError(
             "This fit was saved without its rows by a release that did not keep what the default "
@@ -126,28 +128,29 @@ def priors(model: Prepared, prior: Mapping[str, Any] | None) -> Priors:
 
     if model.known_scale is None:
         default = SdPrior.half_t(spread.response_sd * spread.mean_weight**0.5)
-        sds.append(SdPrior.of("sigma", given["sigma"]) if "sigma" in given else default)
+        sds.append(SdPrior.of(sigma, given[sigma]) if sigma in given else default)
     return Priors(_normal_rows(model.names, given), sds, etas, centred)
 
 
-def _by_parameter(model: Prepared, prior: Mapping[str, Any] | None) -> dict[str, Any]:
+def _by_parameter(
+    model: Prepared, listed: list[Component], sigma: str, prior: Mapping[str, Any] | None
+) -> dict[str, Any]:
     if not isinstance(prior := {} if prior is None else prior, Mapping):
         raise ValueError(
             "prior must be a dict from parameters' names to distributions, "
             "such as {'sigma': stats.halfnorm(scale=10)}."
         )
     kinds = dict.fromkeys(model.names, "fixed")
-    kinds |= {c.name: c.name.partition("(")[0] for c in components(model)}
-    kinds |= {"sigma": "sigma"} if model.known_scale is None else {}
+    kinds |= {c.name: c.name.partition("(")[0] for c in listed}
+    kinds |= {sigma: "sigma"} if model.known_scale is None else {}
+    kinds = {name: apart_from(model.names, kind) for name, kind in kinds.items()}
     if unknown := [key for key in prior if key not in kinds and key not in kinds.values()]:
         raise ValueError(
             f"prior has the key {unknown[0]!r}, which is not a parameter of this model. Choose "
             f"from {examples(kinds, 20)}, or for all of one kind from "
-            f"{examples(sorted(set(kinds.values()) - {'sigma'}))}."
+            f"{examples(sorted(set(kinds.values()) - {sigma}))}."
         )
-    if prior and "sigma" in model.names:
-        raise ValueError("A predictor is named 'sigma', as the residual sd is. Rename the column.")
-    by_kind = {name: prior[kind] for name, kind in kinds.items() if kind in prior.keys() - kinds}
+    by_kind = {name: prior[kind] for name, kind in kinds.items() if kind in prior}
     return by_kind | {name: prior[name] for name in kinds if name in prior}
 
 
@@ -161,6 +164,8 @@ def _normal_rows(names: list[str], given: dict[str, Any]) -> Floats:
                 raise ValueError(
                     f"The prior of the fixed effect {name!r} must be one normal distribution, "
                     "such as stats.norm(0, 10). Leave it out for a flat prior."
+                    + f" The variance parameters of that name are {apart_from(names, name)!r}."
+                    * (name in ("sigma", "sd", "cor"))
                 )
             rows.append(np.append(unit, mean) / sd)
     return np.reshape(rows, (-1, len(names) + 1))

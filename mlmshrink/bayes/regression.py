@@ -14,6 +14,7 @@ from mlmshrink.bayes.sampler.chains import run_chains
 from mlmshrink.bayes.sampler.state import State
 from mlmshrink.bayes.variances import Sds
 from mlmshrink.confidence import normal_quantile
+from mlmshrink.effects.parameters import apart_from
 from mlmshrink.engine.dense import stacked_root
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.formula.learn import learn
@@ -166,4 +167,5 @@ def regression(
             "posterior. Give it with sigma=."
         )
     positions, beta = run_chains(_Sigma(spectrum, y.std(ddof=1)), draws, chains, generator)
-    return Draws(pd.DataFrame(np.c_[beta, np.exp(positions)], columns=[*names, "sigma"]), chains)
+    columns = [*names, apart_from(names, "sigma")]
+    return Draws(pd.DataFrame(np.c_[beta, np.exp(positions)], columns=columns), chains)

@@ -41,6 +41,13 @@ def correlation(covariance: Floats) -> Floats:
     return np.clip(covariance / sd[..., None] / sd[..., None, :], -1, 1)
 
 
+def apart_from(coefficients: Sequence[str], name: str) -> str:
+    """A parameter's name, with underscores after it while a coefficient has that name too."""
+    while name in coefficients:
+        name += "_"
+    return name
+
+
 def parameter_table(
     model: Prepared, beta: Floats, roots: Floats, scale: Floats, own: Floats | None = None
 ) -> pd.DataFrame:
@@ -49,12 +56,12 @@ def parameter_table(
     i, j = np.array([component.columns for component in listed], int).reshape(-1, 2).T
     random = np.where(i == j, np.sqrt(covariance[:, i, i]), correlation(covariance)[:, i, j])
     unknown = model.known_scale is None
-    names = [
-        *model.names,
+    others = [
         *(component.name for component in listed),
         *["sigma"] * unknown,
         *model.residual_names,
     ]
+    names = [*model.names, *(apart_from(model.names, name) for name in others)]
     columns = [beta, random, *[np.sqrt(scale)] * unknown, beta[:, :0] if own is None else own]
     return pd.DataFrame(np.column_stack(columns), columns=names)
 
