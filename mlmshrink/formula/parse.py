@@ -11,6 +11,7 @@ from itertools import accumulate, pairwise
 
 import patsy
 
+from mlmshrink.formula.intercept import split_intercept
 from mlmshrink.formula.tokens import ALIAS, Token, formula_error, tokenize
 from mlmshrink.notices import warn
 
@@ -226,7 +227,7 @@ def _random_terms(text: str, tokens: list[Token]) -> Iterator[RandomTerm]:
 
 def _describe(text: str, tokens: list[Token]) -> list[Term]:
     """Have patsy expand the operators, and tie each factor back to the user's text."""
-    tokens = _stripped(tokens)
+    intercept, tokens = split_intercept(_stripped(tokens))
     starts = list(accumulate((len(token.code) for token in tokens[:-1]), initial=0))
 
     def covered(origin: patsy.Origin | None) -> list[Token]:
@@ -245,10 +246,12 @@ def _describe(text: str, tokens: list[Token]) -> list[Term]:
             f"The formula has a syntax error: {ALIAS.sub(lambda m: names.get(m[0], m[0]), cause)}."
         )
         raise formula_error(message, text, culprit[0].start, culprit[-1].end) from None
-    return [
+    terms = [
         tuple(_expression(text, factor.code, covered(factor.origin)) for factor in term.factors)
         for term in description.rhs_termlist
+        if term.factors
     ]
+    return [(), *terms] if intercept else terms
 
 
 def _expression(text: str, code: str, tokens: list[Token]) -> Expression:
