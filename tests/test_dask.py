@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 from designs import crossed
 from distributed import Client, LocalCluster
+from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
 
@@ -160,6 +161,8 @@ def test_joblib_jobs_run_on_the_cluster(client, data):
     ("formula", "options", "message"),
     [
         ("y ~ I(z - z.mean()) + (1 | a)", {}, "depends on other rows"),
+        ("y ~ cr(z, knots=np.quantile(z, [0.3, 0.6])) + (1 | a)", {}, "depends on other rows"),
+        ("y ~ scale(z, center=median(z)) + (1 | a)", {}, "depends on other rows"),
         ("y ~ z.shift(fill_value=0) + (1 | a)", {}, "depends on other rows"),
         ("y ~ Z + (1 | a)", {}, "Did you mean 'z'"),
         ("y ~ z + (1 | a)", {"weights": np.ones(900)}, "name of a column"),
@@ -185,8 +188,12 @@ def test_other_rows_are_noticed_where_each_partition_has_one_value(sleep):
     )
     with pytest.raises(ValueError, match="depends on other rows"):
         mlm.lmer(formula, dd.from_pandas(by_day, 10))
+    fit = mlm.lmer(formula, by_day)
+    assert_allclose(fit.predict(dd.from_pandas(by_day, 10)).compute(), fit.fittedvalues)
     with pytest.raises(ValueError, match="depends on other rows"):
-        mlm.lmer(formula, by_day).predict(dd.from_pandas(by_day, 10)).compute()
+        mlm.lmer(formula.replace("max", "rank"), by_day).predict(
+            dd.from_pandas(by_day, 10)
+        ).compute()
 
 
 def test_large_ids_of_two_integer_types_stay_apart(data):

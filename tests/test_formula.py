@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import re
 import warnings
 
 import numpy as np
@@ -216,3 +217,82 @@ def test_a_fit_keeps_the_numeric_columns_inside_its_predictors(data):
         assert_allclose(fit.rows.values[bare[name]], [data[name].drop(3)])
         assert (bare[name] in fit.design.predictors) == (name == "z")
     assert "f" not in bare
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("(0 + x) * z", "0 + x * z"),
+        ("z * (x - 1)", "0 + z * x"),
+        ("(x + z - 1)^2", "0 + x * z"),
+        ("(f + 0) / x", "0 + f / x"),
+        ("(-1 + f):x", "0 + f:x"),
+        ("x + (z + 0)", "0 + x + z"),
+        ("x + ((-1))", "0 + x"),
+        ("x + -(1)", "0 + x"),
+        ("1 + (0 + x)", "0 + x"),
+        ("x + z - (z + 1)", "0 + x"),
+        ("(1 + x) * z", "x * z"),
+        ("0 + (1 + x) * z", "x * z"),
+        ("(0 + x) * (z + 1)", "x * z"),
+        ("(1 + x) * (z + 0)", "0 + x * z"),
+        ("(0 + x) * z + 1", "x * z"),
+        ("0 + x - (z - 1)", "x"),
+        ("0 + x - z:(w - 1)", "x"),
+        ("0 + (x - 0) * z", "x * z"),
+        ("0 + (x + z)^1", "0 + x + z"),
+        ("I(x - 1) + np.maximum(z, 0) + (w > 1)", "I(x - 1) + np.maximum(z, 0) + (w > 1)"),
+    ],
+)
+def test_the_last_zero_or_one_decides_on_the_intercept(data, written, meant):
+    expected = patsy.dmatrix(meant, data).design_info.column_names
+    ours = model(f"y ~ {written} + ({written} | a)", data)
+    assert ours.exog_names == ours.prepared.design.groups[0].columns == expected
+
+
+@pytest.mark.parametrize("term", ["1/x", "x*1"])
+def test_arithmetic_with_one_is_no_term(data, term):
+    with pytest.raises(ValueError, match="intercept term cannot interact"):
+        model(f"y ~ {term} + (1 | a)", data)
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("scale(w)", lambda w: (w - w.mean()) / w.std(ddof=0)),
+        ("scale(w, T, F)", lambda w: w - w.mean()),
+        ("scale(w, scale=2)", lambda w: (w - w.mean()) / 2),
+        ("scale(w, center=FALSE)", lambda w: w / (w @ w / 299) ** 0.5),
+        ("scale(w, F)", lambda w: w / (w @ w / 299) ** 0.5),
+        ("scale(w, center=F, ddof=0)", lambda w: w / (w @ w / 300) ** 0.5),
+        ("scale(w, center=1)", lambda w: (w - 1) / ((w - 1) @ (w - 1) / 299) ** 0.5),
+        ("scale(w, center=FALSE, scale=FALSE)", lambda w: w),
+        ("scale(w, FALSE, sd(w))", lambda w: w / w.std()),
+        ("scale(w, 3, 1)", lambda w: w - 3),
+        ("standardize(w, center=False)", lambda w: w / w.std(ddof=0)),
+    ],
+)
+def test_scale_takes_rs_arguments(data, call, expected):
+    assert_allclose(model(f"y ~ {call} + (1 | a)", data).exog[:, 1], expected(data["w"]))
+
+
+@pytest.mark.parametrize(
+    ("term", "ours"),
+    [
+        ("C(f, contr.sum)", "C(x, Sum)"),
+        ("C(f, 'contr.sum')", "C(x, Sum)"),
+        ("C(f, sum)", "C(x, Sum)"),
+        ("C(f, contr.treatment(3, base=2))", "Treatment('level')"),
+        ("C(f, contr=contr.poly)", "C(x, Poly)"),
+        ("C(f, base=2)", "Treatment('level')"),
+        ("as.numeric(f)", "astype(float)"),
+        ("ordered(f)", "C(x, Poly)"),
+        ("factor(f, ordered=TRUE)", "C(x, Poly)"),
+        ("I(x - mean(x, na.rm=TRUE))", "Leave it out"),
+        ("I(b %in% c(1, 2))", "isin"),
+        ("pmax(x, 0)", "np.maximum"),
+    ],
+)
+def test_rs_names_get_our_spelling(data, term, ours):
+    with pytest.raises(ValueError, match=re.escape(ours)):
+        model(f"y ~ {term} + (1 | a)", data)

@@ -11,14 +11,12 @@ from mlmshrink.formula import labels
 from mlmshrink.formula.design import Design, Group, Rows, Variable
 from mlmshrink.formula.evaluate import Value, evaluate
 from mlmshrink.formula.frame import finite_numbers
+from mlmshrink.formula.locality import require_new_rows_allowed
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.residuals import Residuals, read_times
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
 from mlmshrink.notices import examples
-
-# Leading zeros, a whole number's ".0", midnight and a time zone.
-_DECORATION = r"^0+|\.0$|( 00:00:00)?[+-]\d\d:\d\d$| 00:00:00$"
 
 
 def new_rows(
@@ -31,12 +29,16 @@ def new_rows(
 ) -> tuple[Rows, Flags]:
     """Evaluate what some factors' columns need, X if asked, and the ``levels`` of some factors.
 
-    Returns the rows that have every predictor, and which of the table's rows those are.
+    Returns the rows that have every predictor, and which of the table's rows those are. Unless
+    all factors' levels are asked for, a group mean can do without the column of its groups.
     """
+    if len(levels) < len(design.groups):
+        design = design.in_average_group(table)
     matrices: list[Matrix] = [matrix for group in groups for matrix, _ in group.terms]
     matrices += [design.fixed] * fixed
     needed = [code for matrix in matrices for codes, _ in matrix.terms.values() for code in codes]
-    predictors = [design.variables[code] for code in dict.fromkeys(needed + design.offsets * fixed)]
+    needed = list(dict.fromkeys(needed + design.offsets * fixed))
+    predictors = [design.variables[code] for code in needed]
     parts = [[design.variables[code] for code in group.parts] for group in levels]
 
     columns: dict[str, Column] = {}
@@ -50,8 +52,8 @@ def new_rows(
 
     results, complete = _evaluate_complete(design, predictors, columns, len(table))
     values = {
-        variable.expression.code: _predictor(variable, result)
-        for variable, result in zip(predictors, results, strict=False)
+        code: _predictor(variable, result)
+        for code, variable, result in zip(needed, predictors, results, strict=False)
     }
     codes = {
         group.name: _group_codes(design, group, variables, columns, len(table))[complete]
@@ -84,6 +86,8 @@ def _evaluate_complete(
     if not complete.all():
         used = {name: column.take(complete) for name, column in used.items()}
     captured = dict(design.captured)
+    for variable in variables:
+        require_new_rows_allowed(variable.expression, used, captured, variable.states)
     return [evaluate(v.expression, used, captured, v.states) for v in variables], complete
 
 
@@ -119,7 +123,7 @@ def _group_codes(
 def _look_up(name: str, column: Column, levels: pd.Index) -> Ints:
     codes = labels.look_up(column.values, levels)
     if (codes < 0).any():
-        _refuse_other_type(name, labels.encode(column.values[codes < 0])[1], levels)
+        labels.refuse_other_type(repr(name), labels.encode(column.values[codes < 0])[1], levels)
     return codes
 
 
@@ -157,19 +161,3 @@ def _named_column(table: Table, name: str) -> Column:
     if name not in table.names:
         raise ValueError(unknown_column(name, table.names))
     return table.column(name)
-
-
-def _refuse_other_type(name: str, new: pd.Index, levels: pd.Index) -> None:
-    """Ids read as text in one table and as numbers or dates in the other would all count as new."""
-
-    def loosely(index: pd.Index) -> pd.Index:
-        return index.astype(str).str.replace(_DECORATION, "", regex=True)
-
-    alike = new.inferred_type == levels.inferred_type and getattr(new, "tz", 0) == getattr(
-        levels, "tz", 0
-    )
-    if not alike and loosely(new).isin(loosely(levels)).any():
-        raise ValueError(
-            f"The labels of {name!r} have another type here ({examples(new.tolist(), 2)}) than "
-            f"in the fit ({examples(levels.tolist(), 2)}). Convert them."
-        )

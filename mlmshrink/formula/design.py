@@ -1,18 +1,19 @@
 """What a formula learnt from its data, and the rows that it applies to."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints, consecutive
-from mlmshrink.formula.evaluate import TransformStates
+from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.residuals import Residuals, Serial
 from mlmshrink.formula.scope import Captured
+from mlmshrink.formula.summaries import TransformStates
 from mlmshrink.notices import examples
 
 # Values in a chunk of rows: small enough for the second-level cache.
@@ -21,7 +22,7 @@ _CHUNK_VALUES = 100_000
 
 @dataclass(frozen=True)
 class Variable:
-    """An expression, the states of its transforms and, as a predictor, its levels or its width."""
+    """An expression, what it learnt from the rows and, as a predictor, its levels or its width."""
 
     expression: Expression
     states: TransformStates
@@ -130,6 +131,16 @@ class Design:
         """That of the residuals, in a word or two for each part."""
         correlated = self.residuals is not None and self.residuals.time is not None
         return ["AR1"] * correlated + ([] if self.strata is None else [f"by {self.strata.name}"])
+
+    def in_average_group(self, known: Container[str]) -> "Design":
+        """The design with each group mean at its mean, unless its groups are ``known`` columns."""
+        variables = {
+            code: replace(
+                own, expression=in_average_group(own.expression, self.captured.pickled, known)
+            )
+            for code, own in self.variables.items()
+        }
+        return replace(self, variables=variables)
 
     def group_number(self, name: str) -> int:
         """The position of a grouping factor."""

@@ -4,6 +4,8 @@ import ast
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ import patsy.builtins
 from mlmshrink.arrays import Floats
 from mlmshrink.formula.functions import FUNCTIONS
 from mlmshrink.formula.parse import Expression
+from mlmshrink.formula.plain import from_plain
+from mlmshrink.formula.summaries import Memory, Parts, Place, TransformStates
 from mlmshrink.formula.table import Column, plain_array
 from mlmshrink.notices import examples
 
@@ -24,9 +28,10 @@ _HINTS = {
     "truth value of": "join comparisons with & or |, each in parentheses: I((x > 2) & (x < 8)).",
     "outermost knots": "some values lie outside the spline's range. Widen it with lower_bound= "
     "and upper_bound=, or use cr(), which extrapolates.",
+    "_factor() got an unexpected": "factor() takes only levels=. To rename them, map the column. "
+    "For R's contrasts of an ordered factor, write C(x, Poly).",
+    "C() got an unexpected": "write C(x, Sum), C(x, Treatment('level')) or C(x, levels=[...]).",
 }
-
-TransformStates = list[dict[str, Any]]
 
 
 class Unlearnt(Exception):  # noqa: N818
@@ -58,18 +63,28 @@ def evaluate(
     states: TransformStates,
     *,
     learn: bool = True,
+    parts: dict[Place, Any] | None = None,
 ) -> Value:
     """Evaluate an expression.
 
-    The n-th stateful transform that it calls uses ``states[n]``, or learns from these rows and
-    appends its state if there is none yet. Without ``learn``, it raises `Unlearnt` instead.
+    The n-th stateful transform that it calls uses the n-th of the states, or learns from these
+    rows and appends its state if there is none yet. Without ``learn``, it raises `Unlearnt`
+    instead. A `Memory` before those states gives the summaries of columns their values.
+    ``parts`` is filled with the value of each part that could be such a summary.
     """
     if expression.column is not None:
         return Value(columns[expression.column])
 
-    calls = iter(range(len(expression.code)))
-    tree = _SafeArithmetic(expression.code).visit(ast.parse(expression.code, mode="eval"))
+    memory, tree = Memory.of(states), ast.parse(expression.code, mode="eval")
+    calls = count(memory is not None)
     namespace = {**FUNCTIONS, **variables, "_operand": _operand}
+    if parts is not None:
+        namespace["_part"] = lambda place, value: parts.update({place: value}) or value
+        tree = Parts(tree, expression.columns, _recorded).visit(tree)
+    elif memory is not None and memory.summaries:
+        namespace["_known"] = {place: from_plain(own) for place, own in memory.summaries.items()}
+        tree = Parts(tree, expression.columns, partial(_recalled, memory)).visit(tree)
+    tree = _SafeArithmetic(expression.code).visit(tree)
     for name, function in namespace.items():
         if transform := getattr(function, "__patsy_stateful_transform__", None):
             namespace[name] = _remembering(transform, states, calls.__next__, learn)
@@ -88,6 +103,18 @@ def evaluate(
     if value.column.values.shape[-1:] != (n_rows,):
         raise ValueError(f"{expression.name} must give one value for each row, and does not.")
     return value
+
+
+def _recorded(place: Place, node: ast.expr) -> ast.expr:
+    return ast.Call(ast.Name("_part", ast.Load()), [_literal(repr(place)), node], [])
+
+
+def _recalled(memory: Memory, place: Place, node: ast.expr) -> ast.expr:
+    return _literal(f"_known[{place}]") if place in memory.summaries else node
+
+
+def _literal(code: str) -> ast.expr:
+    return ast.parse(code, mode="eval").body
 
 
 class _SafeArithmetic(ast.NodeTransformer):

@@ -1,12 +1,15 @@
 """The functions that every formula can call: patsy's, and those that R users expect."""
 
+import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import patsy
 import patsy.builtins
 
 from mlmshrink.arrays import Floats
+from mlmshrink.formula.group_means import GROUP_MEANS
 
 
 class _FromAllRows:
@@ -60,22 +63,37 @@ class Polynomial(_FromAllRows):
 class Standardize(_FromAllRows):
     """patsy's ``standardize`` without its Python loop over the rows, and with R's arguments."""
 
+    # Whether the spread is that around the given centre, instead of around the mean.
+    _AS_IN_R = False
+
     def learn(
-        self, x: Floats, center: Any = True, rescale: Any = True, ddof: int = 0, scale: Any = None
-    ) -> None:
-        """Find the mean and the standard deviation, unless numbers are given for them."""
-        rescale = rescale if scale is None else scale
-        mean = np.asarray(x.mean(axis=0))
-        sd = np.sqrt(np.asarray(((x - mean) ** 2).sum(axis=0)) / (len(x) - ddof))
-        self.mean = mean if center is True else center + 0.0
-        self.sd = sd if rescale is True else rescale or 1.0
+        self, x: Floats, center: Any = True, rescale: Any = True, ddof: int | None = None,
+        scale: Any = None,
+    ) -> None:  # fmt: skip
+        """Find the centre and the spread, unless numbers are given for them."""
+        rescale, mean = rescale if scale is None else scale, np.asarray(x.mean(axis=0))
+        self.mean = mean if _is_true(center) else np.asarray(center, dtype=float)
+        as_in_r = self._AS_IN_R and not _is_true(center)
+        squares = np.asarray(((x - (self.mean if as_in_r else mean)) ** 2).sum(axis=0))
+        sd = np.sqrt(squares / (len(x) - (as_in_r if ddof is None else ddof)))
+        self.sd = sd if _is_true(rescale) else np.where(rescale, rescale, 1.0)
 
     def transform(self, x: Any, *args: Any, **kwargs: Any) -> Floats:
         """Subtract the one and divide by the other."""
         return np.asarray((np.asarray(x, dtype=float) - self.mean) / self.sd)
 
 
-def _log(x: Any, base: float = np.e) -> Any:
+class Scale(Standardize):
+    """``standardize``, except that with another centre than the mean it is R's ``scale``."""
+
+    _AS_IN_R = True
+
+
+def _is_true(value: Any) -> bool:
+    return isinstance(value, bool | np.bool_) and bool(value)
+
+
+def _log(x: Any, base: float = math.e) -> Any:
     return np.log(x) / np.log(base)
 
 
@@ -89,10 +107,20 @@ def _cbind(*columns: Any) -> Floats:
 
 _FROM_NUMPY = ("log2", "log10", "log1p", "exp", "expm1", "sqrt", "abs", "sin", "cos", "pi")
 
+SUMMARIES: dict[str, Any] = {
+    "mean": lambda x: pd.Series(x).mean(),
+    "median": lambda x: pd.Series(x).median(),
+    "sd": lambda x: pd.Series(x).std(),
+    "var": lambda x: pd.Series(x).var(),
+}
+
 FUNCTIONS: dict[str, Any] = {
     **{name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__ if name != "Q"},
     **{name: getattr(np, name) for name in _FROM_NUMPY},
-    **dict.fromkeys(("scale", "standardize"), patsy.stateful_transform(Standardize)),
+    **SUMMARIES,
+    **GROUP_MEANS,
+    "standardize": patsy.stateful_transform(Standardize),
+    "scale": patsy.stateful_transform(Scale),
     "poly": patsy.stateful_transform(Polynomial),
     "log": _log,
     "factor": _factor,

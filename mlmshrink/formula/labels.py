@@ -17,6 +17,8 @@ _NUMBER = re.compile(
     r"\s*[(<>~]?[-+−]?[$€£]?\s*[-+−]?[.,]?\d[\d.,'’\s]*(e[-+]?\d+)?\s*[%$€£)]?\s*", re.I
 )
 _DECIMAL = re.compile(r"\d[.,]\d")
+# Leading zeros, a whole number's ".0", midnight and a time zone.
+_DECORATION = r"^0+|\.0$|( 00:00:00)?[+-]\d\d:\d\d$| 00:00:00$"
 _GAP_MARKERS = {"", ".", "-", "--", "?", "n/a", "#n/a", "na", "nan", "null"}
 
 
@@ -98,3 +100,19 @@ def combinations(parts: list[tuple[Ints, pd.Index]]) -> tuple[Ints, pd.Index]:
         part_codes = [*(known[used // len(own)] for known in part_codes), used % len(own)]
     each, names = [own for _, own in parts], [own.name for _, own in parts]
     return codes, pd.MultiIndex(each, part_codes, names=names, verify_integrity=False)
+
+
+def refuse_other_type(what: str, new: pd.Index, levels: pd.Index) -> None:
+    """Ids read as text in one table and as numbers or dates in the other would all count as new."""
+
+    def loosely(index: pd.Index) -> pd.Index:
+        return index.astype(str).str.replace(_DECORATION, "", regex=True)
+
+    alike = new.inferred_type == levels.inferred_type and getattr(new, "tz", 0) == getattr(
+        levels, "tz", 0
+    )
+    if not alike and loosely(new).isin(loosely(levels)).any():
+        raise ValueError(
+            f"The labels of {what} have another type here ({examples(new.tolist(), 2)}) than "
+            f"in the fit ({examples(levels.tolist(), 2)}). Convert them."
+        )

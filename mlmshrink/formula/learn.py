@@ -8,13 +8,15 @@ import pandas as pd
 
 from mlmshrink.formula import labels, response
 from mlmshrink.formula.design import Design, Group, Rows, Variable
-from mlmshrink.formula.evaluate import TransformStates, Value
+from mlmshrink.formula.evaluate import Value
 from mlmshrink.formula.frame import Dropped, Frame, complete_rows
+from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.matrix import Matrix, code_terms
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.reading import Seen, States, read
 from mlmshrink.formula.residuals import Wanted, learn_residuals
 from mlmshrink.formula.scope import Captured, resolve
+from mlmshrink.formula.summaries import TransformStates
 from mlmshrink.formula.table import Table
 from mlmshrink.formula.typical import finished_typical, partial_typical
 from mlmshrink.limits import MAX_RANDOM_COLUMNS
@@ -37,28 +39,28 @@ def learn(
     frame.tally.require_rows(weights)
 
     states: States = {e: [] for e in formula.expressions}
-    reading = read(formula, frame, variables, states, reader)
-    parts = partial_typical(formula, frame.columns, reading.factors)
+    reading = read(formula, frame, variables, states, reader, learn=True)
+    parts = partial_typical(formula, frame.columns, reading.factors, variables)
     typical = {name: finished_typical(own, reading.seen.levels) for name, own in parts.items()}
     design, serial = assemble(formula, variables, states, reading.seen, typical), None
     if wanted is not None:
         residuals, serial = learn_residuals(wanted, frame.columns, len(frame.index))
         design = replace(design, residuals=residuals)
     values = reading.values
-    for bare in _numbers_behind(formula, frame):
+    for bare in _numbers_behind(formula, frame, variables):
         design.variables.setdefault(bare.code, Variable(bare, [], None, 1))
         if bare.code not in values:
             values[bare.code] = Value(frame.columns[bare.name]).numbers
     return design, Rows(frame.index, values, reading.codes, frame.weights, serial), frame.dropped
 
 
-def _numbers_behind(formula: Formula, frame: Frame) -> list[Expression]:
+def _numbers_behind(formula: Formula, frame: Frame, variables: dict[str, Any]) -> list[Expression]:
     """The numeric columns inside predictors such as ``log(x)``, which plots have on their axes."""
     return [
         Expression(alias, name, {alias: name}, predictor.span)
         for predictor in formula.predictors
         if predictor.column is None
-        for alias, name in predictor.columns.items()
+        for alias, name in in_average_group(predictor, variables).columns.items()
         if frame.columns[name].kind == "number"
     ]
 

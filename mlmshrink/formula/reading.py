@@ -9,9 +9,11 @@ import pandas as pd
 
 from mlmshrink.arrays import Ints
 from mlmshrink.formula import labels, response
-from mlmshrink.formula.evaluate import TransformStates, Value, evaluate
+from mlmshrink.formula.evaluate import Value, evaluate
 from mlmshrink.formula.frame import Frame, squarable
+from mlmshrink.formula.locality import learn_expression
 from mlmshrink.formula.parse import Expression, Formula
+from mlmshrink.formula.summaries import TransformStates
 
 Encoded = tuple[Ints, pd.Index]
 States = dict[Expression, TransformStates]
@@ -51,10 +53,14 @@ class Reading:
 
 def read(
     formula: Formula, frame: Frame, variables: Mapping[str, Any], states: States,
-    reader: response.Reader = response.numbers,
+    reader: response.Reader = response.numbers, *, learn: bool = False,
 ) -> Reading:  # fmt: skip
-    """A transform that has no state yet learns it from these rows."""
-    results = {e: evaluate(e, frame.columns, variables, states[e]) for e in formula.expressions}
+    """With ``learn`` these are all the rows of a fit, and the empty ``states`` are filled."""
+    results = {}
+    for e in formula.expressions:
+        # The response is never evaluated on new rows.
+        run = learn_expression if learn and e is not formula.response else evaluate
+        results[e] = run(e, frame.columns, variables, states[e])
     predictors = formula.predictors
     categorical = [e for e in predictors if not results[e].is_numeric]
     for expression in categorical:

@@ -10,19 +10,14 @@ import cloudpickle
 import pandas as pd
 import patsy
 
-from mlmshrink.formula.functions import FUNCTIONS
+from mlmshrink.formula import r_names
+from mlmshrink.formula.functions import FUNCTIONS, SUMMARIES
+from mlmshrink.formula.group_means import GROUP_MEANS
 from mlmshrink.formula.parse import Expression, Formula, parse
+from mlmshrink.formula.summaries import bound_names
 from mlmshrink.formula.table import Table
 from mlmshrink.formula.tokens import formula_error
 from mlmshrink.notices import examples
-
-_FROM_R = {
-    "ns": "For a natural spline, write cr(x, df=4, constraints='center')",
-    "relevel": "To choose the baseline, write C(x, Treatment('level'))",
-    "ifelse": "Write np.where(condition, a, b)",
-    "diag": "For uncorrelated effects, write (x || g)",
-    "ar1": "Pass correlation=mlm.AR1(time=, within=)",
-}
 
 
 class Captured(Mapping[str, Any]):
@@ -89,18 +84,22 @@ def resolve(
                 raise formula_error(unknown_column(column, table.names), text, *expression.span)
         for name, written, is_function in _free_names(expression):
             value, is_bare = caller.get(name), name == expression.code
+            # Unless it is called, a name such as sd is the user's number or a misspelt column.
+            ours = name in FUNCTIONS and (is_function or name not in SUMMARIES | GROUP_MEANS)
             if name in caller and _has_a_value_for_each_row(value, table):
                 if isinstance(value, pd.DataFrame):
                     message = f"Name columns by themselves, without the table {name!r}."
                     raise formula_error(message, text, *expression.span)
                 arrays[name] = value
-            elif name in caller and not is_bare and _outranks_ours(name, value):
+            elif name in caller and not is_bare and (not ours or _outranks_ours(name, value)):
                 variables[name] = value
-            elif is_bare or not (name in FUNCTIONS or _is_builtin(name, is_function)):
+            elif is_bare or not (ours or _is_builtin(name, is_function)):
                 message = unknown_column(written, table.names)
                 if is_function and name == written:
-                    remedy = _FROM_R.get(name, "Define or import it before the fit")
+                    remedy = r_names.FUNCTIONS.get(name, "Define or import it before the fit")
                     message = f"There is no function {name!r}. {remedy}."
+                elif written in r_names.CONTRASTS and expression.code.startswith("C("):
+                    message = r_names.message(written, r_names.CONTRASTS)
                 raise formula_error(message, text, *expression.span)
     return parse(text, [*table.names, *arrays]) if arrays else formula, arrays, variables
 
@@ -109,13 +108,11 @@ def _free_names(expression: Expression) -> Iterator[tuple[str, str, bool]]:
     """Each name that is not a column, with its attributes as written and whether it is called."""
     if expression.column is not None:
         return
-    nodes = list(ast.walk(ast.parse(expression.code, mode="eval")))
+    tree = ast.parse(expression.code, mode="eval")
+    nodes, bound = list(ast.walk(tree)), bound_names(tree)
     called = [node.func for node in nodes if isinstance(node, ast.Call)]
     parents = {node.value: node for node in nodes if isinstance(node, ast.Attribute)}
-    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    bound |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    for node in names:
+    for node in (node for node in nodes if isinstance(node, ast.Name)):
         if node.id not in expression.columns and node.id not in bound:
             whole: ast.expr = node
             while whole in parents:

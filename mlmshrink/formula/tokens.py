@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 import patsy
 
+from mlmshrink.formula import r_names
+
 _STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 _TOKEN = re.compile(
     rf"""(?P<quoted>`[^`]*`|Q\(\s*{_STRING}\s*\))
     |(?P<literal>{_STRING}|(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)
     |(?P<name>\.?[^\W\d][\w.]*)
     |(?P<space>\s+)
-    |(?P<symbol>\|\||\*\*|.)""",
+    |(?P<symbol>%in%|\|\||\*\*|.)""",
     re.VERBOSE | re.DOTALL,
 )
 _CALL, _KEYWORD_ARGUMENT = re.compile(r"\s*\("), re.compile(r"\s*=(?!=)")
-_ARGUMENT_VALUE = re.compile(r"\w\s*=\s*$")
+_ARGUMENT_VALUE, _LATER_ARGUMENT = re.compile(r"\w\s*=\s*$"), re.compile(r",\s*$")
 ALIAS = re.compile(r"_column\d+_")
 
 
@@ -46,6 +48,8 @@ def tokenize(formula: str, columns: Collection[object]) -> list[Token]:
     """
     tokens: list[Token] = []
     aliases: dict[str, str] = {}
+    # What stands before each open parenthesis.
+    calls = [""]
     for match in _TOKEN.finditer(formula):
         kind, text, (start, end) = str(match.lastgroup), match[0], match.span()
         column, attributes = None, ""
@@ -54,11 +58,19 @@ def tokenize(formula: str, columns: Collection[object]) -> list[Token]:
         elif kind == "name" and not _KEYWORD_ARGUMENT.match(formula, end):
             column = _leading_column(text, columns, called=bool(_CALL.match(formula, end)))
             attributes = text[len(column or text) :]
-            if column is None and _ARGUMENT_VALUE.search(formula, 0, start):
+            is_flag = calls[-1] == "scale" and _LATER_ARGUMENT.search(formula, 0, start)
+            if column is None and (is_flag or _ARGUMENT_VALUE.search(formula, 0, start)):
                 text = {"T": "True", "F": "False"}.get(text, text)
         elif text in ("`", "'", '"'):
             raise formula_error("This quote is never closed.", formula, start, end)
+        elif text == "(":
+            calls.append(tokens[-1].code if tokens else "")
+        elif text == ")":
+            calls = calls[:-1] or [""]
 
+        spelt = text.strip("'\"") if calls[-1] == "C" else text
+        if column is None and spelt in r_names.SYNTAX:
+            raise formula_error(r_names.message(spelt, r_names.SYNTAX), formula, start, end)
         if column is not None:
             text = aliases.setdefault(column, f"_column{len(aliases)}_") + attributes
         elif kind == "space":

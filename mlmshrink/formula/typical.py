@@ -1,6 +1,7 @@
 """The values at which marginal means hold each column, chosen as emmeans does."""
 
-from collections.abc import Mapping, Sequence
+import datetime
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from mlmshrink.arrays import Ints
 from mlmshrink.formula import labels
 from mlmshrink.formula.evaluate import MAKES_CATEGORIES
+from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.table import Column
 
@@ -32,13 +34,14 @@ class Typical(NamedTuple):
 
 
 def partial_typical(
-    formula: Formula, columns: Mapping[str, Column], factors: Factors
+    formula: Formula, columns: Mapping[str, Column], factors: Factors, variables: Container[str]
 ) -> dict[str, Typical]:
     """For each column of the fixed part. ``factors`` has the categorical expressions."""
     expressions = list(
         dict.fromkeys([*(e for term in formula.fixed for e in term), *formula.offsets])
     )
-    covariates = {name for e in expressions if e not in factors for name in e.columns.values()}
+    used = {e: in_average_group(e, variables).columns for e in expressions}
+    covariates = {name for e in expressions if e not in factors for name in used[e].values()}
     known: dict[str, Typical] = {}
     for expression in (e for e in expressions if e in factors and len(e.columns) == 1):
         ((alias, name),), (codes, levels) = expression.columns.items(), factors[expression]
@@ -48,7 +51,7 @@ def partial_typical(
         elif columns[name].kind in ("number", "date") and (wrapped or name not in covariates):
             smallest = pd.Series(columns[name].values).groupby(codes).min().set_axis(levels)
             known.setdefault(name, Typical("smallest", smallest, expression))
-    names = dict.fromkeys(name for e in expressions for name in e.columns.values())
+    names = dict.fromkeys(name for e in expressions for name in used[e].values())
     return {name: known[name] if name in known else _summary(columns[name]) for name in names}
 
 
@@ -82,7 +85,7 @@ def merged_typical(parts: Sequence[Typical]) -> Typical:
 
 
 def finished_typical(typical: Typical, levels: Mapping[Expression, pd.Index]) -> pd.Index:
-    """A value for each level that the column makes, or else its mean or its median date."""
+    """A value for each level that the column makes, or else its mean."""
     rule, value, expression = typical
     if expression is not None:
         return (
@@ -91,8 +94,31 @@ def finished_typical(typical: Typical, levels: Mapping[Expression, pd.Index]) ->
             else pd.Index(value.array[value.index.get_indexer(levels[expression])])
         )
     if rule == "dates":
-        counts = value.sort_index()
-        return pd.Index([(counts.cumsum() > counts.sum() // 2).idxmax()])
+        return _typical_dates(value.sort_index())
     if rule == "numbers":
         return pd.Index(np.array([value[1]]) if value[2] is None else value[2])
     return value
+
+
+def _typical_dates(counts: pd.Series) -> pd.Index:
+    """The mean of counted dates, times or durations. Two values are kept, as two numbers are."""
+    dates = counts.index if hasattr(counts.index, "asi8") else pd.Index(counts.index.tolist())
+    if len(dates) <= 2:
+        return counts.index
+    if dates.dtype == object:
+        return pd.Index([_mean_of_objects(dates.tolist(), counts)], counts.index.dtype)
+    # From the nearest date, since a difference of over 292 years overflows in nanoseconds.
+    ticks = dates.asi8.astype(float)
+    offsets = np.average(ticks, weights=counts) - ticks
+    step = round(offsets[nearest := np.abs(offsets).argmin()])
+    shift = step if isinstance(dates, pd.PeriodIndex) else np.timedelta64(step, dates.unit)
+    return pd.Index([dates[nearest] + shift])
+
+
+def _mean_of_objects(dates: list[Any], counts: pd.Series) -> Any:
+    """The mean of Python's dates or times of day."""
+    if isinstance(dates[0], datetime.time):
+        day = datetime.date(2000, 1, 1)
+        return _mean_of_objects([datetime.datetime.combine(day, t) for t in dates], counts).timetz()
+    days = np.average([(date - dates[0]) / datetime.timedelta(1) for date in dates], weights=counts)
+    return dates[0] + datetime.timedelta(round(days) if type(dates[0]) is datetime.date else days)

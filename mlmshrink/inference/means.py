@@ -15,6 +15,7 @@ from statsmodels.stats.multitest import multipletests
 from mlmshrink.arrays import Floats
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.apply import new_rows
+from mlmshrink.formula.design import Design
 from mlmshrink.formula.table import Table
 from mlmshrink.inference import tukey, wald
 from mlmshrink.inference.denominator import Denominator
@@ -45,7 +46,11 @@ class Grid:
         if not inner or len({*inner, *outer}) < len(inner + outer):
             raise ValueError("Name at least one factor, and none twice, counting those in by=.")
 
-        design, places = fit.design, defaultdict(list)
+        # A group mean follows its groups only where they are a fixed factor too.
+        design = fit.design.in_average_group(
+            [n for n, v in fit.design.typical.items() if len(v) > 1]
+        )
+        places = defaultdict(list)
         pieces = [
             (design.fixed.terms[t][0], place) for t, place in design.fixed.term_columns.items()
         ]
@@ -62,7 +67,7 @@ class Grid:
         cells = math.prod(len(values[name]) for name in inner + outer)
         rows = np.empty((0, 0))
         for averaged, own in places.items():
-            means = _evaluate(fit, values, [*outer, *inner, *averaged]).reshape(
+            means = _evaluate(design, values, [*outer, *inner, *averaged]).reshape(
                 cells, -1, len(design.fixed.names) + 1
             )
             rows = rows if rows.size else np.empty_like(means[:, 0])
@@ -120,20 +125,20 @@ def _cells(values: dict[str, pd.Index], names: list[str]) -> pd.MultiIndex:
     return pd.MultiIndex.from_product([values[name] for name in names], names=names)
 
 
-def _evaluate(fit: Fitted, values: dict[str, pd.Index], varied: list[str]) -> Floats:
+def _evaluate(design: Design, values: dict[str, pd.Index], varied: list[str]) -> Floats:
     """[X offset] for all combinations of some columns, with the others at their first values."""
     count = math.prod(len(values[name]) for name in varied)
-    size = 24 * count * (len(fit.design.fixed.names) + len(values))
+    size = 24 * count * (len(design.fixed.names) + len(values))
     require_memory(size, f"A grid of {count:,} cells", "Ask for fewer factors.")
     cells = _cells(values, varied)
     table = {
         name: cells.get_level_values(name) if name in varied else own[:1].repeat(count)
         for name, own in values.items()
     }
-    rows, complete = new_rows(fit.design, Table(pd.DataFrame(table)), [], fixed=True)
+    rows, complete = new_rows(design, Table(pd.DataFrame(table)), [], fixed=True)
     if not complete.all():
         raise ValueError("at= must not hold missing values.")
-    return np.vstack([rows.build(fit.design.fixed, slice(0, count)), rows.offset(fit.design)]).T
+    return np.vstack([rows.build(design.fixed, slice(0, count)), rows.offset(design)]).T
 
 
 def _table(

@@ -17,9 +17,8 @@ from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.solve import prepare_linear, solve
 from mlmshrink.fitting.state import Prepared
-from mlmshrink.formula.frame import complete_rows
 from mlmshrink.formula.learn import learn
-from mlmshrink.formula.locality import uses_other_rows
+from mlmshrink.formula.locality import learns_from_rows
 from mlmshrink.formula.table import Table
 from mlmshrink.many.batch import Numbers, fit_batch, put_single
 from mlmshrink.many.source import Source
@@ -70,7 +69,7 @@ def run(
     count, rows = len(source.names), model.dropped.others(len(request.table))
     size = max(min(_RESPONSES, model.criterion().batch_size, _VALUES // len(rows)), 1)
     batches = np.split(np.arange(count), range(size, count, size))
-    learns = _learns_from_rows(request, model)
+    learns = any(learns_from_rows(own.states) for own in model.design.variables.values())
 
     def values(chosen: Any) -> Floats:
         block = source.block(chosen)[rows]
@@ -84,20 +83,6 @@ def run(
             notes[member] = _fit_alone(request, model, partial(source.one, member), numbers, member)
             advance(1, "")
     return numbers, notes
-
-
-def _learns_from_rows(request: Request, model: Prepared) -> bool:
-    """Whether the columns depend on which rows are fitted, and so cannot be shared."""
-    for variable in model.design.variables.values():
-        expression, names = variable.expression, list(variable.expression.columns.values())
-        if expression.column is not None:
-            continue
-        if variable.states or not all(name in request.table for name in names):
-            return True
-        columns = complete_rows(names, request.table, {}, None).columns
-        if uses_other_rows(expression, columns, model.design.captured, []):
-            return True
-    return False
 
 
 def _fit_alone(

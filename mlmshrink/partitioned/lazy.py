@@ -9,9 +9,7 @@ import pandas as pd
 from dask.delayed import delayed
 
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.formula.frame import complete_rows
-from mlmshrink.formula.locality import require_own_rows
-from mlmshrink.formula.table import Table
+from mlmshrink.formula.group_means import refusing_unseen
 from mlmshrink.partitioned.passes import Opaque, Recipe
 from mlmshrink.partitioned.reduce import local_rows
 
@@ -55,24 +53,9 @@ def of_new_rows(fit: Fitted, table: Any, function: Callable[[Fitted, Any], pd.Se
         name for own in fit.design.variables.values() for name in own.expression.columns.values()
     }
     narrow = table[[name for name in table.columns if name in used]]
-    return _mapped(fit, narrow, partial(_on_new_rows, function))
-
-
-def _on_new_rows(
-    function: Callable[[Fitted, Any], pd.Series], partition: Any, fit: Fitted
-) -> pd.Series:
-    table = Table(partition)
-    for variable in fit.design.variables.values():
-        names, expression = list(variable.expression.columns.values()), variable.expression
-        if (
-            expression.column is None
-            and expression.code != fit.design.response
-            and all(name in table for name in names)
-        ):
-            frame = complete_rows(names, table, {}, None)
-            require_own_rows(
-                [(expression, variable.states)] * bool(len(frame.index)),
-                frame.columns,
-                fit.design.captured,
-            )
-    return function(fit, partition)
+    variables = {
+        code: replace(own, states=refusing_unseen(own.states))
+        for code, own in fit.design.variables.items()
+    }
+    fit = replace(fit, design=replace(fit.design, variables=variables))
+    return _mapped(fit, narrow, lambda partition, own: function(own, partition))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mlmshrink.formula import labels
 from mlmshrink.formula.frame import Frame, Tally
-from mlmshrink.formula.locality import require_own_rows
+from mlmshrink.formula.locality import uses_other_rows
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.reading import Seen, States, read
 from mlmshrink.formula.typical import Typical, merged_typical, partial_typical
@@ -34,15 +34,21 @@ def survey(frame: Frame, recipe: Recipe, states: States) -> Survey:
     """That of one partition."""
     if not len(frame.index):
         return Survey(frame.tally, None, {}, {})
+    for expression, own in states.items():
+        if uses_other_rows(expression, frame.columns, recipe.variables, own):
+            raise ValueError(
+                f"{expression.name} depends on other rows than its own, so it would differ between "
+                "partitions. Use center(), scale(), poly(), group_mean() or group_center(), which "
+                "learn from all rows, or compute it as a column."
+            )
     reading = read(recipe.formula, frame, recipe.variables, states)
-    require_own_rows(states.items(), frame.columns, recipe.variables)
     values = {e: reading.results[e].column.values for e in reading.seen.levels}
     categories = {e: own.dtype for e, own in values.items() if isinstance(own, pd.Categorical)}
     return Survey(
         frame.tally,
         reading.seen,
         categories,
-        partial_typical(recipe.formula, frame.columns, reading.factors),
+        partial_typical(recipe.formula, frame.columns, reading.factors, recipe.variables),
     )
 
 

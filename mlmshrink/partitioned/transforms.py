@@ -8,12 +8,14 @@ import pandas as pd
 import patsy
 from dask.delayed import delayed
 
-from mlmshrink.formula.evaluate import TransformStates, Unlearnt, evaluate, learnt_state
+from mlmshrink.formula.evaluate import Unlearnt, evaluate, learnt_state
 from mlmshrink.formula.frame import Frame
 from mlmshrink.formula.functions import FUNCTIONS, Polynomial, Standardize
+from mlmshrink.formula.group_means import GroupMean, added_totals, level_totals
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.reading import States
-from mlmshrink.partitioned.passes import Opaque, Partitions, Recipe
+from mlmshrink.formula.summaries import TransformStates
+from mlmshrink.partitioned.passes import Opaque, Partitions, Recipe, folded
 
 # By position or by name.
 Arguments = dict[int | str, Any]
@@ -22,7 +24,7 @@ Arguments = dict[int | str, Any]
 class _Call(NamedTuple):
     """A transform's call on some rows: the arguments with a value for each row, and the others."""
 
-    transform: type
+    transform: Any
     columns: Arguments
     others: Arguments
 
@@ -85,12 +87,15 @@ def _columns(
 
 
 def _learn(parts: list[Any], outline: _Call) -> dict[str, Any]:
-    if (
-        outline.transform not in (Polynomial, Standardize, patsy.state.Center)
-        or len(outline.columns) != 1
-    ):
+    shared = delayed(Opaque((outline,)), traverse=False)
+    if issubclass(outline.transform, GroupMean):
+        means = GroupMean()
+        means.learn(folded([delayed(_totals)(shared, part) for part in parts], added_totals))
+        return vars(means)
+    from_sums = issubclass(outline.transform, Polynomial | Standardize)
+    if not (from_sums or outline.transform is patsy.state.Center) or len(outline.columns) != 1:
         # A spline's knots are quantiles, so one worker has to see the whole of its column.
-        return delayed(_from_all)(delayed(Opaque((outline,)), traverse=False), *parts).compute()
+        return delayed(_from_all)(shared, *parts).compute()
     ((key, empty),) = outline.columns.items()
     pieces = [
         dask.array.from_delayed(
@@ -107,6 +112,11 @@ def _learn(parts: list[Any], outline: _Call) -> dict[str, Any]:
     (positional, named) = outline.spelt({key: values.compute_chunk_sizes()})
     learner.learn(*positional, **named)
     return vars(learner)
+
+
+def _totals(outline: Opaque, part: Arguments) -> pd.DataFrame | None:
+    positional, named = outline.values[0].spelt(part)
+    return level_totals(*positional, **named)
 
 
 def _from_all(outline: Opaque, *parts: Arguments) -> dict[str, Any]:
