@@ -112,8 +112,8 @@ def require_new_rows_allowed(
     memory = Memory.of(states)
     if memory is None and uses_other_rows(expression, columns, variables, states, fitted=True):
         raise ValueError(
-            f"{expression.name} depends on other rows than its own, and this fit has not kept what "
-            "it took from the fitted ones, as no fit saved by 0.2.0 has. Fit the model again."
+            f"{expression.name} depends on other rows than its own, and a fit saved by 0.2.0 "
+            "has not kept what it took from the fitted ones. Fit the model again."
         )
     if memory is not None and not memory.local:
         raise ValueError(
