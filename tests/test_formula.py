@@ -296,3 +296,11 @@ def test_scale_takes_rs_arguments(data, call, expected):
 def test_rs_names_get_our_spelling(data, term, ours):
     with pytest.raises(ValueError, match=re.escape(ours)):
         model(f"y ~ {term} + (1 | a)", data)
+
+
+def test_the_columns_inside_predictors_are_no_predictors(data):
+    data = data.assign(k=data["y"] > 2, w=np.r_[1e12, data["w"][1:]])
+    assert mlm.glmer("k ~ log(w) + (1 | a)", data, "binomial").nobs == 300
+    small = mlm.lmer("y ~ scale(x) + (1 | a)", data, reml=False)
+    large = mlm.lmer("y ~ scale(x) + z + (1 | a)", data.assign(x=2 * data["x"]), reml=False)
+    assert mlm.compare(small, large)["df"].iloc[1] == 1

@@ -30,9 +30,10 @@ def require_estimable(design: Design, rows: Rows, family: Family) -> None:
 
 def require_no_wild_values(design: Design, rows: Rows) -> None:
     """Beside such a value, the other rows' differences are lost to rounding."""
-    for code, values in rows.values.items():
-        if code in (design.response, *design.offsets) or design.variables[code].levels is not None:
+    for code in design.predictors:
+        if design.variables[code].levels is not None:
             continue
+        values = rows.values[code]
         some = values[:, :: len(rows) // 200 + 1]
         centres = np.median(some, axis=1, keepdims=True)
         usual = np.sort(np.abs(some - centres))[:, some.shape[1] * 9 // 10]

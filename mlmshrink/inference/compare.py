@@ -107,10 +107,8 @@ def _response(fit: Fitted) -> Floats:
 
 def _by_name(fit: Fitted) -> dict[str, Floats]:
     """The numeric expressions that do not depend on what a transform learnt."""
-    variables = fit.design.variables
-    plain = [
-        c for c in fit.rows.values if variables[c].expression.column and variables[c].levels is None
-    ]
+    variables, codes = fit.design.variables, [*fit.design.predictors, fit.design.response]
+    plain = [c for c in codes if variables[c].expression.column and variables[c].levels is None]
     return {variables[code].expression.name: fit.rows.values[code] for code in plain}
 
 
