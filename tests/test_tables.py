@@ -2,6 +2,8 @@
 
 import datetime
 import decimal
+import subprocess
+import sys
 import uuid
 
 import numpy as np
@@ -155,3 +157,88 @@ def test_ids_that_differ_only_in_type_are_noticed(data):
 
 def test_plus_and_minus_are_ordinary_labels(data):
     assert mlm.lmer("y ~ f + (1 | a)", data.assign(f=["+", "-"] * 150)).converged
+
+
+DAYS = pd.date_range("2024-03-28", periods=6)
+# Plain values, their type in Arrow, and a predictor made of them.
+ARROW_TYPES = {
+    "zoned": (DAYS.tz_localize("Europe/Paris"), pa.timestamp("ms", "Europe/Paris"), "v.dt.day"),
+    "offset": (DAYS.tz_localize("-05:00"), pa.timestamp("s", "-05:00"), "v.dt.hour + v.dt.day"),
+    "naive": (DAYS, pa.timestamp("ns"), "v.dt.day_of_week"),
+    "date32": (DAYS, pa.date32(), "v.dt.day_of_week"),
+    "date64": (DAYS, pa.date64(), "(v - v.dt.normalize()).dt.days + v.dt.day"),
+    "duration": (DAYS - DAYS[0], pa.duration("s"), "v.dt.days"),
+    "time": ([datetime.time(hour) for hour in range(6)], pa.time64("us"), "v.astype(str) > '03'"),
+    "string_view": (list("fbdace"), pa.string_view(), "v > 'c'"),
+    "large_string": (list("fbdace"), pa.large_string(), "v.str.upper()"),
+    "binary_view": (
+        [letter.encode() for letter in "fbdace"],
+        pa.binary_view(),
+        "v.str.decode('ascii') > 'c'",
+    ),
+    "float16": (np.arange(6) / 2, pa.float16(), "v"),
+}
+
+
+@pytest.mark.parametrize(("values", "arrow_type", "term"), ARROW_TYPES.values(), ids=ARROW_TYPES)
+def test_arrow_types_are_read_as_plain_pandas(data, values, arrow_type, term):
+    data["v"] = pd.Series(values)[np.arange(300) * 7 % 6].set_axis(data.index).mask(data.index == 3)
+    column = pa.array(data["v"]).cast(arrow_type)
+    arrow = pa.Table.from_pandas(data.drop(columns="v")).append_column("v", column)
+    tables = [arrow, arrow.to_pandas(types_mapper=pd.ArrowDtype), pl.from_arrow(arrow)]
+    for formula in (f"y ~ I({term}) + (1 | a)", "y ~ C(v) + (1 | a)", "y ~ x + (1 | v)"):
+        expected = mlm.lmer(formula, data)
+        for table in [*tables, dict(data) | {"v": column}]:
+            fit = mlm.lmer(formula, table)
+            assert_allclose(fit.params, expected.params)
+            assert_allclose(fit.predict(data), expected.predict(data))
+            assert_allclose(expected.predict(table), expected.predict(data))
+
+
+@pytest.mark.parametrize("name", ["zoned", "date32", "duration", "string_view", "large_string"])
+def test_arrow_dictionaries_of_any_type(data, name):
+    values, arrow_type, _ = ARROW_TYPES[name]
+    codes, labels = np.arange(300) * 7 % 6, pa.array(values).cast(arrow_type)
+    data["v"] = pd.Series(values)[codes].set_axis(data.index).mask(data.index == 3)
+    column = pa.DictionaryArray.from_arrays(pa.array(codes, pa.uint8(), data.index == 3), labels)
+    expected = mlm.lmer("y ~ C(v) + (1 | a)", data)
+    for table in (
+        pa.Table.from_pandas(data.drop(columns="v")).append_column("v", column),
+        data.assign(v=pd.arrays.ArrowExtensionArray(column)),
+    ):
+        assert_allclose(mlm.lmer("y ~ v + (1 | a)", table).params, expected.params)
+        assert_allclose(expected.predict(table), expected.predict(data))
+
+
+def test_polars_needs_no_pyarrow():
+    script = """
+import sys; sys.modules["pyarrow"] = None
+import datetime, mlmshrink, polars as pl
+days = pl.Series([datetime.datetime(2024, 1, 1 + i % 3) for i in range(12)])
+table = pl.DataFrame({"y": [i % 3 + i / 20 for i in range(12)], "f": ["p", "q"] * 6})
+table = table.with_columns(day=days.dt.replace_time_zone("Asia/Tokyo"))
+print(mlmshrink.lmer("y ~ f + (1 | day)", table).ranef()["day"].index[0])
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert run.stdout == "2024-01-01 00:00:00+09:00\n"
+
+
+def test_a_column_of_lists_is_refused(data):
+    table = pl.from_pandas(data).with_columns(a=pl.concat_list("a", "b"))
+    with pytest.raises(ValueError, match="'a' must hold numbers or labels: it holds lists"):
+        mlm.lmer("y ~ x + (1 | a)", table)
+
+
+def test_scalars_and_a_series_are_rows(data):
+    data["day"] = DAYS.tz_localize("Europe/Paris")[np.arange(300) % 6]
+    fit = mlm.lmer("y ~ x + f + I(day.dt.day) + (x | a)", data)
+    row, expected = data.iloc[7], fit.get_prediction(data.iloc[[7]]).summary_frame()
+    for one in (row, row.to_dict(), row.to_dict() | {"x": np.array(row["x"])}):
+        assert_allclose(fit.get_prediction(one).summary_frame(), expected)
+    assert fit.predict(row).index.tolist() == [7]
+    assert_allclose(
+        fit.predict(row.to_dict() | {"x": [0, 1]}), fit.predict(data.iloc[[7, 7]].assign(x=[0, 1]))
+    )
+    assert np.isnan(fit.predict(row.to_dict() | {"x": None}).item())
+    with pytest.raises(ValueError, match="'f' has the shape"):
+        fit.predict(row.to_dict() | {"x": [0, 1], "f": ["lo"]})

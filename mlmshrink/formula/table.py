@@ -48,7 +48,10 @@ class Column:
         """Bring any one-dimensional array into this form."""
         dtype = values.dtype
         if isinstance(dtype, pd.CategoricalDtype):
-            return cls(pd.Categorical(values).copy(), "category")
+            values = pd.Categorical(values).copy()
+            if isinstance(dtype.categories.dtype, pd.ArrowDtype):
+                values = values.rename_categories(cls.of(dtype.categories.array).array)
+            return cls(values, "category")
         if isinstance(dtype, np.dtype) and dtype.kind in "fiub":
             wide = {"f": np.float64, "b": np.bool_}.get(dtype.kind, np.int64)
             wide = np.uint64 if dtype == np.uint64 else wide
@@ -56,8 +59,8 @@ class Column:
         if dtype.kind == "c":
             raise TypeError("it holds complex numbers")
 
-        if hasattr(getattr(dtype, "pyarrow_dtype", None), "index_type"):
-            return _from_dictionary(values.__arrow_array__())
+        if isinstance(dtype, pd.ArrowDtype):
+            return _from_arrow(values.__arrow_array__())
 
         content = pd.api.types.infer_dtype(values, skipna=True)
         series = pd.Series(values, dtype=dtype if dtype.kind == "O" else None, copy=False)
@@ -87,6 +90,11 @@ class Column:
         return cls.of(gapped.to_numpy(dtype=gapped.dtype.numpy_dtype))
 
     @property
+    def array(self) -> Any:
+        """The values, with text as text instead of categories."""
+        return np.asarray(self.values) if self.kind == "text" else self.values
+
+    @property
     def missing(self) -> Flags:
         """Which rows have no value."""
         return np.asarray(pd.isna(self.values))
@@ -100,14 +108,19 @@ class Column:
 
 
 class Table:
-    """A pandas, Polars or Arrow table, or a dict of arrays, read one column at a time."""
+    """A pandas, Polars or Arrow table, or a dict of arrays, read one column at a time.
+
+    A scalar in a dict holds for every row. A dict of scalars is one row, and so is a Series that
+    is indexed by column names.
+    """
 
     def __init__(self, data: Any) -> None:
         self.index: pd.Index
+        if isinstance(data, pd.Series) and data.index.inferred_type == "string":
+            data = data.to_frame().T
         if isinstance(data, Mapping):
-            longest = max(
-                (len(v) for v in data.values() if pd.api.types.is_list_like(v)), default=0
-            )
+            lengths = (len(v) for v in data.values() if pd.api.types.is_list_like(v))
+            longest = max(lengths, default=min(len(data), 1))
             self.names, self.index = list(data), pd.RangeIndex(longest)
             labelled = (
                 v.index for v in data.values() if isinstance(v, pd.Series) and len(v) == longest
@@ -161,8 +174,12 @@ class Table:
         """One of the table's columns."""
         if self._counts[name] > 1:
             raise ValueError(f"The data has more than one column named {name!r}. Rename one.")
-        read = self.outside_array if isinstance(self._data, Mapping) else self._aligned
-        return read(self._data[name], f"Column {name!r}")
+        values, what = self._data[name], f"Column {name!r}"
+        if not isinstance(self._data, Mapping):
+            return self._aligned(values, what)
+        if not pd.api.types.is_list_like(values):
+            values = [values[()] if isinstance(values, np.ndarray) else values] * len(self)
+        return self.outside_array(values, what)
 
     def outside_array(self, values: Any, what: str) -> Column:
         """An array from outside the table, matched to its rows by position."""
@@ -182,6 +199,9 @@ class Table:
     def _aligned(self, values: Any, what: str) -> Column:
         """Any sequence with one value for each of the table's rows."""
         if not isinstance(values, pd.Series | np.ndarray):
+            values, pa = nw.to_native(values, pass_through=True), nw.dependencies.get_pyarrow()
+            if pa is not None and isinstance(values, pa.Array | pa.ChunkedArray):
+                values = pd.arrays.ArrowExtensionArray(values)
             values = nw.from_native(values, series_only=True, pass_through=True)
         if isinstance(values, list | tuple | np.ma.MaskedArray):
             values = pd.Series(values, dtype=None if isinstance(values, np.ndarray) else object)
@@ -204,8 +224,8 @@ class Table:
 def _from_narwhals(series: nw.Series[Any]) -> Column:
     """Convert without needing pyarrow, and mostly without a Python object for each row."""
     dtype, missing = series.dtype, series.is_null().to_numpy()
-    if dtype == nw.Categorical and series.implementation.is_pyarrow():
-        return _from_dictionary(series.to_native())
+    if dtype.is_nested():
+        raise TypeError("it holds lists or records")
     if dtype in (nw.String, nw.Categorical, nw.Enum):
         text = series.cast(nw.String).drop_nulls()
         labels = list(dtype.categories if isinstance(dtype, nw.Enum) else text.unique().sort())
@@ -221,11 +241,26 @@ def _from_narwhals(series: nw.Series[Any]) -> Column:
         gapped = pd.array(series.fill_null(False if dtype == nw.Boolean else 0).to_numpy())
         gapped[missing] = pd.NA
         return Column.of(gapped)
+    if isinstance(dtype, nw.Datetime) and dtype.time_zone is not None:
+        utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
+        return Column.of(pd.DatetimeIndex(utc, tz="UTC").tz_convert(dtype.time_zone).array)
     return Column.of(series.to_numpy())
 
 
-def _from_dictionary(arrow: Any) -> Column:
-    """An unordered Arrow dictionary lists its values as they came, so they are sorted."""
-    values = arrow.to_pandas().array
-    order = values.categories if values.ordered else values.categories.sort_values()
-    return Column(values.reorder_categories(order), "category")
+def _from_arrow(arrow: Any) -> Column:
+    """Convert a chunked array, after unpacking the layouts that few of Arrow's functions take."""
+    pa = nw.dependencies.get_pyarrow()
+    if pa.types.is_dictionary(arrow.type):
+        whole = arrow.unify_dictionaries().combine_chunks()
+        labels = _from_arrow(pa.chunked_array([whole.dictionary])).array
+        # An unordered dictionary lists its values as they came, so they are sorted.
+        codes, levels = pd.factorize(labels, sort=not arrow.type.ordered)
+        rows = whole.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return Column(pd.Categorical.from_codes(np.r_[codes, -1][rows], levels), "category")
+    if pa.types.is_run_end_encoded(arrow.type):
+        return _from_arrow(pa.compute.run_end_decode(arrow))
+    if isinstance(arrow.type, pa.BaseExtensionType):
+        return Column.of(plain_array(arrow.to_pandas()))
+    if str(arrow.type) in ("string_view", "binary_view"):
+        arrow = arrow.cast(f"large_{str(arrow.type).removesuffix('_view')}")
+    return _from_narwhals(nw.from_native(arrow, series_only=True))
