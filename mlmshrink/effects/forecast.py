@@ -49,11 +49,12 @@ def neighbours(fit: Fitted, table: Table, complete: Flags, variances: Floats) ->
         )["index"]
         own, theirs = new.index[found.notna()], found.dropna().to_numpy(int)
         positions[side, own] = theirs
-        gaps[side, own] = np.abs(times[own] - fitted.times[theirs]) / learnt.step
+        pair = np.sort([times[own], fitted.times[theirs]], axis=0)
+        gaps[side, own] = learnt.steps_between(*pair)
     x = fit.serial.psi[0]
     if x < 0 and not np.allclose(gaps, gaps.round(), rtol=0, atol=0.01):
         raise ValueError(
-            f"A negative correlation is defined only at whole steps of {learnt.step:g} in "
+            f"A negative correlation is defined only at whole steps of {learnt.step_text} in "
             f"{learnt.time!r}. Give times on that grid."
         )
     phi, rest = correlations(x, gaps.round() if x < 0 else gaps)

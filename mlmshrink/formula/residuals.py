@@ -11,11 +11,10 @@ from mlmshrink.arrays import Floats, Ints
 from mlmshrink.formula import labels
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
+from mlmshrink.formula.times import Clock, learn_clock, learn_grid, span_text
+from mlmshrink.formula.times import read_times as read_times
 from mlmshrink.limits import MAX_STRATA
 from mlmshrink.notices import examples, level_text
-
-# A gap is a whole number of steps if it is that to six digits, as times in a file may be.
-_DIGITS = 2e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +24,9 @@ class AR1:
     Parameters
     ----------
     time : str
-        A column of numbers, or of dates or durations, which count in days.
+        A column of numbers, dates, periods or durations. Calendar steps, such as months, are
+        regular steps. ``rho`` is per unit for numbers, and otherwise per day or per a span near
+        the gaps, which the summary names.
     within : str or list of str, optional
         The columns that identify a series. Without any, all rows are one series.
     """
@@ -102,16 +103,22 @@ class Residuals:
         Their levels. The first has a level for each column of ``within``.
     step, regular
         The smallest gap in any series, and whether every gap is a whole number of those.
-    origin
-        For dates, the nanoseconds since 1970 from which days are counted.
+        For dates the step is in days, and a calendar step has its mean length.
+    clock
+        How dates or durations are counted. None for numbers.
     """
 
     time: str | None
     series: pd.Index | None
     step: float
     regular: bool
-    origin: int | None
+    clock: Clock | None
     strata: pd.Index | None
+
+    @property
+    def origin(self) -> Clock | None:
+        """What `read_times` counts new times from."""
+        return self.clock
 
     @property
     def names(self) -> list[str]:
@@ -121,14 +128,48 @@ class Residuals:
         return ["rho"] * (self.time is not None) + [f"ratio({level}|{name})" for level in others]
 
     def steps(self, gaps: Floats) -> Floats:
-        """Gaps of time, counted in steps."""
+        """Gaps between fitted times, counted in steps. Rounding evens out the calendar's."""
         return np.rint(gaps / self.step) if self.regular else gaps / self.step
+
+    def steps_between(self, earlier: Floats, later: Floats) -> Floats:
+        """The steps between pairs of times that need not lie on the grid."""
+        gaps = later - earlier if self.clock is None else self.clock.gaps(earlier, later)
+        return np.abs(gaps) / self.step
+
+    @property
+    def step_text(self) -> str:
+        """The step, for a message."""
+        return f"{self.step:g}" if self.clock is None else span_text(self.step)
+
+    @property
+    def unit(self) -> float:
+        """The time over which a positive correlation is reported."""
+        return 1.0 if self.clock is None else self.clock.unit
 
     def rho(self, x: float) -> float:
         """The correlation per unit of time, or if it is negative per step, from its artanh."""
-        return float(
-            np.exp(-np.log1p(2 / np.expm1(2 * x)) / self.step) if x > 0 else np.tanh(x) + 0.0
+        if x <= 0:
+            return float(np.tanh(x) + 0.0)
+        return float(np.exp(-np.log1p(2 / np.expm1(2 * x)) * self.unit / self.step))
+
+    def correlation_text(self, x: float) -> str:
+        """The summary's line, from the artanh of the correlation per step."""
+        within = "" if self.series is None else f" within {':'.join(self.series.names)}"
+        rho, per_step = self.rho(x), np.tanh(x)
+        # Next to one, the digits that matter come after the nines.
+        digits = 4 if not 0.99 < rho < 1 else 3 - int(np.log10(1 - rho))
+        shown = f"rho = {rho:.{digits}g}" if rho or x <= 0 else "rho is below 1e-300"
+        line = f"Residuals are AR(1) in {self.time}{within}: {shown}"
+        if self.clock is None and self.step == 1:
+            return line
+        if x < 0:
+            return f"{line} per step of {self.step_text}"
+        line += " per " + (
+            "unit" if self.clock is None else span_text(self.unit).removeprefix("1 ")
         )
+        if np.isclose(self.step / self.unit, 1):
+            return line
+        return f"{line}, and {per_step:.4g} at the smallest gap of {self.step_text}"
 
     def values(self, psi: Floats) -> list[float]:
         """The parameters as they are reported."""
@@ -154,12 +195,12 @@ def learn_residuals(
         series, series_levels = labels.combinations(
             [_encode(name, columns) for name in wanted.within]
         )
-    clock = columns[wanted.time]
-    origin = int(_nanoseconds(wanted.time, clock).min()) if clock.kind == "date" else None
-    serial = Serial(read_times(wanted.time, clock, origin), series, strata)
+    column = columns[wanted.time]
+    clock = learn_clock(wanted.time, column)
+    serial = Serial(read_times(wanted.time, column, clock), series, strata)
     order, gaps = serial.sorted_gaps()
     noise = 4 * np.spacing(np.abs(serial.times).max())
-    if not np.isfinite(step := gaps.min()):
+    if not len(later := np.flatnonzero(np.isfinite(gaps))):
         raise ValueError(
             f"No series of {examples(wanted.within)} has two rows, so there is no correlation to "
             "estimate. within= names what is measured repeatedly, such as the subject."
@@ -171,42 +212,12 @@ def learn_residuals(
             else f" {level_text(series_levels[series[repeats[0]]])!r} of {examples(wanted.within)}"
         )
         raise ValueError(
-            f"The series{name} has two rows at {wanted.time} = {clock.values[repeats[0]]}, and "
+            f"The series{name} has two rows at {wanted.time} = {column.values[repeats[0]]}, and "
             f"{len(repeats):,} in all repeat a time. Their correlation would be one. Average them, "
             "or add the column that tells them apart to within=."
         )
-    steps = gaps[np.isfinite(gaps)] / step
-    regular = (
-        np.abs(steps - steps.round()) <= np.minimum((_DIGITS + noise / step) * steps, 0.01)
-    ).all()
-    return Residuals(
-        wanted.time, series_levels, float(step), bool(regular), origin, strata_levels
-    ), serial
-
-
-def read_times(name: str, column: Column, origin: int | None) -> Floats:
-    """Numbers, or days since an origin."""
-    if column.kind != ("number" if origin is None else "date"):
-        raise ValueError(
-            f"The time {name!r} must be numbers or dates, as in the fit if there is one, but is of "
-            f"the kind {column.kind!r}. Convert it with pd.to_numeric or pd.to_datetime."
-        )
-    if origin is not None:
-        return (_nanoseconds(name, column) - origin) / 86400e9
-    if not np.isfinite(times := np.asarray(column.values, dtype=float)).all():
-        raise ValueError(f"The time {name!r} has infinite values. Drop or replace those rows.")
-    return times
-
-
-def _nanoseconds(name: str, column: Column) -> Ints:
-    values = pd.Series(column.values)
-    if isinstance(values.dtype, pd.PeriodDtype):
-        raise ValueError(f"The time {name!r} holds periods. Number them with .astype('int64').")
-    try:
-        stamps = values if values.dtype.kind == "m" else pd.to_datetime(values, utc=True)
-        return np.asarray(stamps.dt.as_unit("ns").astype("int64"))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"The time {name!r} cannot be read ({error}). Give numbers.") from None
+    grid = learn_grid(clock, serial.times[order[later - 1]], serial.times[order[later]], noise)
+    return Residuals(wanted.time, series_levels, *grid, strata_levels), serial
 
 
 def _encode(name: str, columns: Mapping[str, Column]) -> tuple[Ints, pd.Index]:

@@ -1,11 +1,11 @@
 """Opening saved fits."""
 
-import pickle
 from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import IO, cast
 
+from mlmshrink.models import files
 from mlmshrink.models.generalized import GeneralizedMixedModel
 from mlmshrink.models.generalized_results import GeneralizedMixedResults
 from mlmshrink.models.linear import LinearMixedModel
@@ -19,6 +19,8 @@ Results = LinearMixedResults | GeneralizedMixedResults
 
 def restore(state: State) -> Results:
     """Rebuild a fit from its plain state. Every saved or pickled fit calls this by name."""
+    if "checksum" in state:
+        return cast(Results, files.unsealed(state, "The file"))
     prepared, solution = from_state(state)
     if prepared.family is None:
         return LinearMixedResults.wrapped(LinearMixedModel.of(prepared), solution)
@@ -41,12 +43,16 @@ def load(path: str | PathLike[str] | IO[bytes]) -> Results:
     Returns
     -------
     LinearMixedResults or GeneralizedMixedResults
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, or holds something else.
+    ModuleNotFoundError
+        If the fit's labels come from a module that is not installed.
     """
     with Path(path).open("rb") if isinstance(path, str | PathLike) else nullcontext(path) as file:
-        try:
-            fit = pickle.load(file)
-        except (pickle.UnpicklingError, EOFError, ImportError, LookupError) as error:
-            raise ValueError(f"{path} is not a complete saved fit: {error}.") from None
+        fit = files.read(file, str(path) if file is not path else "The file")
     if not isinstance(fit, ResultsWrapper):
         raise ValueError(f"{path} holds a {type(fit).__name__}, not a saved fit.")
     return cast(Results, fit)

@@ -19,7 +19,9 @@ from mlmshrink.fitting.reduce import layout_of
 from mlmshrink.fitting.serial import named
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula.frame import Dropped
+from mlmshrink.models.files import LOADER
 from mlmshrink.models.migrations import migrated
+from mlmshrink.models.plain import plain, revived
 from mlmshrink.models.saved_design import (
     State,
     design_of,
@@ -29,10 +31,7 @@ from mlmshrink.models.saved_design import (
     rows_state,
 )
 
-FORMAT = 2
-# The one name that a pickle needs from this package.
-_LOADER = "mlmshrink:restore"
-
+FORMAT = 3
 
 _PRODUCTS = ("fixed", "random_fixed", "within", "edges", "between")
 _PROBLEM = (
@@ -52,12 +51,12 @@ class Pickled:
         self._fit = fit
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name(_LOADER), (to_state(self._fit),)
+        return pkgutil.resolve_name(LOADER), (to_state(self._fit),)
 
 
 def to_state(fit: Fitted) -> State:
     """The plain form of a fit."""
-    return {
+    state = {
         "format": FORMAT,
         "options": {"reml": fit.reml, "scale": fit.known_scale},
         "design": design_state(fit.design),
@@ -73,6 +72,7 @@ def to_state(fit: Fitted) -> State:
         "dropped": (fit.dropped.missing, fit.dropped.zero_weight),
         "rows": None if fit.kept_rows is None else rows_state(fit.kept_rows),
     }
+    return {key: plain(part) for key, part in state.items()}
 
 
 def from_state(state: State) -> tuple[Prepared, Solution]:
@@ -82,7 +82,7 @@ def from_state(state: State) -> tuple[Prepared, Solution]:
             f"This fit was saved in format {state['format']}, and this mlmshrink reads up to "
             f"format {FORMAT}. Upgrade mlmshrink."
         )
-    state = migrated(state)
+    state = migrated(revived(state))
     design, options = design_of(state["design"]), state["options"]
     rows = state["rows"] and rows_of(state["rows"])
     products, spread = CrossProducts(**state["products"]), state["spread"]
