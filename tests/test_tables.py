@@ -195,15 +195,19 @@ def test_arrow_types_are_read_as_plain_pandas(data, values, arrow_type, term):
             assert_allclose(expected.predict(table), expected.predict(data))
 
 
-@pytest.mark.parametrize("name", ["zoned", "date32", "duration", "string_view", "large_string"])
+@pytest.mark.parametrize("name", ["zoned", "date32", "duration", "string_view", "float16"])
 def test_arrow_dictionaries_of_any_type(data, name):
     values, arrow_type, _ = ARROW_TYPES[name]
     codes, labels = np.arange(300) * 7 % 6, pa.array(values).cast(arrow_type)
     data["v"] = pd.Series(values)[codes].set_axis(data.index).mask(data.index == 3)
     column = pa.DictionaryArray.from_arrays(pa.array(codes, pa.uint8(), data.index == 3), labels)
+    later = pa.DictionaryArray.from_arrays(
+        pa.array(5 - codes, pa.uint8(), data.index == 3), pa.array(values[::-1]).cast(arrow_type)
+    )[2:]
     expected = mlm.lmer("y ~ C(v) + (1 | a)", data)
     for table in (
         pa.Table.from_pandas(data.drop(columns="v")).append_column("v", column),
+        dict(data) | {"v": pa.chunked_array([column[:2], later])},
         data.assign(v=pd.arrays.ArrowExtensionArray(column)),
     ):
         assert_allclose(mlm.lmer("y ~ v + (1 | a)", table).params, expected.params)

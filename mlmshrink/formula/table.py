@@ -251,12 +251,15 @@ def _from_arrow(arrow: Any) -> Column:
     """Convert a chunked array, after unpacking the layouts that few of Arrow's functions take."""
     pa = nw.dependencies.get_pyarrow()
     if pa.types.is_dictionary(arrow.type):
-        whole = arrow.unify_dictionaries().combine_chunks()
-        labels = _from_arrow(pa.chunked_array([whole.dictionary])).array
+        # Each chunk has its own dictionary. Arrow's way of merging them garbles half floats.
+        each = pa.chunked_array([part.dictionary for part in arrow.chunks], arrow.type.value_type)
         # An unordered dictionary lists its values as they came, so they are sorted.
-        codes, levels = pd.factorize(labels, sort=not arrow.type.ordered)
-        rows = whole.indices.cast(pa.int64()).fill_null(-1).to_numpy()
-        return Column(pd.Categorical.from_codes(np.r_[codes, -1][rows], levels), "category")
+        codes, levels = pd.factorize(_from_arrow(each).array, sort=not arrow.type.ordered)
+        rows = [np.zeros(0, int)]
+        for part in arrow.chunks:
+            own, codes = np.split(codes, [len(part.dictionary)])
+            rows.append(np.r_[own, -1][part.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
+        return Column(pd.Categorical.from_codes(np.concatenate(rows), levels), "category")
     if pa.types.is_run_end_encoded(arrow.type):
         return _from_arrow(pa.compute.run_end_decode(arrow))
     if isinstance(arrow.type, pa.BaseExtensionType):
