@@ -246,3 +246,12 @@ def test_scalars_and_a_series_are_rows(data):
     assert np.isnan(fit.predict(row.to_dict() | {"x": None}).item())
     with pytest.raises(ValueError, match="'f' has the shape"):
         fit.predict(row.to_dict() | {"x": [0, 1], "f": ["lo"]})
+
+
+@pytest.mark.filterwarnings("error")
+def test_pythons_dates_are_the_same_labels_as_arrows(data):
+    data["day"] = DAYS.date[np.arange(300) % 6]
+    arrow = pa.Table.from_pandas(data)
+    for fitted, new in ((data, arrow), (arrow, data), (arrow, data.astype({"day": "category"}))):
+        fit = mlm.lmer("y ~ C(day) + (1 | a)", fitted)
+        assert_allclose(fit.predict(new), fit.fittedvalues)

@@ -30,7 +30,7 @@ def run(data):
 
 
 def line(fit):
-    return fit._fit.design.residuals.correlation_text(fit._fit.serial.psi[0])
+    return next(line for line in str(fit.summary()).splitlines() if "are AR(1)" in line)
 
 
 def every(freq, start="2024-03-26", **options):

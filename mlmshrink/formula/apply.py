@@ -13,9 +13,10 @@ from mlmshrink.formula.evaluate import Value, evaluate
 from mlmshrink.formula.frame import finite_numbers
 from mlmshrink.formula.locality import require_new_rows_allowed
 from mlmshrink.formula.matrix import Matrix
-from mlmshrink.formula.residuals import Residuals, read_times
+from mlmshrink.formula.residuals import Residuals
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
+from mlmshrink.formula.times import read_times
 from mlmshrink.notices import examples
 
 
@@ -150,7 +151,7 @@ def new_series(learnt: Residuals, table: Table) -> tuple[Floats, Ints]:
     """Each row's time, or NaN, and its series."""
     column, times = _named_column(table, str(learnt.time)), np.full(len(table), np.nan)
     times[~column.missing] = read_times(
-        str(learnt.time), column.take(~column.missing), learnt.origin
+        str(learnt.time), column.take(~column.missing), learnt.clock
     )
     return times, np.zeros(len(table), int) if learnt.series is None else column_codes(
         learnt.series, table

@@ -39,7 +39,12 @@ def encode(values: Any) -> tuple[Ints, pd.Index]:
 def look_up(values: Any, levels: pd.Index) -> Ints:
     """Codes in known levels, with -1 for anything else."""
     if isinstance(values, pd.Categorical):
-        return np.append(levels.get_indexer(values.categories), -1)[values.codes]
+        return np.append(look_up(values.categories, levels), -1)[values.codes]
+    # Arrow's and Polars' dates are read as timestamps, and are the same labels as Python's.
+    if values.dtype.kind == "M" and levels.inferred_type == "date":
+        levels = pd.Index(np.asarray(levels, "M8[us]"))
+    elif levels.dtype.kind == "M" and pd.api.types.infer_dtype(values) == "date":
+        values = np.asarray(values, "M8[us]")
     return np.asarray(levels.get_indexer(values))
 
 

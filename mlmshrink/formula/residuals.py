@@ -11,8 +11,7 @@ from mlmshrink.arrays import Floats, Ints
 from mlmshrink.formula import labels
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
-from mlmshrink.formula.times import Clock, learn_clock, learn_grid, span_text
-from mlmshrink.formula.times import read_times as read_times
+from mlmshrink.formula.times import Clock, learn_clock, learn_grid, read_times, span_text
 from mlmshrink.limits import MAX_STRATA
 from mlmshrink.notices import examples, level_text
 
@@ -114,11 +113,6 @@ class Residuals:
     regular: bool
     clock: Clock | None
     strata: pd.Index | None
-
-    @property
-    def origin(self) -> Clock | None:
-        """What `read_times` counts new times from."""
-        return self.clock
 
     @property
     def names(self) -> list[str]:

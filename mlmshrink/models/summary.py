@@ -146,15 +146,7 @@ def _random_effects(fit: Fitted) -> Section:
 def _correlation(fit: Fitted) -> list[str]:
     if (learnt := fit.design.residuals) is None or learnt.time is None:
         return []
-    rho, unit = fit.solution.residual_params["rho"], "unit" if learnt.origin is None else "day"
-    within = "" if learnt.series is None else f" within {':'.join(learnt.series.names)}"
-    line = f"Residuals are AR(1) in {learnt.time}{within}: rho = "
-    per_step = abs(np.tanh(fit.serial.psi[0]))
-    if rho < 0 or learnt.step == 1:
-        return [f"{line}{rho:.4g}" + f" per step of {learnt.step:g}" * (learnt.step != 1)]
-    return [
-        f"{line}{rho:.4g} per {unit}, and {per_step:.4g} at the smallest gap of {learnt.step:.4g}"
-    ]
+    return [learnt.correlation_text(fit.serial.psi[0])]
 
 
 def _iccs(fit: Fitted) -> Section:
