@@ -38,6 +38,13 @@ def rank_keys(keys: Ints, bound: int) -> tuple[Ints, Ints]:
     return np.flatnonzero(present), (np.cumsum(present) - 1).take(keys)
 
 
+def scattered(count: int, most: int) -> Ints:
+    """All positions, or some by the golden ratio. Equal steps could miss a phase of a design."""
+    if count <= most:
+        return np.arange(count)
+    return np.unique((np.arange(most) * (5**0.5 - 1) / 2 % 1 * count).astype(int))
+
+
 def transposed(stack: Floats) -> Floats:
     """Each matrix of a stack, transposed."""
     return stack.swapaxes(-1, -2)

@@ -8,7 +8,7 @@ import pytest
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal, assert_series_equal
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 from statsmodels.stats.meta_analysis import combine_effects
 
 import mlmshrink as mlm
@@ -84,7 +84,9 @@ def test_normal_summary_is_the_mixed_models_shrinkage(tau):
     data = pd.DataFrame({"y": 5 + rng.normal(0, np.hypot(tau, se / 2)), "g": range(30)})
     fit = mlm.lmer("y ~ 1 + (1 | g)", data, weights=se**-2, scale=1, reml=False)
     result = normal_normal(mean=data.set_index("g")["y"], sigma=se)
-    assert_frame_equal(result.summary(), fit.shrinkage("g"), atol=1e-4, check_index_type=False)
+    ours, theirs = result.summary(), fit.shrinkage("g")
+    assert_allclose(ours.loc[:, :"reliability"], theirs.loc[:, :"reliability"], atol=1e-4)
+    assert_allclose(ours["se"], theirs["se"], rtol=0.1)
     assert result.singular == fit.singular == (tau == 0)
 
 
@@ -140,24 +142,63 @@ def test_many_groups_recover_the_prior_and_cover(method):
     assert_allclose(((table["lower"] < rates) & (rates < table["upper"])).mean(), 0.95, atol=0.003)
 
 
-def test_an_estimated_means_error_widens_the_posterior():
+def test_an_estimated_beta_priors_error_is_that_of_a_grid_over_both_parameters():
     k, n = counts(5, 6, 20, 30, 200)
-    result, rng = beta_binomial(k, n), np.random.default_rng(0)
+    result = beta_binomial(k, n)
     size, mean = sum(result.prior.args), result.prior.mean()
-    worth = (mean * (1 - mean) * n**2 / stats.betabinom.var(n, *result.prior.args)).sum()
-    means = rng.beta(mean * worth, (1 - mean) * worth, (200_000, 1))
-    draws = rng.beta(size * means + k, size * (1 - means) + n - k)
-    assert_allclose(result.posterior.std(), draws.std(axis=0), rtol=0.005)
     assert_allclose(result.posterior.mean(), (size * mean + k) / (size + n))
+
+    mean, sd = (v.reshape(-1, 1) for v in np.meshgrid(*np.linspace([0.002] * 2, [0.998, 3], 250).T))
+    a, b = mean / sd**2, (1 - mean) / sd**2
+    prior = stats.beta.logpdf(mean, 0.5, 0.5) + np.log(sd) / 2 - 2.25 * np.log1p(sd**2 / 3)
+    weights = special.softmax(stats.betabinom.logpmf(k, n, a, b).sum(axis=1) + prior[:, 0])
+    each, table = stats.beta(a + k, b + n - k), result.summary()
+    errors = weights @ (each.var() + (each.mean() - result.posterior.mean()) ** 2)
+    assert_allclose(table["se"], errors**0.5, rtol=0.03)
+    tails = [weights @ each.cdf(table["lower"]), weights @ each.sf(table["upper"])]
+    assert_allclose(tails, 0.025, atol=0.004)
+
+
+@pytest.mark.parametrize("prior_mean", [None, 0])
+def test_an_estimated_normal_priors_error_is_that_of_a_grid(prior_mean):
+    y, se = np.array([28, 8, -3, 7, -1, 1, 18, 12]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
+    result = normal_normal(mean=y, sigma=se, prior_mean=prior_mean)
+    mu, tau = np.meshgrid(
+        np.linspace(-60, 80, 281) * (prior_mean is None), np.arange(0.05, 150, 0.1)
+    )
+    mu, tau, total = mu.reshape(-1, 1), tau.reshape(-1, 1), result.prior.var() + np.median(se) ** 2
+    prior = np.log(tau) / 2 - 2.25 * np.log1p(tau**2 / 3 / total)
+    weights = special.softmax(stats.norm.logpdf(y, mu, np.hypot(tau, se)).sum(axis=1) + prior[:, 0])
+    share = tau**2 / (tau**2 + se**2)
+    errors = weights @ (share * se**2 + (mu + share * (y - mu) - result.posterior.mean()) ** 2)
+    assert_allclose(result.posterior.std(), errors**0.5, rtol=0.005)
 
 
 @METHODS
-def test_complete_pooling_has_the_interval_of_the_totals(method):
+def test_complete_pooling_leaves_room_for_the_groups_to_differ(method):
     result = beta_binomial([3, 6, 30, 0], [10, 20, 100, 0], method=method)
     assert result.singular
     assert not result.reliability.any()
-    assert_allclose(result.summary()[["lower", "upper"]], [stats.beta.interval(0.95, 39, 91)] * 4)
+    widths = np.diff(result.summary()[["lower", "upper"]])[[2, 1, 0, 3], 0]
+    assert (np.diff([np.ptp(stats.beta.interval(0.95, 39, 91)), *widths]) > 0).all()
     assert_allclose(result.prior.interval(0.95), 0.3, atol=1e-4)
+
+
+@METHODS
+def test_groups_that_are_all_or_nothing_keep_an_interval(method):
+    with pytest.warns(UserWarning, match="No group has both"):
+        table = beta_binomial([0, 2, 0, 0], [2, 2, 1, 0], method=method).summary()
+    assert table["shrunk"].between(0.02, 0.98).all()
+    assert (table["upper"] - table["lower"] > 0.4).all()
+
+
+@pytest.mark.parametrize("n", [10**4 + 90, 10**9, 10**14])
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_parameter_of_exactly_a_thousand(n, mirrored):
+    result = beta_binomial(n - 999 if mirrored else 999, n, alpha=1, beta=1)
+    for ends in (result.summary()[["lower", "upper"]].iloc[0], result.posterior.interval(0.95)):
+        reached = (np.array(ends) - result.posterior.mean()) / result.posterior.std()
+        assert_allclose(reached, [-1.96, 1.96], atol=0.04)
 
 
 @METHODS
@@ -167,7 +208,6 @@ def test_complete_pooling_has_the_interval_of_the_totals(method):
         ([0, 0], [4, 5], "No trial", 0.05),
         ([4, 5], [4, 5], "Every trial", 0.95),
         ([0, 1, 1, 1], 1, "Single trials", 0.75),
-        ([0, 5, 0, 0], [4, 5, 1, 0], "only rates of 0 and 1", [0, 1, 0, 1 / 3]),
     ],
 )
 def test_counts_that_cannot_show_a_spread(method, k, n, message, shrunk):
@@ -255,3 +295,8 @@ def test_plots_stay_small_and_keep_labels_as_text(chosen, pooled):
         assert [label.get_text() for label in ax.get_yticklabels()] == chosen
     with pytest.raises(ValueError, match=r"groups must be labels.* not 'absent'"):
         result.plot("absent")
+
+
+def test_results_are_read_only():
+    with pytest.raises(AttributeError, match="Call the function again"):
+        beta_binomial(3, 10, alpha=1, beta=1).prior = stats.beta(5, 5)

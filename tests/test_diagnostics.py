@@ -11,6 +11,7 @@ from scipy import stats
 import mlmshrink as mlm
 
 
+@pytest.mark.usefixtures("known_variances")
 def test_prediction_errors_match_the_dense_blup(pair, data):
     fit, dense = pair
     new = pd.MultiIndex.from_product([[*range(25), 99], [*range(8), 99]], names=["a", "b"])
@@ -37,6 +38,7 @@ def test_population_interval_is_the_t_test_and_an_observation_adds_all_variances
     assert frame.iloc[1].isna().all()
 
 
+@pytest.mark.usefixtures("known_variances")
 def test_a_new_group_in_a_balanced_design_gets_the_textbook_interval():
     rng = np.random.default_rng(0)
     y = 3 * rng.normal(size=(7, 1)) + rng.normal(size=(7, 4))
@@ -110,3 +112,21 @@ def test_a_variance_with_hardly_any_df_gives_no_wider_interval_for_the_mean():
         < row["mean_ci_upper"]
         <= row["obs_ci_upper"]
     )
+
+
+@pytest.mark.parametrize("rho", [None, 0.5])
+def test_the_autocorrelations_band_holds_independent_errors(rho):
+    rng, (g, t) = np.random.default_rng(0), np.divmod(np.arange(1800), 6)
+    series = np.linalg.cholesky((rho or 0) ** np.abs(np.subtract.outer(range(6), range(6))))
+    named = {"time": "t", "within": "g"}
+    tables = []
+    for _ in range(30):
+        data = {"y": (rng.normal(size=(300, 6)) @ series.T).ravel() + rng.normal(0, 2, 300)[g]}
+        correlation = rho and mlm.AR1(**named)
+        fit = mlm.lmer("y ~ t + (1 | g)", data | {"g": g, "t": t}, correlation=correlation)
+        tables.append(fit.autocorrelation(4, **named))
+    table = pd.concat(tables)
+    means = table.groupby("lag").mean()
+    assert (means["acf"] < -means["bound"]).all()
+    assert_allclose(means["acf"], means["expected"], atol=0.015)
+    assert ((table["acf"] - table["expected"]).abs() > table["bound"]).mean() < 0.08

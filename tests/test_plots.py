@@ -125,15 +125,15 @@ def test_lines_average_the_predictions_for_a_groups_rows(data, x):
         assert_allclose(line, [fit.predict(own.assign(**{x: v}), random).mean() for v in steps])
 
 
-@pytest.mark.parametrize("factor", ["a", "a:b"])
-def test_own_lines_of_a_nested_design_are_weighted_least_squares(factor):
+def test_own_lines_of_a_nested_design_are_the_tables_or_least_squares():
     data = sloped([7] * 24).assign(a=lambda d: d.g // 3, b=lambda d: d.g % 3)
     data["w"] = 1.0 + data.index % 4
-    fit = mlm.lmer("y ~ x + (x | a / b)", data, weights="w")
-    level, own = (2, data[data.a == 2]) if factor == "a" else ((2, 1), data[data.g == 7])
-    (axes,) = fit.plot_lines(factor, levels=level, fig=canvas()).axes
-    x, y = drawn(axes, "no pooling")
+    fit, own = mlm.lmer("y ~ x + (x | a / b)", data, weights="w"), data[data.g == 7]
+    x, y = drawn(fit.plot_lines("a:b", levels=(2, 1), fig=canvas()).axes[0], "no pooling")
     assert_allclose(y, np.polyval(np.polyfit(own.x, own.y, 1, w=own.w**0.5), x))
+    x, y = drawn(fit.plot_lines("a", levels=2, fig=canvas()).axes[0], "no pooling")
+    table = [fit.shrinkage("a", term).loc[2, "unpooled"] for term in ("x", "Intercept")]
+    assert_allclose(y, np.polyval(table, x))
 
 
 def test_lines_warn_of_a_term_that_cannot_follow_x(data):
@@ -142,7 +142,7 @@ def test_lines_warn_of_a_term_that_cannot_follow_x(data):
         fit.plot_lines(x="x", levels=0, fig=canvas())
 
 
-def test_caterpillar_has_the_textbook_intervals_beside_the_right_names(data):
+def test_caterpillar_has_the_posteriors_intervals_beside_the_right_names(data):
     fit = mlm.lmer("y ~ 1 + (1 | a)", data)
     (axes,) = fit.plot_ranef(alpha=0.2, fig=canvas()).axes
     groups = data.groupby("a")["y"].agg(["size", "mean"])
@@ -152,7 +152,8 @@ def test_caterpillar_has_the_textbook_intervals_beside_the_right_names(data):
     assert effect.is_monotonic_increasing
     assert_allclose(dots(axes), [effect, axes.get_yticks()])
     ends = np.array(axes.collections[0].get_segments())[:, :, 0].T
-    assert_allclose(ends, stats.norm.interval(0.8, effect, variance**0.5))
+    draws = fit.sample(5000, seed=1).ranef_draws("a")["Intercept"][groups.index]
+    assert_allclose(ends, draws.quantile([0.1, 0.9]), atol=0.1 * draws.std().max())
     assert "80%" in axes.get_xlabel()
 
 

@@ -76,7 +76,7 @@ def test_intervals_do_not_collapse_at_a_singular_fit():
     expected = [icc.mean(), *np.quantile(icc, [0.025, 0.975])]
     np.testing.assert_allclose(posterior.icc().iloc[0][["icc", "lower", "upper"]], expected)
     assert fit.singular
-    assert (posterior.shrinkage()["se"] > 1.3 * fit.shrinkage("Batch")["se"]).all()
+    assert (posterior.shrinkage()["se"] > 1.3 * fit.bse["Intercept"]).all()
 
 
 def test_predictive_draws(posterior):

@@ -93,6 +93,7 @@ def test_icc_within_a_stratum():
 
 
 @pytest.mark.parametrize("random", ["none", "crossed"])
+@pytest.mark.usefixtures("known_variances")
 def test_forecasts_are_kriging(random):
     everything = visits(rho=0.8)
     data, new = everything[20:], everything[:20]

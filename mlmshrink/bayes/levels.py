@@ -9,6 +9,7 @@ from mlmshrink.arrays import Floats
 from mlmshrink.bayes.effects import Batch, EffectDraws
 from mlmshrink.bayes.tally import Tally
 from mlmshrink.effects import shrinkage as at_estimates
+from mlmshrink.effects.group_level import pooled_contrasts
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.limits import require_memory
 
@@ -20,16 +21,16 @@ def shrinkage(
     """The fit's table, with posterior means, standard deviations and quantiles in it."""
     fit, layout = draws.fit, draws.fit.problem.layout
     f, column = fit.design.effect_position(factor, term)
-    pooled = beta[:, fit.names.index(term)] if term in fit.names else np.zeros(len(draws))
+    contrasts = pooled_contrasts(fit, f, column)
     tally, reliability = Tally(len(draws), layout.levels[f], alpha), np.zeros(layout.levels[f])
     for batch in draws.batches():
-        tally.add(layout.of_factor(batch.effects, f)[:, column] + pooled[batch.numbers, None])
+        tally.add(layout.of_factor(batch.effects, f)[:, column] + beta[batch.numbers] @ contrasts)
         reliability += _reliabilities(batch, f, column).sum(axis=0) / len(draws)
     (shrunk, se), (lower, upper) = tally.moments(), tally.interval()
-    evidence = fit.solution.own_evidence(f, beta.mean(axis=0))
+    pooled = np.broadcast_to(beta.mean(axis=0) @ contrasts, len(shrunk))
     return at_estimates.shrinkage(fit, factor, term, alpha).assign(
-        unpooled=pooled.mean() + at_estimates.own_estimates(fit, f, column, *evidence),
-        pooled=pooled.mean(),
+        unpooled=pooled + at_estimates.own_effects(fit, f, column, beta.mean(axis=0)),
+        pooled=pooled,
         shrunk=shrunk,
         reliability=reliability,
         se=se,
@@ -39,12 +40,10 @@ def shrinkage(
 
 
 def _reliabilities(batch: Batch, f: int, column: int) -> Floats:
-    """A diagonal element of Λ(I - S)Λ⁻¹ for each draw and level."""
-    root = batch.point.criterion.layout.corner(batch.lambdas, f)
-    blocks = batch.point.cholesky.inverse_blocks[f]
-    return 1 - np.einsum(
-        "da,dabl,db->dl", root[:, column], blocks, np.linalg.inv(root)[..., column]
-    )
+    """For each draw and level, one less an effect's conditional variance over its whole one."""
+    root = batch.point.criterion.layout.corner(batch.lambdas, f)[:, column]
+    unit = root / np.linalg.norm(root, axis=1, keepdims=True)
+    return 1 - np.einsum("da,dabl,db->dl", unit, batch.point.cholesky.inverse_blocks[f], unit)
 
 
 @single_threaded_blas()

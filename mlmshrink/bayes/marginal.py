@@ -10,7 +10,8 @@ import numpy as np
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.bayes.priors import Priors
 from mlmshrink.bayes.sampler.state import State
-from mlmshrink.bayes.variances import Correlations, Sds
+from mlmshrink.bayes.variances import Sds
+from mlmshrink.engine.correlations import Correlations
 from mlmshrink.engine.criterion import Evaluation
 from mlmshrink.engine.dense import triangular_root
 from mlmshrink.engine.starts import Starts

@@ -58,7 +58,7 @@ class Posterior(Draws):
         self._warn_unless_mixed()
         fit, (roots, scales) = self._fit, self._effects.marginal.variances(self._effects.positions)
         each = variance.icc_columns(
-            fit.problem.layout,
+            fit.problem,
             fit.problem.nesting,
             variance.rows_at(fit, at)[0],
             roots,

@@ -19,6 +19,7 @@ from mlmshrink.engine.dense import stacked_root
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.scope import environment
+from mlmshrink.keywords import explained
 from mlmshrink.limits import require_count, require_memory
 
 
@@ -101,6 +102,7 @@ class ExactPosterior(Draws):
         return self.summary(alpha)[["lower", "upper"]]
 
 
+@explained
 def regression(
     formula: str,
     data: Any,

@@ -1,13 +1,14 @@
-"""Which terms, levels and rows a picture shows, when it cannot show them all."""
+"""Which terms, predictors, levels and rows a picture shows."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Ints
+from mlmshrink.arrays import Floats, Ints
+from mlmshrink.effects.group_level import pooled_contrasts
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.formula.design import Group
+from mlmshrink.formula.design import Group, Variable
 
 _ALL_ROWS, _SOME_ROWS = 200, 125
 _ALL_LEVELS, _SOME_LEVELS = 24, 12
@@ -42,6 +43,61 @@ def sloped_factor(fit: Fitted, factor: str | None) -> int:
     if factor is not None:
         return fit.design.group_number(factor)
     return int(np.argmax([group.columns != ["Intercept"] for group in _groups(fit)]))
+
+
+def columns_behind(fit: Fitted, code: str) -> list[Variable]:
+    """The numeric columns that an expression uses, such as the x of ``poly(x, 2)``."""
+    variables = fit.design.variables
+    return [variables[c] for c in variables[code].expression.columns if c in fit.rows.values]
+
+
+def level_values(fit: Fitted, f: int, variable: Variable) -> Floats | None:
+    """Each level's numbers or code of a predictor, unless it varies within some level."""
+    values, group = np.atleast_2d(fit.rows.values[variable.expression.code]), fit.design.groups[f]
+    own = np.empty((len(values), len(group.levels)), values.dtype)
+    own[:, fit.rows.codes[group.name]] = values
+    gaps = np.abs(own[:, fit.rows.codes[group.name]] - values).max(axis=1)
+    return own if (gaps <= 1e-6 * np.ptp(values, axis=1)).all() else None
+
+
+def level_predictor(fit: Fitted, factor: str, term: str, x: str | None) -> pd.Series | None:
+    """Each level's value of the predictor x, by default of the only one that moves ``pooled``."""
+    f, column = fit.design.effect_position(factor, term)
+    if x is None and fit.kept_rows is None:
+        return None
+    contrasts, design = pooled_contrasts(fit, f, column), fit.design
+    moving = fit.problem.kept[np.ptp(contrasts, axis=1) > 1e-6 * np.abs(contrasts).max(axis=1)]
+    codes = [
+        code
+        for name, place in design.fixed.term_columns.items()
+        if x is not None or ((place.start <= moving) & (moving < place.stop)).any()
+        for code in design.fixed.terms[name][0]
+    ]
+    found = {c: design.variables[c] for c in codes}
+    found = {c: own for c, own in found.items() if level_values(fit, f, own) is not None}
+    if x is not None or len(found) > 1 or any(own.width > 1 for own in found.values()):
+        behind = {c: columns_behind(fit, c) for c in found}
+        single = {c: own[0] for c, own in behind.items() if len(own) == 1}
+        options = [*(found | single).values(), *(found.values() if x is not None else ())]
+    else:
+        options = list(found.values())
+    named = {own.expression.name: own for own in options if own.width == 1}
+    if x is not None and x not in list(named):
+        raise ValueError(
+            f"x={x!r} must be a predictor that is constant within each {factor!r}. "
+            f"Choose from {list(named)}."
+        )
+    if x is None and len(named) != 1:
+        return None
+    variable = named[x or next(iter(named))]
+    if (values := level_values(fit, f, variable)) is None:
+        return None
+    shown = (
+        values[0]
+        if variable.levels is None
+        else pd.Categorical.from_codes(values[0], variable.levels)
+    )
+    return pd.Series(shown, design.groups[f].levels, name=variable.expression.name)
 
 
 def levels(fit: Fitted, f: int, wanted: Any, room: int | None) -> Ints:

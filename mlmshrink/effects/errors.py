@@ -1,4 +1,4 @@
-"""The error of the fitted mean of a row: the uncertainty of β and of the BLUPs together."""
+"""Estimates that combine fixed and random effects, and their errors at given variances."""
 
 from collections.abc import Sequence
 from itertools import combinations, product
@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, Ints
+from mlmshrink.arrays import Floats, Ints, transposed
+from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.problem import Problem
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows
@@ -14,57 +16,107 @@ from mlmshrink.formula.design import Rows
 _VALUES_PER_SOLVE = 2_000_000
 
 
-class RowErrors(NamedTuple):
-    """For each row, the variance is the sum of the squares of the first, plus the second.
+class RandomPart(NamedTuple):
+    """One factor's part in some estimates.
 
     Attributes
     ----------
-    through_fixed
-        p × rows: how the error moves with independent unit errors of β.
-    conditional
-        The variance from the random effects of known levels, given β.
+    levels
+        Each estimate's level, or None where there is one estimate for each level, in order.
+    columns
+        k × estimates, or k × 1 for all: what multiplies that level's effects.
     """
 
+    factor: int
+    levels: Ints | None
+    columns: Floats
+
+    def of_levels(self, values: Floats) -> Floats:
+        """Each estimate's entry of a last axis that runs over the levels."""
+        return values if self.levels is None else values.take(self.levels, axis=-1)
+
+
+class Combination(NamedTuple):
+    """Estimates of c'β + z'b in the working columns, with c as p × estimates or p × 1."""
+
+    fixed: Floats
+    random: list[RandomPart]
+
+    @classmethod
+    def of_rows(
+        cls, fit: Fitted, parts: Sequence[tuple[Rows, Floats]], chunk: slice,
+        factors: Sequence[int],
+    ) -> "Combination":  # fmt: skip
+        """Xβ and some factors' effects, for a weighted sum of sets of rows.
+
+        A level that the fit has not seen adds nothing.
+        """
+        fixed = [
+            working.fixed_columns(fit, rows, chunk) * weights[chunk] for rows, weights in parts
+        ]
+        random = []
+        for f, (rows, weights) in product(factors, parts):
+            codes = rows.codes[fit.design.groups[f].name][chunk]
+            columns = working.random_columns(fit, rows, chunk, f) * ((codes >= 0) * weights[chunk])
+            random.append(RandomPart(f, np.where(columns.any(axis=0), codes, -1), columns))
+        return cls(sum(fixed[1:], fixed[0]), random)
+
+
+class Errors(NamedTuple):
+    """Some estimates at each of a batch of variances, as batch × estimates.
+
+    Attributes
+    ----------
+    means
+        Their values, apart from a part that does not depend on the variances.
+    through_fixed
+        Batch × p × estimates: how their errors move with independent unit errors of β.
+    conditional
+        Their variances given β.
+    """
+
+    means: Floats
     through_fixed: Floats
     conditional: Floats
 
+    @property
+    def variances(self) -> Floats:
+        """The whole variances."""
+        return np.einsum("bpr,bpr->br", self.through_fixed, self.through_fixed) + self.conditional
 
-def row_errors(
-    fit: Fitted, parts: Sequence[tuple[Rows, Floats | float]], chunk: slice, factors: Sequence[int]
-) -> RowErrors:
-    """The errors of Xβ plus some factors' BLUPs, for a weighted sum of sets of rows.
 
-    An unseen level adds nothing here.
-    """
-    solution, layout, point = fit.solution, fit.problem.layout, fit.solution.final
-    fixed = sum(working.fixed_columns(fit, rows, chunk) * weights for rows, weights in parts)
-    through_fixed = point.cov_root[0] @ fixed
-    conditional, touches = np.zeros(chunk.stop - chunk.start), []
-    for f, (rows, weights) in product(factors, parts):
-        codes = rows.codes[fit.design.groups[f].name][chunk]
-        root = layout.corner(solution.optimum.exact, f) * solution.scale**0.5
-        loads = root.T @ working.random_columns(fit, rows, chunk, f) * ((codes >= 0) * weights)
-        loadings = layout.of_factor(point.loadings[0, :-1], f)[..., codes]
-        through_fixed -= np.einsum("pkr,kr->pr", loadings, loads)
-        conditional += _form(loads, point.cholesky.inverse_blocks[f][0][..., codes], loads)
-        touches.append((f, np.where(loads.any(axis=0), codes, -1), loads))
-    for (f, left, a), (g, right, b) in combinations(touches, 2):
-        conditional += 2 * _form(a, _between(fit, f, g, left, right), b)
-    return RowErrors(through_fixed, np.maximum(conditional, 0))
+def errors_at(problem: Problem, point: Evaluation, estimates: Combination) -> Errors:
+    """From Henderson's equations at a batch of Λ."""
+    layout, roots = problem.layout, point.lambdas * np.sqrt(point.scale)[:, None, None]
+    means, through_fixed = point.beta @ estimates.fixed, point.cov_root @ estimates.fixed
+    loads = [transposed(layout.corner(roots, p.factor)) @ p.columns for p in estimates.random]
+    conditional: Floats = np.zeros_like(means)
+    for part, load in zip(estimates.random, loads, strict=True):
+        modes = part.of_levels(layout.of_factor(point.modes, part.factor))
+        loadings = part.of_levels(layout.of_factor(point.loadings[:, :-1], part.factor))
+        means = means + np.einsum("bkr,bkr->br", modes, load)
+        through_fixed = through_fixed - np.einsum("bpkr,bkr->bpr", loadings, load)
+        blocks = part.of_levels(point.cholesky.inverse_blocks[part.factor])
+        conditional = conditional + _form(load, blocks, load)
+    for (left, a), (right, b) in combinations(zip(estimates.random, loads, strict=True), 2):
+        conditional += 2 * _form(a, _between(problem, point, left, right), b)
+    return Errors(means, through_fixed, np.maximum(conditional, 0))
 
 
 def _form(left: Floats, blocks: Floats, right: Floats) -> Floats:
-    return np.einsum("ar,abr,br->r", left, blocks, right)
+    return np.einsum("bcr,bcr->br", np.einsum("bar,bacr->bcr", left, blocks), right)
 
 
-def _between(fit: Fitted, f: int, g: int, left: Ints, right: Ints) -> Floats:
+def _between(problem: Problem, point: Evaluation, first: RandomPart, second: RandomPart) -> Floats:
     """The blocks of (LL')⁻¹ between pairs of levels. The selected inverse has those of edges."""
-    layout, cholesky = fit.problem.layout, fit.solution.final.cholesky
+    layout, cholesky, (f, left, _), (g, right, _) = problem.layout, point.cholesky, first, second
+    assert left is not None
+    assert right is not None
     if f == g:
-        blocks, missing = cholesky.inverse_blocks[f][0][..., left], left != right
+        blocks, missing = cholesky.inverse_blocks[f][..., left], left != right
     else:
-        edges = fit.problem.edge_numbers(f, g, left, right)
-        blocks, missing = cholesky.inverse_between[f, g][0][..., edges], edges < 0
+        edges = problem.edge_numbers(f, g, left, right)
+        blocks, missing = cholesky.inverse_between[f, g][..., edges], edges < 0
     new = np.flatnonzero(missing & (left >= 0) & (right >= 0))
     if not len(new):
         return blocks
@@ -72,17 +124,17 @@ def _between(fit: Fitted, f: int, g: int, left: Ints, right: Ints) -> Floats:
     # The rest take whole columns of the inverse, for the side that has fewer levels among them.
     sides, view = [(f, left[new]), (g, right[new])], blocks
     if len(np.unique(left[new])) > len(np.unique(right[new])):
-        sides, view = sides[::-1], blocks.swapaxes(0, 1)
+        sides, view = sides[::-1], blocks.swapaxes(1, 2)
     (solved, levels), (read, others) = sides
     distinct, which = np.unique(levels, return_inverse=True)
-    width = layout.widths[solved]
-    size = max(_VALUES_PER_SOLVE // (layout.n_effects * width), 1)
-    for first in range(0, len(distinct), size):
-        chosen = distinct[first : first + size]
-        units = np.zeros((len(chosen), width, layout.n_effects))
-        layout.of_factor(units, solved)[np.arange(len(chosen)), :, :, chosen] = np.eye(width)
-        cholesky.solve(cholesky.solve(units.reshape(1, -1, layout.n_effects)), transpose=True)
-        own = (which >= first) & (which < first + size)
-        found = layout.of_factor(units, read)[which[own] - first, :, :, others[own]]
-        view[..., new[own]] = found.transpose(1, 2, 0)
+    batch, width = len(blocks), layout.widths[solved]
+    size = max(_VALUES_PER_SOLVE // (batch * layout.n_effects * width), 1)
+    for start in range(0, len(distinct), size):
+        chosen = distinct[start : start + size]
+        units = np.zeros((batch, len(chosen), width, layout.n_effects))
+        layout.of_factor(units, solved)[:, np.arange(len(chosen)), :, :, chosen] = np.eye(width)
+        cholesky.solve(cholesky.solve(units.reshape(batch, -1, layout.n_effects)), transpose=True)
+        own = (which >= start) & (which < start + size)
+        found = layout.of_factor(units, read)[:, which[own] - start, :, :, others[own]]
+        view[..., new[own]] = found.transpose(1, 2, 3, 0)
     return blocks

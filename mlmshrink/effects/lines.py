@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.arrays import Flags, Floats, Ints, scattered
+from mlmshrink.effects.choice import columns_behind, level_values
 from mlmshrink.effects.predict import mean_response
+from mlmshrink.effects.shrinkage import own_effects
 from mlmshrink.fitting.serial import whitened
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows, Variable
@@ -20,28 +22,31 @@ _MOST_ROWS = 1000
 
 def predictor(fit: Fitted, f: int, x: str | None) -> Variable:
     """The predictor of that name. By default, the likeliest to have a slope within the groups."""
-    design, rows, group = fit.design, fit.rows, fit.design.groups[f]
+    design, group = fit.design, fit.design.groups[f]
     slopes = [code for matrix, _ in group.terms for code in _codes(matrix)]
-    variables = [design.variables[code] for code in slopes + _codes(design.fixed)]
-    named = {v.expression.name: v for v in variables if v.width == 1}
+    # Each expression is followed by its columns, which stand in for one as wide as poly(x, 2).
+    variables = {
+        variable.expression.name: (variable, code in slopes)
+        for code in [*_codes(design.fixed), *slopes]
+        for variable in (design.variables[code], *columns_behind(fit, code))
+        if variable.width == 1
+    }
+    named = {name: own for name, own in variables.items() if level_values(fit, f, own[0]) is None}
+    if x in list(variables) and x not in named:
+        raise ValueError(
+            f"{x!r} is constant within each {group.name!r}, so no group has a line along it. "
+            f"Use plot_shrinkage(x={x!r})."
+        )
     if not named:
         raise ValueError(
-            "Lines need a predictor of one column, and the model has none. Use plot_shrinkage(), "
-            "or write a curve term by term, as x + I(x**2)."
+            f"Lines need a predictor that varies within {group.name!r}, and the model has none. "
+            "Use plot_shrinkage()."
         )
-    if x is not None:
-        if x not in list(named):
-            raise ValueError(f"There is no predictor {x!r}. Choose x= from {list(named)}.")
-        return named[x]
-
-    def drawbacks(variable: Variable) -> tuple[bool, ...]:
-        values, codes = np.ravel(rows.values[variable.expression.code]), rows.codes[group.name]
-        one_of_each = np.empty(len(group.levels))
-        one_of_each[codes] = values
-        constant = np.array_equal(one_of_each[codes], values)
-        return constant, variable.expression.code not in slopes, variable.levels is not None
-
-    return min(named.values(), key=drawbacks)
+    if x is not None and x not in list(named):
+        raise ValueError(f"There is no predictor {x!r}. Choose x= from {list(named)}.")
+    return named[x or min(named, key=lambda n: (not named[n][1], named[n][0].levels is not None))][
+        0
+    ]
 
 
 def _codes(matrix: Matrix) -> list[str]:
@@ -57,18 +62,33 @@ def group_lines(
     steps = _steps(np.ravel(rows.values[code]), np.isin(codes, levels), x.levels is not None)
     grid = {c: rows.values[c][..., steps] for c in _functions_of(fit, x)}
 
-    points, lines = [], []
+    points, lines, own_estimates = [], [], _table_estimates(fit, f)
     for level in levels:
         own = rows.take(np.flatnonzero(codes == level))
-        some = own if len(own) <= _MOST_ROWS else own.take(_scattered(len(own)))
+        some = own.take(scattered(len(own), _MOST_ROWS))
         y = fit.observed(some)
         points.append(pd.DataFrame({"x": np.ravel(some.values[code]), "y": y}))
         swept = some.take(np.tile(np.arange(len(some)), len(steps)))
         moved = {c: along.repeat(len(some), axis=-1) for c, along in grid.items()}
         swept = replace(swept, values=swept.values | moved)
-        table = pd.DataFrame(_lines(fit, f, level, own, swept, len(steps)), np.ravel(grid[code]))
+        table = pd.DataFrame(
+            _lines(fit, f, level, own, swept, len(steps), own_estimates[:, level]),
+            np.ravel(grid[code]),
+        )
         lines.append(table if fit.family is None else table.apply(fit.link.mean))
     return points, lines
+
+
+def _table_estimates(fit: Fitted, f: int) -> Floats:
+    """Each level's own effects as in its shrinkage table, or NaN where a line cannot use them.
+
+    Those of a level inside another factor's leave that one's effects out, and a generalized
+    model's are only a first step towards the level's own fit.
+    """
+    layout = fit.problem.layout
+    if fit.family is not None or fit.problem.nesting[f].sum() > 1:
+        return np.full((layout.widths[f], layout.levels[f]), np.nan)
+    return np.array([own_effects(fit, f, c, fit.solution.beta) for c in range(layout.widths[f])])
 
 
 def _steps(x: Floats, shown: Flags, categorical: bool) -> Ints:
@@ -82,11 +102,6 @@ def _steps(x: Floats, shown: Flags, categorical: bool) -> Ints:
     spanned = x[shown] if np.ptp(x[shown]) else distinct
     wanted = np.linspace(spanned.min(), spanned.max(), _STEPS)
     return firsts[np.unique(np.searchsorted(distinct, wanted))]
-
-
-def _scattered(count: int) -> Ints:
-    """Positions by the golden ratio. Equal steps could miss a phase of a repeating design."""
-    return np.unique((np.arange(_MOST_ROWS) * (5**0.5 - 1) / 2 % 1 * count).astype(int))
 
 
 def _functions_of(fit: Fitted, x: Variable) -> list[str]:
@@ -108,7 +123,7 @@ def _functions_of(fit: Fitted, x: Variable) -> list[str]:
 
 
 def _lines(
-    fit: Fitted, f: int, level: int, own: Rows, swept: Rows, steps: int
+    fit: Fitted, f: int, level: int, own: Rows, swept: Rows, steps: int, estimates: Floats
 ) -> dict[str, Floats]:
     """The mean over the level's rows at each step of x. ``swept`` repeats them for each step."""
     group = fit.design.groups[f]
@@ -119,7 +134,9 @@ def _lines(
     along = along.reshape(len(along), steps, -1).mean(axis=2).T
 
     columns, base = own.build(group, slice(0, len(own))).T, mean_response(fit, own, others)
-    if fit.family is None:
+    if np.isfinite(estimates).all():
+        unpooled = along @ estimates
+    elif fit.family is None:
         white = whitened(fit, own, np.vstack([columns.T, fit.observed(own) - base]))
         unpooled = _least_squares(white[:-1].T, white[-1], along)
     else:

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, Ints
-from mlmshrink.effects.predict import Random, Target, mean_response
-from mlmshrink.engine.generalized.families import Outcome
+from mlmshrink.arrays import Floats
+from mlmshrink.effects.predict import Random, Target
 from mlmshrink.engine.generalized.links import LINKS, Link
 from mlmshrink.fitting.state import Fitted
 
@@ -69,45 +68,13 @@ def _averaged(link: Link, eta: Floats, variance: Floats) -> Floats:
     return result
 
 
-def shrinkage(fit: Fitted, table: pd.DataFrame, factor: str, term: str) -> pd.DataFrame:
-    """The link scale's table as means, or for a slope as ratios, with each level's raw rate."""
-    if term != "Intercept":
-        require_ratios(fit)
-        return back_transformed(table, LINKS["log"], "shrunk", ["unpooled", "pooled"])
-    f, column = fit.design.effect_position(factor, term)
-    rows, group = fit.rows, fit.design.groups[f]
-    codes, slopes = rows.codes[factor], np.delete(np.arange(len(group.columns)), column)
-    eta = mean_response(fit, rows, [])
-    eta += (
-        rows.build(group, slice(0, len(rows)))[slopes] * fit.solution.effects[f][slopes][:, codes]
-    ).sum(axis=0)
-    own = _own_shifts(fit.outcome, fit.generalized.alpha, eta, codes)
-    table = table.assign(unpooled=table["pooled"] + own)
-    return back_transformed(table, fit.link, "shrunk", ["unpooled", "pooled"])
+def slope_shrinkage(fit: Fitted, table: pd.DataFrame) -> pd.DataFrame:
+    """A slope's shrinkage table as odds, rate or hazard ratios."""
+    require_ratios(fit)
+    return back_transformed(table, LINKS["log"], "shrunk", ["unpooled", "pooled"])
 
 
 def require_ratios(fit: Fitted) -> None:
     """Refuse a link on whose scale a difference is not the logarithm of a ratio."""
     if fit.link not in (LINKS["logit"], LINKS["log"], LINKS["cloglog"]):
         raise ValueError("A difference of probits is no ratio of anything. Use which='linear'.")
-
-
-@np.errstate(all="ignore")
-def _own_shifts(outcome: Outcome, alpha: float, eta: Floats, codes: Ints) -> Floats:
-    """What each level's rows alone would add to η. It is infinite if they are all at one bound."""
-    counts, dispersion = outcome.counts[0], np.full((1, 1), alpha)
-    low = np.bincount(codes, counts) == 0
-    high = outcome.bounded & (np.bincount(codes, outcome.trials - counts) == 0)
-    shifts, (lower, upper) = np.zeros(len(low)), np.full((2, len(low)), [[-np.inf], [np.inf]])
-    for _ in range(_MAX_ITERATIONS):
-        terms = outcome.terms(eta + shifts[codes], dispersion)
-        step = np.bincount(codes, terms.score[0]) / np.bincount(codes, terms.weight.ravel())
-        step = np.clip(np.nan_to_num(step), -2, 2) * ~(low | high)
-        if np.abs(step).max() < 1e-10:
-            break
-        lower, upper = np.where(step > 0, shifts, lower), np.where(step < 0, shifts, upper)
-        inside = (
-            (lower <= shifts + step) & (shifts + step <= upper) & (np.abs(step) < upper - lower)
-        )
-        shifts = np.where(inside, shifts + step, (lower + upper) / 2)
-    return np.select([low, high], [-np.inf, np.inf], shifts)

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
-from mlmshrink.confidence import normal_quantile
+from mlmshrink.effects.group_level import pooled_contrasts
+from mlmshrink.effects.uncertainty import level_errors
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 
@@ -18,46 +19,36 @@ _CANCELLED = 1e-7
 def shrinkage(fit: Fitted, factor: str, term: str, alpha: float) -> pd.DataFrame:
     """A row for each level: its own, the pooled and the partially pooled coefficient."""
     solution, (f, column) = fit.solution, fit.design.effect_position(factor, term)
-    group = fit.design.groups[f]
     if term in fit.separated:
         raise ValueError(f"{term!r} is separated, so each level's is infinite too. Use ranef().")
-    root = solution.layout.corner(solution.root, f)[column]
-    precision, _, basis = evidence = solution.own_evidence(f, solution.beta)
-
-    errors = -solution.fixed_loadings(f)[:, column]
-    pooled = 0.0
-    if term in fit.names:
-        pooled = solution.beta[fit.names.index(term)]
-        errors += solution.cov_root[:, fit.names.index(term), None]
-    # root @ precision, for each level, is Σ Z'V⁻¹Z with one side still in the basis.
-    weighted = np.tensordot(root, precision, (0, 0))
-    se = np.sqrt(np.maximum(root @ root - root @ weighted, 0) + (errors**2).sum(axis=0))
+    contrasts, effect = pooled_contrasts(fit, f, column), np.eye(solution.layout.widths[f])[column]
+    errors, reliability = level_errors(fit, np.nan_to_num(contrasts), f, effect[:, None])
+    pooled = solution.estimate(contrasts.T)
     shrunk = pooled + solution.effects[f][column]
-    reach = normal_quantile(alpha) * se
+    finite = np.where(np.isfinite(shrunk), 1, np.nan)
+    below, above = errors.interval(alpha)
     return pd.DataFrame(
         {
             "n": solution.problem.counts[f],
-            "unpooled": pooled + own_estimates(fit, f, column, *evidence),
-            "pooled": pooled,
+            "unpooled": pooled + own_effects(fit, f, column, solution.beta),
+            "pooled": np.broadcast_to(pooled, len(shrunk)),
             "shrunk": shrunk,
-            "reliability": np.linalg.inv(basis)[:, column] @ weighted + 0.0,
-            "se": se,
-            "lower": shrunk - reach,
-            "upper": shrunk + reach,
+            "reliability": reliability,
+            "se": errors.se * finite,
+            "lower": shrunk + below * finite,
+            "upper": shrunk + above * finite,
         },
-        index=group.levels.copy(),
+        index=fit.design.groups[f].levels.copy(),
     )
 
 
-def own_estimates(
-    fit: Fitted, f: int, column: int, precision: Floats, score: Floats, basis: Floats
-) -> Floats:
+def own_effects(fit: Fitted, f: int, column: int, beta: Floats) -> Floats:
     """One element of (Z'V⁻¹Z)⁻¹Z'V⁻¹r for each level, with NaN where it is not estimable.
 
     Z'V⁻¹Z has the rank of Z'WZ, which has more digits, so the two are eliminated side by side,
     for all levels at once.
     """
-    problem = fit.problem
+    problem, (precision, score, basis) = fit.problem, fit.solution.own_evidence(f, beta)
     to_user = problem.layout.corner(problem.random_map, f)
     back, within = np.linalg.solve(basis, to_user), problem.products.within[f]
     size, levels = within.shape[1:]

@@ -4,25 +4,28 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, diagonals
-from mlmshrink.confidence import normal_quantile
+from mlmshrink.effects.uncertainty import level_errors
+from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 
 # Below this share of its whole variance, what is left of an estimate's is rounding error.
 _NOTHING_LEFT = 1e-9
 
 
+@single_threaded_blas()
 def effect_intervals(
     fit: Fitted, factor: str, terms: list[str], alpha: float
 ) -> dict[str, pd.DataFrame]:
-    """By term, each level's BLUP with the interval of its conditional variance."""
+    """By term, each level's BLUP with an interval for its true effect."""
     f = fit.design.group_number(factor)
-    group, variances = fit.design.groups[f], diagonals(fit.solution.conditional_covariances(f))
-    reaches = normal_quantile(alpha) * np.sqrt(np.maximum(variances.T, 0))
-    tables = {
-        term: pd.DataFrame({"estimate": b, "lower": b - reach, "upper": b + reach}, group.levels)
-        for term, b, reach in zip(group.columns, fit.solution.effects[f], reaches, strict=True)
-    }
-    return {term: tables[term] for term in terms}
+    group, tables = fit.design.groups[f], {}
+    for term in terms:
+        effect = 1.0 * (np.array(group.columns)[:, None] == term)
+        errors, _ = level_errors(fit, np.zeros((len(fit.names), 1)), f, effect)
+        blups, (below, above) = fit.solution.effects[f][effect.argmax()], errors.interval(alpha)
+        columns = {"estimate": blups, "lower": blups + below, "upper": blups + above}
+        tables[term] = pd.DataFrame(columns, group.levels)
+    return tables
 
 
 def standardised_effects(fit: Fitted) -> dict[str, Floats]:

@@ -9,7 +9,7 @@ import pandas as pd
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.parameters import Component, components, correlation
 from mlmshrink.effects.strata import mean_inverse_weight, strata_of, stratum_ratios
-from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.serial.structure import correlations
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
@@ -71,12 +71,10 @@ def icc(fit: Fitted, at: Any) -> pd.DataFrame:
     if strata is not None:
         residual = float(stratum_ratios(fit, strata).mean()) * mean_inverse_weight(fit)
     root = fit.solution.optimum.exact * scale**0.5
-    return pd.DataFrame(
-        icc_columns(
-            fit.problem.layout, fit.problem.nesting, squares, root, np.array(scale * residual)
-        ),
-        factor_index(fit),
+    columns = icc_columns(
+        fit.problem, fit.problem.nesting, squares, root, np.array(scale * residual)
     )
+    return pd.DataFrame(columns, factor_index(fit))
 
 
 def factor_index(fit: Fitted) -> pd.Index:
@@ -85,14 +83,15 @@ def factor_index(fit: Fitted) -> pd.Index:
 
 
 def icc_columns(
-    layout: Layout, nesting: Flags, squares: Floats, roots: Floats, residual: Floats
+    problem: Problem, nesting: Flags, squares: Floats, roots: Floats, residual: Floats
 ) -> dict[str, Floats]:
     """That table's columns, for roots of the working covariance and mean residual variances."""
-    owners = np.repeat(np.eye(len(layout.widths)), layout.widths, axis=0)
+    owners = np.repeat(np.eye(len(problem.counts)), problem.layout.widths, axis=0)
     variances = (squares @ roots * roots).sum(axis=-2) @ owners
     total = variances.sum(axis=-1) + residual
     share = variances / total[..., None]
-    return {"variance": variances, "share": share, "icc": (nesting @ share[..., None])[..., 0]}
+    icc = np.where(problem.of_single_rows, np.nan, (nesting @ share[..., None])[..., 0])
+    return {"variance": variances, "share": share, "icc": icc}
 
 
 def rows_at(fit: Fitted, at: Any) -> tuple[Floats, Ints | None]:
@@ -147,8 +146,9 @@ def r2(fit: Fitted) -> pd.Series:
         beta -= np.linalg.solve(solution.fixed_map, constant) * (problem.fixed_means @ beta)
     fixed = max(beta @ spread @ beta, 0) * problem.nobs / (problem.nobs - 1)
     fixed = np.nan if fit.separated else fixed
-    random = icc(fit, None)["variance"].sum()
-    total = fixed + random + solution.scale * problem.mean_inverse_weight
+    variances = icc(fit, None)["variance"]
+    total = fixed + variances.sum() + solution.scale * problem.mean_inverse_weight
+    random = variances[~problem.of_single_rows].sum()
     return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total})
 
 

@@ -117,6 +117,11 @@ class Problem:
         return (np.abs(contrasts @ self.null_space) <= 1e-6 * sizes).all(axis=1)
 
     @property
+    def of_single_rows(self) -> Flags:
+        """The factors with a level for each row, whose effects are part of the residual."""
+        return np.array(self.layout.levels) == self.nobs
+
+    @property
     def log_rescaling(self) -> float:
         """The log determinant of the map from the user's columns of X to the working ones."""
         return float(np.log(np.abs(self.fixed_map.diagonal())).sum())

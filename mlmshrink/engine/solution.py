@@ -1,14 +1,31 @@
 """A fitted linear mixed model's numbers, in the user's own columns and units."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.criterion import Criterion, Evaluation
+from mlmshrink.engine.crossproducts import CrossProducts
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.threads import single_threaded_blas
+
+
+class Nodes(NamedTuple):
+    """Values of the variances that stand for their posterior.
+
+    Attributes
+    ----------
+    parts
+        The cross-products of some linear models, each with its stack of Λ.
+    weights
+        Those of all the Λ in turn, which sum to one.
+    """
+
+    parts: list[tuple[CrossProducts, Floats]]
+    weights: Floats
 
 
 class Solution:
@@ -22,6 +39,9 @@ class Solution:
         The K × K matrix whose square is the covariance of the random effects.
     residual_params
         What else was estimated of the residuals, by name.
+    nodes, plain_products
+        The posterior of the variances, and the unweighted rows' cross-products. They may need the
+        rows, and so are kept once they have been computed.
     """
 
     def __init__(self, problem: Problem, optimum: Optimum, final: Evaluation) -> None:
@@ -35,6 +55,8 @@ class Solution:
         self.cov_root = final.cov_root[0] @ self.fixed_map.T
         self.root = problem.random_map @ optimum.exact * self.scale**0.5
         self.residual_params: dict[str, float] = {}
+        self.nodes: Nodes | None = None
+        self.plain_products: CrossProducts | None = None
 
     def estimate(self, contrasts: Floats) -> Floats:
         """Contrasts of β."""

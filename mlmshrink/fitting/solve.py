@@ -9,7 +9,7 @@ from mlmshrink.engine.newton import Report
 from mlmshrink.engine.search import search
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting import generalized, serial
+from mlmshrink.fitting import generalized, lasting, serial
 from mlmshrink.fitting.pilot import pilot_estimate
 from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.refusals import named_refusals
@@ -69,6 +69,9 @@ def _solution(prepared: Prepared, report: Report) -> Solution:
 def without_rows(fit: Fitted) -> Fitted:
     """The fit, once what its tests need of the rows has been taken from them."""
     serial.errors(fit)
+    if fit.kept_rows is not None and fit.design.groups and lasting.needs_rows(fit):
+        lasting.nodes_of(fit)
+        lasting.level_products(fit)
     return replace(fit, kept_rows=None, partitions=None)
 
 

@@ -3,13 +3,20 @@
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, Ints, scattered
 from mlmshrink.confidence import normal_quantile
+from mlmshrink.effects.errors import Combination, errors_at
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.serial import structure_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.residuals import Serial
 from mlmshrink.limits import require_count
 
+# The expected correlation at a lag is the mean over at most this many pairs of rows.
+_MOST_PAIRS = 3000
 
+
+@single_threaded_blas()
 def autocorrelation(
     fit: Fitted, residuals: Floats, lags: int, time: str | None, within: str | None, alpha: float
 ) -> pd.DataFrame:
@@ -19,13 +26,45 @@ def autocorrelation(
     order, _ = serial.sorted_gaps()
     values = residuals[order] / np.sqrt((residuals**2).mean())
     series = serial.series[order]
-    rows = []
+    rows, fitted = [], _WhitenedFits(fit)
+    left = 1 - fitted.variance(order[scattered(len(order), _MOST_PAIRS)])
     for lag in range(1, lags + 1):
         if not (paired := series[lag:] == series[:-lag]).any():
             break
-        rows.append(((values[lag:] * values[:-lag])[paired].mean(), paired.sum()))
-    table = pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1, name="lag"), ["acf", "pairs"])
+        some = np.flatnonzero(paired)[scattered(paired.sum(), _MOST_PAIRS)]
+        a, b = order[some], order[some + lag]
+        # The residuals' covariance is the errors' less that of the fitted values' errors.
+        expected = (fitted.variance(a) + fitted.variance(b) - fitted.variance(a, b)) / 2 / left
+        rows.append(((values[lag:] * values[:-lag])[paired].mean(), expected, paired.sum()))
+    table = pd.DataFrame(
+        rows, pd.RangeIndex(1, len(rows) + 1, name="lag"), ["acf", "expected", "pairs"]
+    )
     return table.assign(bound=normal_quantile(alpha) / np.sqrt(table["pairs"].astype(float)))
+
+
+class _WhitenedFits:
+    """The fitted values of the rows, transformed as their residuals are normalised."""
+
+    def __init__(self, fit: Fitted) -> None:
+        self._fit, rows = fit, fit.rows
+        self._terms: list[tuple[Ints, Floats]] = [(np.arange(len(rows)), np.sqrt(rows.precisions))]
+        if fit.design.residuals is not None:
+            structure = structure_of(fit, rows)
+            places, (own, back) = np.argsort(structure.order), structure.band(fit.serial.psi)
+            self._terms = [
+                (structure.order[places - k], w[places]) for k, w in enumerate((own, back))
+            ]
+
+    def variance(self, *sets: Ints) -> float:
+        """The mean error variance, over σ², of their sum over some equally long sets of rows."""
+        fit = self._fit
+        parts = [
+            (fit.rows.take(rows[s]), weights[s]) for s in sets for rows, weights in self._terms
+        ]
+        sums = Combination.of_rows(fit, parts, slice(0, len(sets[0])), fit.problem.layout.factors)
+        return (
+            errors_at(fit.problem, fit.solution.final, sums).variances.mean() / fit.solution.scale
+        )
 
 
 def _series(fit: Fitted, time: str | None, within: str | None) -> Serial:

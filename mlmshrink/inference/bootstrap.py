@@ -137,7 +137,7 @@ def _run(
     found = simulator.refit(simulator.draw(deepcopy(batch))[:, part.start : part.stop])
     failures = np.where(found.converged, "", "no convergence").tolist()
     icc = variance.icc_columns(
-        fit.problem.layout,
+        fit.problem,
         fit.problem.nesting,
         fit.problem.mean_squares,
         found.roots,

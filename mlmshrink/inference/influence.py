@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints, offsets
-from mlmshrink.effects.errors import row_errors
+from mlmshrink.effects.errors import Combination, errors_at
 from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.crossproducts import CrossProducts, Incidence, cross_products
 from mlmshrink.engine.dense import inverse_cholesky
@@ -31,11 +31,10 @@ def leverage(fit: Fitted) -> pd.Series:
     """The diagonal of the matrix that takes y to the fitted values."""
     require_independent(fit, "leverage()", "Look at resid_normalized instead.")
     rows, values = fit.rows, np.empty(len(fit.rows))
+    whole = [(rows, np.ones(len(rows)))]
     for chunk in rows.chunks((len(fit.names) + 1) * max(fit.problem.layout.widths)):
-        through_fixed, conditional = row_errors(
-            fit, [(rows, 1.0)], chunk, fit.problem.layout.factors
-        )
-        values[chunk] = (through_fixed**2).sum(axis=0) + conditional
+        fitted = Combination.of_rows(fit, whole, chunk, fit.problem.layout.factors)
+        values[chunk] = errors_at(fit.problem, fit.solution.final, fitted).variances[0]
     return pd.Series(values * rows.precisions / fit.solution.scale, rows.index, copy=False)
 
 

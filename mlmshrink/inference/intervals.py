@@ -1,6 +1,7 @@
 """Confidence and prediction intervals for rows."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,20 @@ from mlmshrink.arrays import Floats, Ints
 from mlmshrink.confidence import require_alpha
 from mlmshrink.display import Tabular
 from mlmshrink.effects import predict
-from mlmshrink.effects.errors import RowErrors, row_errors
+from mlmshrink.effects.errors import Combination, errors_at
 from mlmshrink.effects.response_scale import back_transformed
+from mlmshrink.effects.uncertainty import averaged
 from mlmshrink.engine.generalized.links import Link
+from mlmshrink.engine.solution import Nodes
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.lasting import nodes_of
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.working import random_columns
+from mlmshrink.formula.design import Rows
 from mlmshrink.inference.denominator import Normal
 from mlmshrink.inference.satterthwaite import Satterthwaite
+
+_VALUES_AT_A_TIME = 2_000_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,9 +37,10 @@ class Prediction(Tabular):
     predicted_mean
         What ``predict`` gives.
     se_mean, df_mean
-        The standard error and degrees of freedom for the true mean of the row.
+        The standard error and degrees of freedom for the true mean of the row. Where the groups'
+        variances are uncertain, its interval averages over them and need not be symmetric.
     se_obs, df_obs
-        The same for a new observation in that row.
+        The scale and degrees of freedom of Student's interval for a new observation in that row.
     """
 
     predicted_mean: pd.Series
@@ -39,17 +48,24 @@ class Prediction(Tabular):
     df_mean: pd.Series
     se_obs: pd.Series
     df_obs: pd.Series
+    _averaged: "_AveragedMeans | None"
 
     def conf_int(self, obs: bool = False, alpha: float = 0.05) -> pd.DataFrame:
         """``lower, upper`` for the mean, or with ``obs`` for a new observation."""
         require_alpha(alpha)
-        mean = self.predicted_mean.to_numpy()
-        reach = self.se_obs.to_numpy() * _t_quantile(self.df_obs.to_numpy(), alpha)
-        if not obs:
-            # What holds an observation holds its mean too, however few df the mean's variance has.
-            own = self.se_mean.to_numpy() * _t_quantile(self.df_mean.to_numpy(), alpha)
-            reach = np.minimum(reach, own)
-        return pd.DataFrame({"lower": mean - reach, "upper": mean + reach}, self.se_mean.index)
+        sides = np.array([[-1], [1]])
+        ends = sides * self.se_obs.to_numpy() * _t_quantile(self.df_obs.to_numpy(), alpha)
+        # What holds an observation holds its mean too, however few df the mean's variance has.
+        if self._averaged is not None:
+            of_mean = np.array(
+                list(map(self._averaged.target.spread, self._averaged.errors(alpha)[1:]))
+            )
+            ends = sides * np.maximum(sides * ends, sides * of_mean) if obs else of_mean + 0 * ends
+        elif not obs:
+            reach = self.se_mean.to_numpy() * _t_quantile(self.df_mean.to_numpy(), alpha)
+            ends = sides * np.minimum(ends[1], reach)
+        ends += self.predicted_mean.to_numpy()
+        return pd.DataFrame(ends.T, self.se_mean.index, ["lower", "upper"])
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """``mean, mean_se``, and both intervals as ``mean_ci_…`` and ``obs_ci_…``."""
@@ -111,6 +127,39 @@ def _t_quantile(df: Floats, alpha: float) -> Floats:
         return np.exp(np.interp(1 / df, grid, np.log(special.stdtrit(1 / grid, 1 - alpha / 2))))
 
 
+@dataclass(frozen=True)
+class _AveragedMeans:
+    """The errors of a weighted sum of sets of rows, averaged over the variances' posterior."""
+
+    fit: Fitted
+    nodes: Nodes
+    target: predict.Target
+    parts: Sequence[tuple[Rows, Floats]]
+    known: dict[float, Floats] = field(default_factory=dict)
+
+    @single_threaded_blas()
+    def errors(self, alpha: float) -> Floats:
+        """The standard errors, and what to add to the estimates for the ends of the intervals."""
+        if alpha not in self.known:
+            fit, rows = self.fit, self.target.rows
+            found = np.empty((3, len(rows)))
+            # Each run of rows costs the nodes' factorisations again, so the runs are long.
+            size = max(_VALUES_AT_A_TIME // len(self.nodes.weights), fit.problem.layout.n_effects)
+            for first in range(0, len(rows), size):
+                chunk = slice(first, min(first + size, len(rows)))
+                estimates = Combination.of_rows(fit, self.parts, chunk, self.target.factors)
+                mixture = averaged(fit, self.nodes, estimates, self._unseen(chunk))
+                found[:, chunk] = mixture.se, *mixture.interval(alpha)
+            self.known[alpha] = found
+        return self.known[alpha]
+
+    def _unseen(self, chunk: slice) -> dict[int, Floats]:
+        """By factor, the working columns of the rows whose level the fit has not seen."""
+        fit, rows = self.fit, self.target.rows
+        new = {f: rows.codes[fit.design.groups[f].name][chunk] < 0 for f in self.target.factors}
+        return {f: random_columns(fit, rows, chunk, f) * new[f] for f in new if new[f].any()}
+
+
 class _Own(NamedTuple):
     """The new rows' own residuals: their variances over σ², and their strata or -1."""
 
@@ -136,13 +185,16 @@ def get_prediction(
 
     errors = np.empty((4, len(rows)))
     for chunk in rows.chunks((len(fit.names) + 2) * (len(uncertainty.slopes) + 1)):
-        found = row_errors(
-            fit, [(own, share[chunk]) for own, share in parts], chunk, target.factors
-        )
+        found = Combination.of_rows(fit, parts, chunk, target.factors)
         own = _Own(variances[chunk], strata[chunk])
         errors[:, chunk] = _errors(fit, target, chunk, found, own, uncertainty)
+    over_variances = None
+    if target.factors and (nodes := nodes_of(fit)) is not None:
+        over_variances = _AveragedMeans(fit, nodes, target, parts)
+        errors[0] = over_variances.errors(0.05)[0]
     errors[:, ~np.isfinite(mean)] = np.nan
-    return Prediction(*(target.spread(values) for values in (mean, *errors)))
+    predicted, se_mean, df_mean, se_obs, df_obs = map(target.spread, (mean, *errors))
+    return Prediction(predicted, se_mean, df_mean, se_obs, df_obs, over_variances)
 
 
 def get_mean_prediction(
@@ -156,7 +208,7 @@ def _errors(
     fit: Fitted,
     target: predict.Target,
     chunk: slice,
-    found: RowErrors,
+    found: Combination,
     own: _Own,
     uncertainty: Satterthwaite | Normal,
 ) -> list[Floats]:
@@ -166,7 +218,8 @@ def _errors(
     variance estimates. The BLUPs' conditional variance is taken to move with σ² alone.
     """
     solution, layout = fit.solution, fit.problem.layout
-    rows, factors, (through_fixed, conditional) = target.rows, target.factors, found
+    rows, factors = target.rows, target.factors
+    _, (through_fixed,), (conditional,) = errors_at(fit.problem, solution.final, found)
     with_scale = np.append(1, uncertainty.scale_slopes)[:, None]
     of_fixed = np.concatenate([np.eye(len(fit.names))[None], uncertainty.slopes])
     mean = (of_fixed @ through_fixed * through_fixed).sum(axis=1) + with_scale * conditional

@@ -211,8 +211,8 @@ def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
         surface.choose_strata(strata)
     for f, icc in enumerate(table["icc"]):
         inside = np.repeat(fit.problem.nesting[f], layout.widths)
-        if not squares[inside].any():
-            ends.append((0.0, 0.0))
+        if np.isnan(icc) or not squares[inside].any():
+            ends.append((icc, icc))
             continue
         # The profile runs over the root of the odds, which has no upper limit.
         root_odds, levels = (icc / (1 - icc)) ** 0.5, layout.levels[f]

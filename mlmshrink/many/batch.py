@@ -98,7 +98,7 @@ def _put_batch(
     roots = final.lambdas * np.sqrt(final.scale)[:, None, None]
     numbers.covariance[chosen] = (user := problem.random_map @ roots) @ transposed(user)
     squares, inverse_weight, nesting = means
-    shares = icc_columns(problem.layout, nesting, squares, roots, final.scale * inverse_weight)
+    shares = icc_columns(problem, nesting, squares, roots, final.scale * inverse_weight)
     numbers.icc[chosen] = np.stack(list(shares.values()), axis=1)
 
     numbers.scale[chosen], numbers.value[chosen] = final.scale, final.value

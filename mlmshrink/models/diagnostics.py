@@ -61,9 +61,9 @@ class Diagnostics:
         Returns
         -------
         DataFrame
-            By lag: ``acf``, the number of ``pairs``, and the ``bound`` that independent residuals
-            exceed with the probability ``alpha``. Fitted random effects pull ``acf`` down by about
-            one over the length of a series.
+            By lag: ``acf``; its ``expected`` value if the errors are independent, which fitted
+            effects pull below zero; the number of ``pairs``; and the ``bound`` by which the two
+            then differ with the probability ``alpha``.
         """
         kind = predict.normalized_residuals if normalized else predict.pearson_residuals
         return autocorrelation(self._fit, kind(self._fit).to_numpy(), lags, time, within, alpha)

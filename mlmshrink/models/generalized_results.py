@@ -11,6 +11,7 @@ from scipy import special
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import response_scale
 from mlmshrink.effects.predict import Random, chosen_factors
+from mlmshrink.effects.rates import rate_shrinkage
 from mlmshrink.effects.response_scale import back_transformed, on_response_scale
 from mlmshrink.engine.generalized.links import LINKS
 from mlmshrink.fitting.family import Family
@@ -144,14 +145,15 @@ class GeneralizedMixedResults(MixedResults):
     ) -> pd.DataFrame:
         """The table of `MixedResults.shrinkage`, for the linear model that matches this one.
 
-        With ``which="mean"``, an intercept becomes a probability or a rate at zero covariates and
-        offset, and ``unpooled`` is what the level's own rows give, such as its raw rate. A slope
-        becomes an odds, rate or hazard ratio.
+        With ``which="mean"``, an intercept becomes a probability, or a rate for each unit of
+        exposure, averaged over the level's own rows. With one factor, ``unpooled`` is then the
+        level's raw rate. A slope becomes an odds, rate or hazard ratio.
         """
+        if on_response_scale(which) and term == "Intercept":
+            self._fit.design.effect_position(factor, term)
+            return rate_shrinkage(self._fit, factor, alpha)
         table = super().shrinkage(factor, term, alpha)
-        if on_response_scale(which):
-            return response_scale.shrinkage(self._fit, table, factor, term)
-        return table
+        return response_scale.slope_shrinkage(self._fit, table) if which == "mean" else table
 
     def anova(self, type: int | str = 3, ddf: str | None = None) -> pd.DataFrame:
         """A Wald test of each fixed term: the linear model's table, with ``chi2`` in front."""

@@ -5,12 +5,13 @@ from os import PathLike
 from pathlib import Path
 from typing import IO, cast
 
+from mlmshrink.keywords import explained
 from mlmshrink.models import files
 from mlmshrink.models.generalized import GeneralizedMixedModel
 from mlmshrink.models.generalized_results import GeneralizedMixedResults
 from mlmshrink.models.linear import LinearMixedModel
 from mlmshrink.models.linear_results import LinearMixedResults
-from mlmshrink.models.results import ResultsWrapper
+from mlmshrink.models.results import MixedResults
 from mlmshrink.models.saved import from_state
 from mlmshrink.models.saved_design import State
 
@@ -23,14 +24,15 @@ def restore(state: State) -> Results:
         return cast(Results, files.unsealed(state, "The file"))
     prepared, solution = from_state(state)
     if prepared.family is None:
-        return LinearMixedResults.wrapped(LinearMixedModel.of(prepared), solution)
-    return GeneralizedMixedResults.wrapped(GeneralizedMixedModel.of(prepared), solution)
+        return LinearMixedResults(LinearMixedModel.of(prepared), solution)
+    return GeneralizedMixedResults(GeneralizedMixedModel.of(prepared), solution)
 
 
 # Pickles then name the package, which stays, instead of this module, which may move.
 restore.__module__ = "mlmshrink"
 
 
+@explained
 def load(path: str | PathLike[str] | IO[bytes]) -> Results:
     """Open what ``fit.save`` wrote.
 
@@ -53,6 +55,6 @@ def load(path: str | PathLike[str] | IO[bytes]) -> Results:
     """
     with Path(path).open("rb") if isinstance(path, str | PathLike) else nullcontext(path) as file:
         fit = files.read(file, str(path) if file is not path else "The file")
-    if not isinstance(fit, ResultsWrapper):
+    if not isinstance(fit, MixedResults):
         raise ValueError(f"{path} holds a {type(fit).__name__}, not a saved fit.")
     return cast(Results, fit)

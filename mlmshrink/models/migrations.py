@@ -35,9 +35,11 @@ def _from_format_1(state: State) -> State:
 
 
 def _from_format_2(state: State) -> State:
-    """Format 3 keeps the type of each index, and the clock of a series' dates."""
+    """Format 3 keeps the type of each index, the clock of dates, and what groups' tables need."""
     return state | {
         "format": 3,
+        "estimates": state["estimates"] and state["estimates"] | {"fixed_gram": None},
+        "lasting": None,
         "design": _design_from_format_2(state["design"]),
         "rows": state["rows"] and _rows_from_format_2(state["rows"]),
     }

@@ -27,6 +27,7 @@ class Pictures:
         factor: str | None = None,
         term: str | Sequence[str] | None = None,
         *,
+        x: str | None = None,
         ax: Any = None,
         fig: Any = None,
     ) -> Any:
@@ -37,8 +38,11 @@ class Pictures:
         factor : str, optional
             A grouping factor. By default each gets a panel.
         term : str or pair of str, optional
-            One random effect is drawn against group size, and two in their plane. By default,
-            the factor's first two, or its only one.
+            One random effect, or two to draw in their plane. By default, the factor's first two,
+            or its only one.
+        x : str, optional
+            A group-level predictor to draw one effect against. By default that which ``pooled``
+            depends on; ``pooled`` itself if there are several; and group size if there is none.
         ax : Axes or list of Axes, optional
             They get the first panels, one each.
         fig : Figure or SubFigure, optional
@@ -51,12 +55,19 @@ class Pictures:
         chosen = choice.terms(self._fit, factor, term)
         if term is not None and max(map(len, chosen.values())) > 2:
             raise ValueError(f"term={term!r} has too many to draw. Name one term, or a pair.")
+        if x is not None and term is not None and max(map(len, chosen.values())) > 1:
+            raise ValueError("x= is the axis for one term. Name one, or leave x out for the plane.")
         tables = {
-            name: {column: self.shrinkage(name, column) for column in columns[:2]}
+            name: {column: self.shrinkage(name, column) for column in columns[: 1 if x else 2]}
             for name, columns in chosen.items()
         }
+        predictors = {
+            name: choice.level_predictor(self._fit, name, next(iter(by_term)), x)
+            for name, by_term in tables.items()
+            if len(by_term) == 1
+        }
         response = self._fit.design.response_name
-        return plot_shrinkage(tables, response, variance.cov_re(self._fit), ax, fig)
+        return plot_shrinkage(tables, predictors, response, variance.cov_re(self._fit), ax, fig)
 
     def plot_lines(
         self,
@@ -77,8 +88,8 @@ class Pictures:
         factor : str, optional
             A grouping factor. By default the first with a random slope, or else the first.
         x : str, optional
-            A predictor, as the formula spells it. By default that of a random slope, or else the
-            first that varies within groups.
+            A predictor that varies within groups: a column, or a term as the formula spells it.
+            By default that of a random slope, or else the first.
         levels : list, optional
             The groups to draw. By default all of up to 24, or else 12 from smallest to largest.
         ax : Axes or list of Axes, optional
@@ -108,7 +119,9 @@ class Pictures:
         ax: Any = None,
         fig: Any = None,
     ) -> Any:
-        """Draw a caterpillar plot: `ranef` in order, with normal intervals from `ranef_cov`.
+        """Draw a caterpillar plot: `ranef` in order, with intervals for the true effects.
+
+        They include the uncertainty of the fixed effects and of the variances.
 
         Parameters
         ----------

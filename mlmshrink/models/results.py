@@ -9,7 +9,6 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import blups, shrinkage, variance
-from mlmshrink.engine.solution import Solution
 from mlmshrink.fitting.solve import solve, with_response, without_rows
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import simulation
@@ -31,11 +30,6 @@ class MixedResults(TermTests, Pictures):
 
     It is read-only, and what it returns is a copy.
     """
-
-    @classmethod
-    def wrapped(cls, model: PreparedModel, solution: Solution) -> Self:
-        """The same as the constructor."""
-        return cls(model, solution)
 
     @property
     def fittedvalues(self) -> pd.Series:
@@ -71,7 +65,8 @@ class MixedResults(TermTests, Pictures):
         DataFrame
             ``variance`` is what the factor adds to a row, and ``share`` its part of the total.
             ``icc`` is the correlation of two rows in one group, so it includes the share of every
-            factor that this one is nested in. With weights, the residual variance is its mean
+            factor that this one is nested in, and is NaN for a factor with a level for each row.
+            With weights, the residual variance is its mean
             over the rows. A generalized model's is that on the scale of the link: π²/3 for the
             logit, 1 for the probit, π²/6 for cloglog, and log(1 + 1/ȳ + 1/theta) for counts.
         """
@@ -82,6 +77,7 @@ class MixedResults(TermTests, Pictures):
         """The share of the variance that the model explains (Nakagawa and Schielzeth; Johnson).
 
         ``marginal`` is that of the fixed effects, and ``conditional`` adds the random ones.
+        A factor with a level for each row counts as residual variance.
         """
         return variance.r2(self._fit)
 
@@ -116,9 +112,10 @@ class MixedResults(TermTests, Pictures):
         -------
         DataFrame
             A row for each level: its rows ``n``; its own estimate ``unpooled``, or NaN if its
-            rows cannot give one; the fixed coefficient ``pooled``; the compromise ``shrunk``;
-            the weight of its own estimate in that, ``reliability``; and ``se, lower, upper``,
-            which include the uncertainty of the fixed effects but not of the variances.
+            rows cannot give one; ``pooled``, what the fixed effects say of it, group-level
+            predictors included; the compromise ``shrunk``; ``reliability``, the share of the
+            effect's variance that the data removes; and ``se, lower, upper``, which include the
+            uncertainty of the fixed effects and of the variances.
         """
         return shrinkage.shrinkage(self._fit, factor, term, alpha)
 
@@ -221,6 +218,3 @@ class MixedResults(TermTests, Pictures):
 
 def _results_of(results: type[Results], model: type[PreparedModel], fit: Fitted) -> Results:
     return results(model.of(fit.with_options()), fit.solution)
-
-
-ResultsWrapper = MixedResults

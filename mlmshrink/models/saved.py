@@ -12,9 +12,10 @@ from mlmshrink.engine.generalized.solution import Estimates, GeneralizedSolution
 from mlmshrink.engine.problem import Problem, Spread
 from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.serial.solution import ResidualErrors, SerialSolution
-from mlmshrink.engine.solution import Solution
+from mlmshrink.engine.solution import Nodes, Solution
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import Family
+from mlmshrink.fitting.lasting import needs_rows
 from mlmshrink.fitting.reduce import layout_of
 from mlmshrink.fitting.serial import named
 from mlmshrink.fitting.state import Fitted, Prepared
@@ -41,7 +42,7 @@ _PROBLEM = (
 _OPTIMUM = ("lambdas", "zero", "converged", "gain", "iterations")
 _SERIAL = ("psi", "free", "shares")
 _FAMILY = ("name", "link_name", "nagq")
-_ESTIMATES = ("value", "alpha", "nodes")
+_ESTIMATES = ("value", "alpha", "nodes", "fixed_gram")
 
 
 class Pickled:
@@ -69,6 +70,7 @@ def to_state(fit: Fitted) -> State:
         "estimates": fit.family and fields_of(fit.generalized.estimates, _ESTIMATES),
         "limits": fit.family and tuple(fit.generalized.limits),
         "serial": fit.design.residuals and _serial_state(fit.serial),
+        "lasting": _lasting_state(fit),
         "dropped": (fit.dropped.missing, fit.dropped.zero_weight),
         "rows": None if fit.kept_rows is None else rows_state(fit.kept_rows),
     }
@@ -101,6 +103,10 @@ def from_state(state: State) -> tuple[Prepared, Solution]:
         raise ValueError(
             "This saved fit is damaged: it no longer gives its criterion. Fit it again."
         )
+    if (lasting := state["lasting"]) is not None:
+        parts = [(CrossProducts(**own), lambdas) for own, lambdas in lasting["nodes"]]
+        solution.nodes = Nodes(parts, lasting["weights"]) if parts else None
+        solution.plain_products = lasting["products"] and CrossProducts(**lasting["products"])
     return prepared, solution
 
 
@@ -115,6 +121,19 @@ def _solution(state: State, model: Prepared, optimum: Optimum) -> Solution:
     return named(
         model, SerialSolution(model.problem, optimum, model.reml, model.known_scale, **own)
     )
+
+
+def _lasting_state(fit: Fitted) -> State | None:
+    """What the groups' tables need in place of the rows, where those are gone."""
+    if fit.kept_rows is not None or not needs_rows(fit):
+        return None
+    parts, weights = fit.solution.nodes or ([], None)
+    products = fit.solution.plain_products
+    return {
+        "nodes": [(fields_of(own, _PRODUCTS), lambdas) for own, lambdas in parts],
+        "weights": weights,
+        "products": products and fields_of(products, _PRODUCTS),
+    }
 
 
 def _serial_state(solution: SerialSolution) -> State:

@@ -151,7 +151,10 @@ def _correlation(fit: Fitted) -> list[str]:
 
 def _iccs(fit: Fitted) -> Section:
     table = variance.icc(fit, None)
-    rows = [[name, f"{share:.4f}", f"{icc:.4f}"] for name, _, share, icc in table.itertuples()]
+    rows = [
+        [name, f"{share:.4f}", "" if np.isnan(icc) else f"{icc:.4f}"]
+        for name, _, share, icc in table.itertuples()
+    ]
     varies = any(group.columns != ["Intercept"] for group in fit.design.groups)
     varies |= fit.family is None and not np.isclose(fit.problem.mean_inverse_weight, 1, rtol=1e-12)
     title = "Intraclass correlations" + " (variances averaged over the rows)" * varies

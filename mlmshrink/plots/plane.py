@@ -9,6 +9,8 @@ from mlmshrink.arrays import Floats
 from mlmshrink.plots import style
 from mlmshrink.plots.moves import draw_moves, in_view, name_movers
 
+_FEW_CENTRES = 4
+
 
 def draw_plane(axes: Any, x: pd.DataFrame, y: pd.DataFrame, covariance: Floats | None) -> None:
     """Draw two terms' shrinkage tables, with the contours of their fitted distribution."""
@@ -22,11 +24,16 @@ def draw_plane(axes: Any, x: pd.DataFrame, y: pd.DataFrame, covariance: Floats |
     own = np.where(wild, shrunk + kept * (exact - shrunk), exact)
 
     draw_moves(axes, own, shrunk, wild, x["n"].to_numpy())
-    cross = {"color": style.POOLED, "markersize": 11, "markeredgewidth": 1.6, "zorder": 4}
-    axes.plot(*pooled[:, 0], "+", label="pooled", **cross)
-    if covariance is not None and covariance.any():
+    # Group-level predictors give groups different centres.
+    scales = np.abs(pooled).max(axis=1, keepdims=True) + 1e-300
+    centres = pooled[:, np.unique((pooled / scales).round(7), axis=1, return_index=True)[1]]
+    few = centres.shape[1] <= _FEW_CENTRES
+    cross = {"markersize": 11 if few else 4, "markeredgewidth": 1.6 if few else 0.7}
+    cross |= {"rasterized": centres.shape[1] > style.MOST_VECTORS, "zorder": 4 if few else 2.5}
+    axes.plot(*centres, "+", label="pooled", color=style.POOLED, **cross)
+    if few and covariance is not None and covariance.any():
         label = "fitted 50% and 90% regions"
-        contours = pooled[:, :1] + _contours(covariance)
+        contours = (centres[:, :, None] + _contours(covariance)[:, None]).reshape(2, -1)
         axes.plot(*contours, color="0.45", linewidth=1, linestyle=":", label=label)
     axes.set(xlim=x_limits, ylim=y_limits)
     name_movers(axes, own, shrunk, x.index)

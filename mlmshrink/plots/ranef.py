@@ -39,8 +39,8 @@ def plot_ranef(
             repeated = beside and shown[number - 1][0] == factor
             size = style.SMALL - (len(table) > 40)
             axes.tick_params(axis="y", length=0, labelsize=size, labelleft=not repeated)
-        if not table.to_numpy().any():
-            style.note(axes, "The variance is zero")
+        if not table["estimate"].any():
+            style.note(axes, "The variance is estimated at zero")
     return fig
 
 

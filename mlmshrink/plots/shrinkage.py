@@ -12,27 +12,36 @@ from mlmshrink.plots.figure import inches, panels
 from mlmshrink.plots.moves import MOST_ARROWS, draw_moves, in_view, name_movers
 from mlmshrink.plots.plane import draw_plane
 
+# A predictor with up to this many values gets a band of the axis for each.
+_FEW_VALUES = 6
+
 
 def plot_shrinkage(
     tables: Mapping[str, Mapping[str, pd.DataFrame]],
+    predictors: Mapping[str, pd.Series | None],
     response: str,
     covariances: Mapping[str, pd.DataFrame] | None = None,
     ax: Any = None,
     fig: Any = None,
 ) -> Any:
-    """A panel for each factor: one term against group size, or two in their plane.
+    """A panel for each factor: one term against a predictor or group size, or two in their plane.
 
     ``tables[factor][term]`` has ``n, unpooled, pooled, shrunk, reliability`` for each level.
+    ``predictors[factor]`` has each level's value of a group-level predictor, if one is to be shown.
     ``covariances[factor]`` is labelled by term, and adds contours to a plane.
     """
     size = (6.2, 4.0) if len(tables) == 1 else (4.6, 3.7)
     fig, grid = panels(len(tables), size, ax, fig, across=2)
     for axes, (factor, by_term) in zip(grid, tables.items(), strict=False):
         terms, title = list(by_term), f"{response} by {factor}"
+        # Separation can leave a level without a finite estimate.
+        finite = np.isfinite([table["shrunk"] for table in by_term.values()]).all(axis=0)
+        by_term = {term: table[finite] for term, table in by_term.items()}
         if all(table["shrunk"].equals(table["pooled"]) for table in by_term.values()):
             title += ": the variance is zero"
         if len(terms) == 1:
-            across = _draw_by_size(axes, by_term[terms[0]])
+            along = predictors[factor]
+            across = _draw_term(axes, by_term[terms[0]], None if along is None else along[finite])
         else:
             across = terms[0]
             spread = None if covariances is None else covariances[factor].loc[terms, terms].values
@@ -42,21 +51,52 @@ def plot_shrinkage(
     return fig
 
 
-def _draw_by_size(axes: Any, table: pd.DataFrame) -> str:
+def _draw_term(axes: Any, table: pd.DataFrame, predictor: pd.Series | None) -> str:
     """Draw one term, and return the label of the x axis."""
-    sizes = table["n"].to_numpy()
-    balanced = np.ptp(sizes) == 0
-    x, label, named = _rank_axis(axes, table) if balanced else _size_axis(axes, sizes)
+    sizes, pooled = table["n"].to_numpy(), table["pooled"].to_numpy()
+    if predictor is not None or np.ptp(pooled) > 1e-9 * np.abs(pooled).max():
+        along = table["pooled"].rename("Pooled estimate") if predictor is None else predictor
+        x, label, named = _predictor_axis(axes, along, sizes, pooled), str(along.name), False
+    else:
+        x, label, named = _size_axis(axes, sizes) if np.ptp(sizes) else _rank_axis(axes, table)
+        axes.axhline(pooled[0], label="pooled", **style.POOLED_LINE)
+        if len(table) > MOST_ARROWS and np.ptp(sizes):
+            _draw_funnels(axes, table)
     heights, limits = in_view(table)
     own, shrunk = np.array([x, heights]), np.array([x, table["shrunk"]])
     draw_moves(axes, own, shrunk, heights != table["unpooled"].to_numpy(), sizes)
-    axes.axhline(table["pooled"].iloc[0], label="pooled", **style.POOLED_LINE)
-    if len(table) > MOST_ARROWS and not balanced:
-        _draw_funnels(axes, table)
     axes.set_ylim(limits)
     if not named:
         name_movers(axes, own, shrunk, table.index)
     return label
+
+
+def _predictor_axis(axes: Any, values: pd.Series, sizes: Ints, pooled: Floats) -> Floats:
+    """Place the groups along a predictor, and draw the line that they are pulled towards."""
+    codes, distinct = pd.factorize(values, sort=True)
+    if banded := isinstance(values.dtype, pd.CategoricalDtype) or len(distinct) <= _FEW_VALUES:
+        ranks = pd.Series(sizes).groupby(codes).rank(method="first").to_numpy()
+        x = codes + 0.8 * ((ranks - 0.5) / np.bincount(codes)[codes] - 0.5)
+        ticks = style.evenly(len(distinct), 12)
+        names = (f"{v:.4g}" if isinstance(v, float) else style.name(v, 14) for v in distinct[ticks])
+        axes.set_xticks(ticks, list(names), **style.LITERAL)
+    else:
+        x = values.to_numpy(float)
+    margin = 0.04 * np.ptp(x)
+    axes.set_xlim(x.min() - margin, x.max() + margin)
+
+    order = np.argsort(x, kind="stable")
+    steps, tied = np.diff(pooled[order]), np.diff(codes[order]) == 0
+    noise = 1e-6 * np.ptp(pooled)
+    turns = np.count_nonzero(np.diff(np.sign(steps[np.abs(steps) > noise])))
+    if (np.abs(steps[tied]) > noise).any() or (not banded and turns > len(x) // 5):
+        # Other predictors move it too, so each group has its own.
+        axes.plot(x, pooled, "_", color=style.POOLED, label="pooled", zorder=2.5)
+    else:
+        breaks = np.flatnonzero(~tied & banded) + 1
+        line = np.insert(np.array([x, pooled])[:, order], breaks, np.nan, axis=1)
+        axes.plot(*line, label="pooled", **style.POOLED_LINE)
+    return x
 
 
 def _draw_funnels(axes: Any, table: pd.DataFrame) -> None:

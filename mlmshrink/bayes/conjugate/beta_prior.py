@@ -11,7 +11,7 @@ import numpy as np
 from scipy import optimize, special
 
 from mlmshrink.arrays import Floats
-from mlmshrink.bayes.conjugate.spread import STAND_IN_RELIABILITY, highest_peak, weight_between
+from mlmshrink.bayes.conjugate.spread import highest_peak, spread_posterior, weight_between
 from mlmshrink.notices import warn
 
 # From here on, three terms of Stirling's series are exact to rounding, whereas a difference of
@@ -32,34 +32,52 @@ def effective_trials(n: Floats, spread: float) -> Floats:
     return n * (1 + spread) / (1 + n * spread)
 
 
-def estimate_beta(k: Floats, n: Floats, method: str) -> BetaEstimate:
-    """The prior of groups that all have trials, with a warning if they cannot show its spread."""
+def estimate_beta(
+    k: Floats, n: Floats, method: str
+) -> tuple[BetaEstimate, list[tuple[BetaEstimate, float]]]:
+    """The prior of groups that all have trials, and weighted priors that stand for its posterior.
+
+    Warns if the groups cannot show its spread.
+    """
     failures, remedy = n - k, "Give alpha and beta to use what you know of the rates."
+    noise = 1 / float(n.max())
     if not (k.any() and failures.any()):
         warn(
             f"{'Every' if k.any() else 'No'} trial is a success, so the groups are pooled, with "
             f"half a success and half a failure added. {remedy}"
         )
-        return BetaEstimate(math.log((k.sum() + 0.5) / (failures.sum() + 0.5)), 0)
-    if n.max() == 1:
-        warn(f"Single trials cannot show how rates differ, so the groups are pooled. {remedy}")
-        return BetaEstimate(math.log(k.sum() / failures.sum()), 0)
-    mixed = int(np.count_nonzero(k * failures))
-    if not mixed:
-        warn(
-            "No group has both a success and a failure, so the estimated prior allows only rates "
-            f"of 0 and 1, and nothing is shrunk. {remedy}"
-        )
-        log_odds = math.log(np.count_nonzero(k) / np.count_nonzero(failures))
-        return BetaEstimate(log_odds, 1 / STAND_IN_RELIABILITY)
-    if method == "moments":
-        return _by_moments(k, n)
+        pooled = BetaEstimate(math.log((k.sum() + 0.5) / (failures.sum() + 0.5)), 0)
+        spreads, weights = spread_posterior(lambda _: 0.0, noise, 1)
+        return pooled, [
+            (BetaEstimate(pooled.log_odds, s), w) for s, w in zip(spreads, weights, strict=True)
+        ]
 
     model = _Marginal(_Counts(k), _Counts(failures), _Counts(n))
-    # The slope is at most Σ(1 + log n) / spread − mixed.
-    most = float((1 + np.log(n)).sum()) / mixed
-    spread = highest_peak(model.height, model.slope, 1 / float(n.max()), most)
-    return BetaEstimate(model.log_odds(spread), spread)
+    mixed = int(np.count_nonzero(k * failures))
+    spreads, weights = spread_posterior(model.restricted, noise, 1)
+    plausible = [_with_jeffreys_prior(model, spread) for spread in spreads.tolist()]
+    if n.max() == 1:
+        warn(f"Single trials cannot show how rates differ, so the groups are pooled. {remedy}")
+        estimate = BetaEstimate(model.log_odds(0), 0)
+    elif not mixed:
+        warn(
+            "No group has both a success and a failure, so the likelihood rises without end as the "
+            f"prior widens, and its spread is the posterior median instead. {remedy}"
+        )
+        estimate = plausible[np.searchsorted(np.cumsum(weights), 0.5)]
+    elif method == "moments":
+        estimate = _by_moments(k, n)
+    else:
+        # The slope is at most Σ(1 + log n) / spread − mixed.
+        spread = highest_peak(model.height, model.slope, noise, (1 + np.log(n)).sum() / mixed)
+        estimate = BetaEstimate(model.log_odds(spread), spread)
+    return estimate, list(zip(plausible, weights.tolist(), strict=True))
+
+
+def _with_jeffreys_prior(model: "_Marginal", spread: float) -> BetaEstimate:
+    """Half a success and half a failure more, without which rare rates' intervals stop short."""
+    counts = special.expit(model.log_odds(spread) * np.array([1, -1])) * model.worth(spread) + 0.5
+    return BetaEstimate(math.log(counts[0] / counts[1]), spread)
 
 
 def _by_moments(k: Floats, n: Floats) -> BetaEstimate:
@@ -143,6 +161,14 @@ class _Marginal:
         a, b = shares / spread
         gained = self.successes.log_rising(a) + self.failures.log_rising(b)
         return gained - self.trials.log_rising(a + b)
+
+    def restricted(self, spread: float) -> float:
+        """The height with the log-odds integrated out, by Laplace's approximation."""
+        return self.height(spread) - math.log(self.worth(spread)) / 2
+
+    def worth(self, spread: float) -> float:
+        """How many independent trials all groups are worth in estimating the prior's mean."""
+        return float(self.trials.repeats @ effective_trials(self.trials.values, spread))
 
     def slope(self, spread: float) -> float:
         a, b = self._shares(spread) / spread

@@ -6,16 +6,22 @@ import numpy as np
 from scipy import special
 
 from mlmshrink.arrays import Floats
-from mlmshrink.bayes.conjugate.beta_prior import effective_trials, estimate_beta
-from mlmshrink.bayes.conjugate.distributions import Beta
+from mlmshrink.bayes.conjugate.beta_prior import BetaEstimate, effective_trials, estimate_beta
+from mlmshrink.bayes.conjugate.distributions import Beta, BetaMixture
 from mlmshrink.bayes.conjugate.groups import Groups, require_method, require_several
 from mlmshrink.bayes.conjugate.results import ConjugateResults, Update
 from mlmshrink.bayes.conjugate.spread import STAND_IN_RELIABILITY
+from mlmshrink.keywords import explained
 
 # Floats hold every whole number up to about nine times this.
 _MOST_TRIALS = 1e15
+# A beta distribution's variance has a limit, at which all its mass is at 0 and 1.
+_LEAST_CONCENTRATION = 1e-3
+# Beyond this many different counts the prior is so well known that one beta does for a mixture.
+_MOST_KINDS = 2000
 
 
+@explained
 def beta_binomial(
     k: Any,
     n: Any,
@@ -35,7 +41,7 @@ def beta_binomial(
         The numbers of successes and of trials.
     alpha, beta : float or array_like, optional
         The prior, as earlier successes and failures. Without them it is estimated from the groups.
-        The uncertainty of its mean is then part of the posterior, and that of its spread is not.
+        The uncertainty of that estimate then widens the posterior.
     method : {"ml", "moments"}
         How to estimate the prior: by maximum likelihood, or by the analysis of variance.
 
@@ -59,19 +65,19 @@ def beta_binomial(
     groups = Groups({"k": k, "n": n}, {"alpha": alpha, "beta": beta})
     k, n = _read(groups)
     if groups.prior:
-        prior, singular = _given_prior(groups), False
+        prior, singular, mixture = _given_prior(groups), False, None
         posterior = Beta(prior.a + k, prior.b + (n - k))
         reliability = n / (n + prior.a + prior.b)
     else:
         require_several(n > 0, "alpha and beta")
-        estimate = estimate_beta(k[n > 0], n[n > 0], method)
+        estimate, plausible = estimate_beta(k[n > 0], n[n > 0], method)
         spread, singular = estimate.spread, estimate.spread == 0
         shares = special.expit([estimate.log_odds, -estimate.log_odds])
         prior = Beta(*shares / (spread or STAND_IN_RELIABILITY / n.max()))
-        posterior = _posterior_with_uncertain_mean(k, n, shares, spread)
+        posterior, mixture = _posterior(k, n, estimate, plausible)
         reliability = n * spread / (1 + n * spread)
     mle = k / np.where(n > 0, n, np.nan)
-    update = Update("rate", prior, Beta(k + 1, n - k + 1), posterior, n, mle, reliability)
+    update = Update("rate", prior, Beta(k + 1, n - k + 1), posterior, n, mle, reliability, mixture)
     return ConjugateResults(update, groups, singular=singular)
 
 
@@ -101,16 +107,36 @@ def _given_prior(groups: Groups) -> Beta:
     return Beta(*np.broadcast_arrays(groups.prior["alpha"], groups.prior["beta"]))
 
 
-def _posterior_with_uncertain_mean(k: Floats, n: Floats, shares: Floats, spread: float) -> Beta:
-    """The beta with the conjugate mean, and a variance that adds the error in the prior's mean.
+def _posterior(
+    k: Floats, n: Floats, estimate: BetaEstimate, plausible: list[tuple[BetaEstimate, float]]
+) -> tuple[Beta, BetaMixture | None]:
+    """The beta with the conjugate mean and that mean's error, and the mixture over the priors."""
+    counts, kinds = np.unique(k + 1j * n, return_inverse=True)
+    k, n, few = counts.real, counts.imag, len(counts) <= _MOST_KINDS
+    shares, _ = _moments(k, n, estimate)
+    error, components = np.zeros(len(n)), []
+    for prior, weight in plausible:
+        means, variance = _moments(k, n, prior)
+        # The rarer outcome's rate has the more digits.
+        gaps = means - shares
+        error += weight * (variance + np.where(shares[0] < 0.5, gaps[0], gaps[1]) ** 2)
+        components += [_parameters(means, variance)] if few else []
+    weights = np.array([weight for _, weight in plausible])
+    mixture = BetaMixture(weights, Beta(*np.swapaxes(components, 0, 1)), kinds) if few else None
+    return Beta(*_parameters(shares, error)[:, kinds]), mixture
 
-    Without that error, complete pooling would give intervals of no width. With it, they are those
-    of Beta(Σk, Σ(n − k)).
-    """
+
+def _parameters(shares: Floats, variance: Floats) -> Floats:
+    """Those of the beta with these means of both outcomes' rates, and this variance."""
+    return shares * np.maximum(shares.prod(axis=0) / variance - 1, _LEAST_CONCENTRATION)
+
+
+def _moments(k: Floats, n: Floats, prior: BetaEstimate) -> tuple[Floats, Floats]:
+    """The posterior means of both outcomes' rates, and a variance that has the prior mean's."""
+    spread, shares = prior.spread, special.expit([prior.log_odds, -prior.log_odds])
     prior_share = 1 / (1 + n * spread)
-    p, q = prior_share * (shares[:, None] + spread * np.array([k, n - k]))
-    mean_variance = shares.prod() / (effective_trials(n, spread).sum() + 1)
-    added = prior_share**2 * mean_variance / (p * q)
+    means = prior_share * (shares[:, None] + spread * np.array([k, n - k]))
+    added = prior_share**2 * shares.prod() / (effective_trials(n, spread).sum() + 1)
     # By the law of total variance, in which spread * prior_share is 1 / (α + β + n).
-    concentration = (1 - added) / (spread * prior_share + added)
-    return Beta(p * concentration, q * concentration)
+    own = spread * prior_share
+    return means, (own * means.prod(axis=0) + added) / (1 + own)

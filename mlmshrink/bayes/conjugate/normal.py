@@ -10,8 +10,10 @@ from mlmshrink.bayes.conjugate.groups import Groups, require_method, require_sev
 from mlmshrink.bayes.conjugate.normal_prior import estimate_sd, weighted_mean
 from mlmshrink.bayes.conjugate.results import ConjugateResults, Update
 from mlmshrink.bayes.conjugate.spread import STAND_IN_RELIABILITY
+from mlmshrink.keywords import explained
 
 
+@explained
 def normal_normal(
     *,
     mean: Any,
@@ -35,8 +37,8 @@ def normal_normal(
     n : float or array_like
         The number of observations behind each mean.
     prior_mean, prior_sd : float or array_like, optional
-        The prior. Whichever is omitted is estimated from the groups. The uncertainty of an
-        estimated ``prior_mean`` is part of the posterior, and that of ``prior_sd`` is not.
+        The prior. Whichever is omitted is estimated from the groups, and its uncertainty widens
+        the posterior.
     method : {"ml", "moments"}
         How to estimate ``prior_sd``: by maximum likelihood, or as DerSimonian and Laird do.
 
@@ -62,21 +64,26 @@ def normal_normal(
     )
     counts, likelihood = _read(groups)
     observed = counts > 0
-    centre, sd, centre_se = _prior(groups, likelihood, observed, method)
+    centre, sd, plausible = groups.prior.get("prior_mean"), groups.prior.get("prior_sd"), None
+    if centre is None or sd is None:
+        require_several(observed, "prior_mean and prior_sd")
+    if sd is None:
+        means = likelihood.mean - (0 if centre is None else centre)
+        means, se, sigmas = np.array([means, likelihood.sd, groups["sigma"]])[:, observed]
+        sd, *plausible = estimate_sd(means, se, sigmas, method, centred=centre is not None)
+    else:
+        remedy = "Use a small one to trust prior_mean, or omit it to estimate it."
+        groups.refuse("prior_sd", sd <= 0, "positive", remedy)
 
-    # Ratios of sds, since their squares can overflow.
-    total = np.hypot(sd, likelihood.sd)
-    reliability = np.where(observed, (sd / total) ** 2, 0)
-    prior_share = np.where(observed, (likelihood.sd / total) ** 2, 1)
-    posterior = Normal(
-        prior_share * centre + np.where(observed, reliability * likelihood.mean, 0),
-        np.hypot(np.where(observed, _product_sd(sd, likelihood.sd), sd), prior_share * centre_se),
-    )
-    singular = not sd.any()
-    if singular:
-        sd = np.sqrt(STAND_IN_RELIABILITY) * likelihood.sd[observed].min()
-        posterior = Normal(posterior.mean, np.maximum(posterior.sd, sd))
-    prior = Normal(centre, sd)
+    prior, posterior, reliability = _updated(likelihood, observed, centre, sd)
+    if plausible is not None:
+        error = np.zeros(len(counts))
+        for other_sd, weight in zip(*plausible, strict=True):
+            other = _updated(likelihood, observed, centre, other_sd)[1]
+            error = np.hypot(error, weight**0.5 * np.hypot(other.sd, other.mean - posterior.mean))
+        posterior = Normal(posterior.mean, error)
+    if singular := not sd.any():
+        prior = Normal(prior.mean, np.sqrt(STAND_IN_RELIABILITY) * likelihood.sd[observed].min())
     update = Update("mean", prior, likelihood, posterior, counts, likelihood.mean, reliability)
     return ConjugateResults(update, groups, singular=singular)
 
@@ -92,26 +99,21 @@ def _read(groups: Groups) -> tuple[Floats, Normal]:
     return np.where(observed, n, 0), Normal(np.where(observed, mean, np.nan), se)
 
 
-def _prior(
-    groups: Groups, likelihood: Normal, observed: Flags, method: str
-) -> tuple[Floats, Floats, float]:
-    """The prior's mean and sd, and the standard error of that mean."""
-    centre, sd = groups.prior.get("prior_mean"), groups.prior.get("prior_sd")
-    if sd is not None:
-        remedy = "Use a small one to trust prior_mean, or omit it to estimate it."
-        groups.refuse("prior_sd", sd <= 0, "positive", remedy)
-    if centre is not None and sd is not None:
-        return centre, sd, 0.0
-
-    require_several(observed, "prior_mean and prior_sd")
-    means, se = likelihood.mean[observed], likelihood.sd[observed]
-    if centre is not None:
-        deviations = means - groups["prior_mean"][observed]
-        return centre, estimate_sd(deviations, se, method, centred=True), 0.0
-    if sd is None:
-        sd = estimate_sd(means, se, method, centred=False)
-    centre, centre_se = weighted_mean(means, np.hypot(sd, likelihood.sd)[observed])
-    return centre, sd, centre_se
+def _updated(
+    likelihood: Normal, observed: Flags, centre: Floats | None, sd: Floats
+) -> tuple[Normal, Normal, Floats]:
+    """The prior, the posterior and the reliabilities. A missing centre is estimated."""
+    # Ratios of sds, since their squares can overflow.
+    total, centre_se = np.hypot(sd, likelihood.sd), 0.0
+    if centre is None:
+        centre, centre_se = weighted_mean(likelihood.mean[observed], total[observed])
+    reliability = np.where(observed, (sd / total) ** 2, 0)
+    prior_share = np.where(observed, (likelihood.sd / total) ** 2, 1)
+    posterior = Normal(
+        prior_share * centre + np.where(observed, reliability * likelihood.mean, 0),
+        np.hypot(np.where(observed, _product_sd(sd, likelihood.sd), sd), prior_share * centre_se),
+    )
+    return Normal(centre, sd), posterior, reliability
 
 
 def _product_sd(first: Floats, second: Floats) -> Floats:

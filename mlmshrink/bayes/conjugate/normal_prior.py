@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.bayes.conjugate.spread import highest_peak, weight_between
+from mlmshrink.bayes.conjugate.spread import highest_peak, spread_posterior, weight_between
 from mlmshrink.limits import MAX_MAGNITUDE
 
 
@@ -16,8 +16,13 @@ def weighted_mean(means: Floats, sd: Floats) -> tuple[Floats, float]:
     return np.asarray(centre), float(sd.min() / np.sqrt(weights.sum()))
 
 
-def estimate_sd(means: Floats, se: Floats, method: str, *, centred: bool) -> Floats:
-    """The sd of the true means: around zero if ``centred``, and otherwise around their mean."""
+def estimate_sd(
+    means: Floats, se: Floats, sigma: Floats, method: str, *, centred: bool
+) -> tuple[Floats, Floats, Floats]:
+    """The sd of the true means: around zero if ``centred``, and otherwise around their mean.
+
+    Also returns sds that stand for its posterior, and their weights.
+    """
     unit = float(se.min())
     deviations = means if centred else means - means[se.argmin()]
     if max(np.abs(deviations).max(), se.max()) > MAX_MAGNITUDE * unit:
@@ -26,11 +31,15 @@ def estimate_sd(means: Floats, se: Floats, method: str, *, centred: bool) -> Flo
             f"are over {MAX_MAGNITUDE:g} times that. Put all groups in the same units."
         )
     model = _Marginal(deviations / unit, (se / unit) ** 2, centred)
-    if method == "moments":
-        return np.asarray(unit * np.sqrt(model.by_moments()))
     # No residual is larger than this, and a variance above every squared residual is too large.
     reach = 2 * float(np.abs(model.means).max())
-    return np.asarray(unit * np.sqrt(highest_peak(model.height, model.slope, 1, reach**2)))
+    if method == "moments":
+        estimate = model.by_moments()
+    else:
+        estimate = highest_peak(model.height, model.slope, 1, reach**2)
+    total = estimate + max(float(np.median(sigma / unit)) ** 2, 1)
+    spreads, weights = spread_posterior(model.restricted, 1, total)
+    return np.asarray(unit * np.sqrt(estimate)), unit * np.sqrt(spreads), weights
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,11 @@ class _Marginal:
     def height(self, spread: float) -> float:
         weights, squares = self._terms(spread)
         return float((np.log(weights) - squares).sum() / 2)
+
+    def restricted(self, spread: float) -> float:
+        """The height with μ integrated out."""
+        lost = 0 if self.centred else np.log((1 / (spread + self.variances)).sum()) / 2
+        return self.height(spread) - lost
 
     def slope(self, spread: float) -> float:
         weights, squares = self._terms(spread)

@@ -8,16 +8,20 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints
-from mlmshrink.bayes.conjugate.distributions import Beta, Normal
+from mlmshrink.bayes.conjugate.distributions import Beta, BetaMixture, Normal
 from mlmshrink.bayes.conjugate.groups import Groups
 from mlmshrink.confidence import require_alpha
 from mlmshrink.notices import examples
 from mlmshrink.plots.conjugate import plot_update
+from mlmshrink.readonly import ReadOnly
 
 
 @dataclass(frozen=True)
 class Update:
-    """Each group's step from prior to posterior. The likelihood is scaled to be a density."""
+    """Each group's step from prior to posterior. The likelihood is scaled to be a density.
+
+    If the posterior only has the moments of a ``mixture``, that gives the intervals.
+    """
 
     quantity: str
     prior: Beta | Normal
@@ -26,32 +30,50 @@ class Update:
     n: Floats
     mle: Floats
     reliability: Floats
+    mixture: BetaMixture | None = None
 
 
-class ConjugateResults:
-    """The result of `beta_binomial` or `normal_normal`.
+class ConjugateResults(ReadOnly):
+    """The result of `beta_binomial` or `normal_normal`."""
 
-    Attributes
-    ----------
-    prior, posterior : frozen SciPy distributions
-        The posterior has parameters for each group, in the order of `summary`'s rows.
-    mle : float, ndarray or Series
-        Each group's own estimate, or NaN if it has no data.
-    reliability : float, ndarray or Series
-        The weight of ``mle`` in the posterior mean. The prior's mean has the rest.
-    singular : bool
-        The prior was estimated to have no spread, so the groups are pooled completely. ``prior``
-        is then a very narrow distribution, since SciPy has none of zero width.
-    """
+    _remedy = "Call the function again with the prior that you want."
 
     def __init__(self, update: Update, groups: Groups, *, singular: bool) -> None:
-        self._update, self._index = update, groups.index
-        self._named = not groups.scalar
-        self.singular = singular
-        self.prior = update.prior.frozen()
-        self.posterior = (update.posterior[0] if groups.scalar else update.posterior).frozen()
-        self.mle = _like_input(update.mle, groups, "mle")
-        self.reliability = _like_input(update.reliability, groups, "reliability")
+        self._update, self._index, self._singular = update, groups.index, singular
+        self._named, self._labelled = not groups.scalar, groups.labelled
+
+    @property
+    def prior(self) -> Any:
+        """A frozen SciPy distribution."""
+        return self._update.prior.frozen()
+
+    @property
+    def posterior(self) -> Any:
+        """A frozen SciPy distribution with parameters for each group, in the order of `summary`."""
+        return (self._update.posterior if self._named else self._update.posterior[0]).frozen()
+
+    @property
+    def mle(self) -> Any:
+        """Each group's own estimate, or NaN if it has no data."""
+        return self._like_input(self._update.mle, "mle")
+
+    @property
+    def reliability(self) -> Any:
+        """The weight of `mle` in the posterior mean. The prior's mean has the rest."""
+        return self._like_input(self._update.reliability, "reliability")
+
+    @property
+    def singular(self) -> bool:
+        """Whether the prior was estimated to have no spread, which pools the groups completely.
+
+        `prior` is then a very narrow distribution, since SciPy has none of zero width.
+        """
+        return bool(self._singular)
+
+    def _like_input(self, values: Floats, name: str) -> Any:
+        if self._labelled:
+            return pd.Series(values, self._index.copy(), name=name, copy=True)
+        return values.copy() if self._named else float(values[0])
 
     def _repr_html_(self) -> str | None:
         return self.summary()._repr_html_()
@@ -79,7 +101,7 @@ class ConjugateResults:
         """
         require_alpha(alpha)
         update = self._update
-        lower, upper = update.posterior.interval(alpha)
+        lower, upper = (update.mixture or update.posterior).interval(alpha)
         whole = ((update.n % 1 == 0) & (update.n < 2**63)).all()
         return pd.DataFrame(
             {
@@ -129,9 +151,3 @@ class ConjugateResults:
                 f"not {examples(unknown) or 'an empty list'}."
             )
         return index.get_indexer_for(pd.Index(labels, tupleize_cols=False))
-
-
-def _like_input(values: Floats, groups: Groups, name: str) -> Any:
-    if groups.labelled:
-        return pd.Series(values, groups.index.copy(), name=name, copy=True)
-    return float(values[0]) if groups.scalar else values.copy()

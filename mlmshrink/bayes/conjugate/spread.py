@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, special
 
 from mlmshrink.arrays import Floats
 
@@ -19,6 +19,11 @@ STAND_IN_RELIABILITY = 1e-8
 _NEGLIGIBLE, _PARABOLIC = 1e-6, 1e-2
 # A group's term takes about two decades of spread to rise and fall.
 _STEPS_PER_DECADE = 6
+# Near zero the prior density of the groups' sd rises as this power. A posterior that keeps its
+# estimate at the centre needs more than a mixed model's, whose intervals may lean to one side.
+_PRIOR_POWER = 0.5
+# The posterior is taken on a grid of this many points, out to where its log has fallen this far.
+_POINTS, _FALL = 25, 12.0
 
 
 def highest_peak(
@@ -47,6 +52,31 @@ def highest_peak(
     for step in np.flatnonzero(rising[:-1] & ~rising[1:]):
         peaks.append(math.exp(optimize.brentq(slope_at, grid[step], grid[step + 1], xtol=1e-11)))
     return max(peaks, key=height)
+
+
+def spread_posterior(
+    restricted: Callable[[float], float], noise: float, total: float
+) -> tuple[Floats, Floats]:
+    """Spreads that stand for the posterior, and their weights.
+
+    Parameters
+    ----------
+    restricted
+        The log-likelihood at a spread, with the prior's mean integrated out.
+    noise, total
+        The variance of the most precise group's error, and that of one observation, in the units of
+        the spread. The latter is the scale of the groups' sd's prior, about a half-Student-t(3).
+    """
+    low, high = math.log(_NEGLIGIBLE * noise), math.log(1e4 * total)
+    while True:
+        grid = np.linspace(low, high, _POINTS)
+        heights = np.array([restricted(spread) for spread in np.exp(grid).tolist()])
+        heights += (1 + _PRIOR_POWER) / 2 * grid
+        heights -= (2 + _PRIOR_POWER / 2) * np.logaddexp(0, grid - math.log(3 * total))
+        first, last = np.flatnonzero(heights > heights.max() - _FALL)[[0, -1]]
+        if last - first > _POINTS // 2:
+            return np.exp(grid[first : last + 1]), special.softmax(heights[first : last + 1])
+        low, high = grid[max(first - 1, 0)], grid[min(last + 1, _POINTS - 1)]
 
 
 def weight_between(weights: Floats) -> float:

@@ -25,11 +25,20 @@ _FAR, _NO_PRECISION = 30.0, 1e-10
 
 @dataclass(frozen=True)
 class Estimates:
-    """What the linear model does not hold: -2 log-likelihood, α if there is one, and the nodes."""
+    """What the linear model does not hold.
+
+    Attributes
+    ----------
+    value, alpha, nodes
+        Minus twice the log-likelihood, the dispersion if there is one, and the quadrature's nodes.
+    fixed_gram
+        X'WX at the fit, which formats 1 and 2 did not save.
+    """
 
     value: float
     alpha: float | None
     nodes: int
+    fixed_gram: Floats | None
 
 
 def latent_variance(outcome: Outcome, alpha: Floats | float) -> Floats:
@@ -102,16 +111,16 @@ class GeneralizedSolution(Solution):
             precision = inverse @ linalg.block_diag(precision, faint) @ inverse.T
             rest = (point.linear.eta[0] + beta @ model.fixed + model.offset) * separation.signs
             beta = beta + (_FAR - rest.min()) * separation.outward
-        products = _equivalent(model, model.products(point.linear, beta), optimum.exact, precision)
+        working = model.products(point.linear, beta)
+        products = _equivalent(model, working, optimum.exact, precision)
         fixed_map = problem.fixed_map.copy()
         fixed_map[:-1, -1] = -to_user @ beta
         latent = latent_variance(model.outcome, alpha[0]).item()
         linear = replace(
             problem, products=products, fixed_map=fixed_map, mean_inverse_weight=latent
         )
-        estimates = Estimates(
-            found.value, alpha.item() if model.outcome.dispersed else None, point.model.nodes
-        )
+        dispersion = alpha.item() if model.outcome.dispersed else None
+        estimates = Estimates(found.value, dispersion, point.model.nodes, working.fixed[:-1, :-1])
         limits = Limits.of(separation, model.fixed, to_user)
         return cls(linear.with_pattern(model.pattern), optimum, estimates, limits)
 
