@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from mlmshrink.engine import threads
 from mlmshrink.engine.crossproducts import Incidence, cross_products
 from mlmshrink.engine.layout import Layout
-from mlmshrink.engine.sparse import cholesky, ordering, supernodes
+from mlmshrink.engine.sparse import cholesky, ordering, schedule, supernodes
 from mlmshrink.engine.sparse.pattern import analyse
 
 
@@ -96,8 +96,8 @@ def test_determinant_solves_and_selected_inverse(name, seed):
 @pytest.mark.parametrize("name", PATTERNS)
 def test_small_panels_shared_between_threads(name, monkeypatch):
     monkeypatch.setattr(supernodes, "_PANEL_WIDTH", 7)
-    monkeypatch.setattr(supernodes, "_SHARED_WORK", 5e3)
-    monkeypatch.setattr(supernodes, "_WORK_PER_CALL", 2e4)
+    monkeypatch.setattr(schedule, "_SHARED_WORK", 5e3)
+    monkeypatch.setattr(schedule, "_WORK_PER_CALL", 2e4)
     monkeypatch.setattr(cholesky, "_PAIRS_PER_TASK", 500)
     monkeypatch.setattr(ordering, "_CALL_COST", 0)
     monkeypatch.setattr(threads, "workers", lambda: 2)

@@ -11,6 +11,7 @@ from mlmshrink.engine.crossproducts import Blocks, CrossProducts, Pair
 from mlmshrink.engine.dense import sandwich
 from mlmshrink.engine.sparse import leaves
 from mlmshrink.engine.sparse.pattern import Core, Pattern
+from mlmshrink.engine.sparse.schedule import Schedule
 
 # Pairs of a leaf's entries for one task: some milliseconds' worth.
 _PAIRS_PER_TASK = 10_000_000
@@ -56,7 +57,7 @@ class Cholesky:
         unsolved = -values[:, : core.coupling_size].reshape(batch, width, -1)
         self._coupling = self._minus_times(core, self._leaf_inverse, unsolved)
         self._sweep(core, self._panels, np.empty((0, 0, 0)))
-        core.supernodes.factorise(self._panels)
+        Schedule(core.supernodes).factorise(self._panels)
         self.log_determinant += 2 * np.log(self._panels[:, core.supernodes.diagonal]).sum(axis=1)
 
     def _minus_times(self, core: Core, blocks: Floats, entries: Floats) -> Floats:
@@ -99,7 +100,7 @@ class Cholesky:
             part = vectors.take(core.effects, axis=2)
             if not transpose:
                 leaves.subtract_products(self._coupling, vectors, at_leaves, part, at_core)
-            core.supernodes.solve(self._panels, part, transpose=transpose)
+            Schedule(core.supernodes).solve(self._panels, part, transpose=transpose)
             if transpose:
                 leaves.subtract_products(self._coupling, part, at_core, vectors, at_leaves)
             vectors[:, :, core.effects] = part
@@ -118,7 +119,10 @@ class Cholesky:
             return []
         if (core := self._pattern.core) is None:
             return [self._finish_leaves(self._leaf_inverse.swapaxes(1, 2).copy())]
-        inverse, gathered = core.supernodes.invert(self._panels), np.zeros_like(self._coupling)
+        inverse, gathered = (
+            Schedule(core.supernodes).invert(self._panels),
+            np.zeros_like(self._coupling),
+        )
         self._sweep(core, inverse, gathered)
         return self._within(core, inverse, gathered)
 
@@ -146,7 +150,10 @@ class Cholesky:
         """For each pair of factors, its edges' blocks of ``(LL')⁻¹``, as batch × k × k × edges."""
         if (core := self._pattern.core) is None:
             return {}
-        inverse, gathered = core.supernodes.invert(self._panels), np.zeros_like(self._coupling)
+        inverse, gathered = (
+            Schedule(core.supernodes).invert(self._panels),
+            np.zeros_like(self._coupling),
+        )
         self._sweep(core, inverse, gathered, whole=True)
         # The same sweep gives the levels' own blocks, which whoever asks for these needs too.
         if "inverse_blocks" not in vars(self):
