@@ -11,6 +11,9 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
 
+# Scanning this many flags takes less time than calling `numpy.unique` on anything.
+_SMALL_TABLE = 2**15
+
 
 def consecutive(sizes: Iterable[int], start: int = 0) -> tuple[slice, ...]:
     """Slices of the given sizes, laid end to end."""
@@ -19,23 +22,32 @@ def consecutive(sizes: Iterable[int], start: int = 0) -> tuple[slice, ...]:
 
 def offsets(sizes: Ints) -> Ints:
     """Where each of the runs of these sizes starts, followed by their total."""
-    return np.concatenate(([0], np.cumsum(sizes, dtype=np.int64)))
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, dtype=np.int64, out=bounds[1:])
+    return bounds
+
+
+def run_sizes(bounds: Ints) -> Ints:
+    """The sizes of the runs between these bounds, without the overhead of `numpy.diff`."""
+    return bounds[1:] - bounds[:-1]
 
 
 def concatenated_ranges(starts: Ints, sizes: Ints) -> Ints:
     """``range(start, start + size)`` for each pair, end to end."""
     bounds = offsets(sizes)
-    return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1])
+    return (starts - bounds[:-1]).repeat(sizes) + np.arange(bounds[-1])
 
 
 def rank_keys(keys: Ints, bound: int) -> tuple[Ints, Ints]:
     """The sorted distinct values of keys in ``[0, bound)``, and each key's rank among them."""
-    if bound > 4 * len(keys):
+    if bound > max(4 * len(keys), _SMALL_TABLE):
         return np.unique(keys, return_inverse=True)
     # A table of all possible keys takes linear time, and a tenth of a sort's.
-    present = np.zeros(bound, dtype=bool)
+    present, ranks = np.zeros(bound, bool), np.empty(bound, int)
     present[keys] = True
-    return np.flatnonzero(present), (np.cumsum(present) - 1).take(keys)
+    (distinct,) = present.nonzero()
+    ranks[distinct] = np.arange(len(distinct))
+    return distinct, ranks.take(keys)
 
 
 def scattered(count: int, most: int) -> Ints:

@@ -1,30 +1,31 @@
 """The core's graph, from the cliques that its edges and the eliminated leaves make."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from mlmshrink.arrays import Flags, Ints, offsets
 from mlmshrink.engine.jit import kernel
+from mlmshrink.engine.sparse.buckets import bucketed
 from mlmshrink.limits import affordable, require_memory
 
 _ENTRIES_PER_CALL = 2**22
 
 
-@dataclass(frozen=True)
-class Graph:
-    """Adjacency lists. A crowded node is eliminated last, and its own list may be left empty."""
+class Cliques(NamedTuple):
+    """Sets of nodes that are all joined: a clique's number and a node, for each membership."""
+
+    clique: Ints
+    node: Ints
+    total: int
+
+
+class Graph(NamedTuple):
+    """Adjacency lists. A crowded node is eliminated last, and its list may be left empty."""
 
     start: Ints
     neighbours: Ints
     crowded: Flags
-
-    def degrees(self, weights: Ints) -> Ints:
-        """The total weight of each node's listed neighbours."""
-        totals = np.zeros(len(weights), np.int64)
-        _add_weights(self.start, self.neighbours, weights, totals)
-        return totals
 
 
 def require_factor_memory(entries: float) -> None:
@@ -42,29 +43,36 @@ def dense_fits(sizes: Ints) -> bool:
     return affordable(8.0 * float(sizes.sum()) ** 2)
 
 
-def some_edges(cliques: sparse.csr_array, count: int) -> sparse.csr_array:
+def _lists(keys: Ints, count: int, values: Ints) -> tuple[Ints, Ints]:
+    """Where each key's list of values starts, and those lists end to end."""
+    places, start = bucketed(keys, count, np.ones(len(keys), int))
+    listed = np.empty(len(keys), np.uint32)
+    listed[places] = values
+    return start.astype(np.uint32), listed
+
+
+def some_edges(cliques: Cliques, count: int) -> Cliques:
     """A random sample of the pairs within cliques, as cliques of two."""
     generator = np.random.default_rng(0)
-    first = generator.integers(cliques.nnz, size=count)
-    clique = np.searchsorted(cliques.indptr, first, side="right") - 1
-    second = generator.integers(cliques.indptr[clique], cliques.indptr[clique + 1])
-    where = np.tile(np.arange(count), 2), cliques.indices[np.r_[first, second]]
-    return sparse.csr_array((np.ones(2 * count, bool), where), shape=(count, cliques.shape[1]))
+    start, members = _lists(cliques.clique, cliques.total, cliques.node)
+    first = generator.integers(len(members), size=count)
+    clique = start.searchsorted(first, side="right") - 1
+    second = generator.integers(start[clique], start[clique + 1])
+    nodes = members[np.column_stack([first, second]).ravel()].astype(int)
+    return Cliques(np.arange(count).repeat(2), nodes, count)
 
 
-def union_of_cliques(cliques: sparse.csr_array, sizes: Ints) -> Graph:
-    """Join the nodes in each row of a matrix. ``sizes`` counts each node's columns.
+def union_of_cliques(cliques: Cliques, sizes: Ints) -> Graph:
+    """Join the nodes in each clique. ``sizes`` counts each node's columns.
 
-    This is the pattern of ``cliques.T @ cliques``, but it gives up on a node as soon as that
-    touches half of the others, which on fully crossed data saves nearly all of the work.
+    It gives up on a node as soon as that touches half of the others, which on fully crossed data
+    saves nearly all of the work.
     """
-    count, by_node = len(sizes), cliques.tocsc()
-    node_start, node_cliques, clique_start, members = (
-        array.astype(np.uint32)
-        for array in (by_node.indptr, by_node.indices, cliques.indptr, cliques.indices)
-    )
+    count = len(sizes)
+    node_start, node_cliques = _lists(cliques.node, count, cliques.clique)
+    clique_start, members = _lists(cliques.clique, cliques.total, cliques.node)
     degree = np.zeros(count, np.int64)
-    buffer = np.empty(_ENTRIES_PER_CALL + 2 * count, np.uint32)
+    buffer = np.empty(min(_ENTRIES_PER_CALL, count * count // 2) + 2 * count, np.uint32)
 
     def visit(nodes: Ints) -> Ints:
         seen, found = np.full(count, -1, np.int32), []
@@ -82,8 +90,8 @@ def union_of_cliques(cliques: sparse.csr_array, sizes: Ints) -> Graph:
         require_factor_memory(float(np.median((degree * sizes)[sample])) * sizes.sum() / 2)
     neighbours = visit(np.arange(count))
     # Rescanning a long list at every pivot takes quadratic time, and such nodes come last anyway.
-    crowded = degree > min(count // 2, 10 * max(count**0.5, float(np.median(degree))))
-    return Graph(offsets(np.where(degree > count // 2, 0, degree)), neighbours, crowded)
+    crowded = degree > min(count // 2, 10 * max(count**0.5, np.sort(degree)[count // 2]))
+    return Graph(offsets(degree * (degree <= count // 2)), neighbours, crowded)
 
 
 @kernel
@@ -116,11 +124,3 @@ def _list_neighbours(
             used = end
         done += 1
     return done, used
-
-
-@kernel
-def _add_weights(start: Ints, neighbours: Ints, weights: Ints, totals: Ints) -> None:
-    # NumPy would need four times the lists' memory for this.
-    for node in range(len(totals)):
-        for place in range(start[node], start[node + 1]):
-            totals[node] += weights[neighbours[place]]

@@ -6,14 +6,15 @@ Here the search ends as soon as the rest is dense or cannot fit in memory, and i
 (the neighbours of each pivot) are already the rows of the supernodes.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from mlmshrink.arrays import Floats, Ints, concatenated_ranges, offsets
+from mlmshrink.arrays import Floats, Ints, concatenated_ranges, offsets, rank_keys, run_sizes
 from mlmshrink.engine.jit import kernel
 from mlmshrink.engine.sparse.graph import (
+    Cliques,
     Graph,
     dense_fits,
     require_factor_memory,
@@ -32,8 +33,7 @@ _WORK_PER_CALL = 20_000_000
 _LIVE, _CROWDED, _ELEMENT, _GONE = range(4)
 
 
-@dataclass(frozen=True)
-class Elimination:
+class Elimination(NamedTuple):
     """Supernodes, numbered in the order of their elimination.
 
     Attributes
@@ -49,15 +49,16 @@ class Elimination:
     below: Ints
 
 
-def eliminate(cliques: sparse.csr_array, sizes: Ints) -> Elimination:
-    """Order nodes with ``sizes`` columns each, which are joined within each row of a matrix."""
+def eliminate(find_cliques: Callable[[], Cliques], sizes: Ints) -> Elimination:
+    """Order nodes with ``sizes`` columns each, which are joined within each clique."""
     count, nothing = len(sizes), np.zeros(0, int)
     if sizes.sum() <= _DENSE_SIZE:
         return Elimination(np.zeros(count, int), np.zeros(2, int), nothing)
-    if np.diff(cliques.indptr).max() <= 1:
+    cliques = find_cliques()
+    if (members := np.bincount(cliques.clique)).max() <= 1:
         return Elimination(np.arange(count), np.zeros(count + 1, int), nothing)
     edges = _SAMPLED_EDGES * count
-    if not dense_fits(sizes) and (np.diff(cliques.indptr) ** 2.0).sum() > 10 * edges:
+    if not dense_fits(sizes) and (members**2.0).sum() > 10 * edges:
         # Fewer edges give less fill, so a sample shows a hopeless design, and far sooner.
         _minimum_degree(union_of_cliques(some_edges(cliques, edges), sizes), sizes)
     return _amalgamated(_minimum_degree(union_of_cliques(cliques, sizes), sizes), sizes)
@@ -68,31 +69,21 @@ def _minimum_degree(graph: Graph, sizes: Ints) -> Elimination:
     count = len(sizes)
     weights = sizes * ~graph.crowded
     total = int(weights.sum())
-    status = np.where(graph.crowded, _CROWDED, _LIVE)
-    length = np.diff(graph.start)
-    degree = graph.degrees(weights)
-
-    # Nodes of one degree form a ring through that degree's own entry, numbered after the nodes.
-    live = np.flatnonzero(~graph.crowded)
-    members = np.r_[count + np.arange(total + 1), live]
-    ring = np.r_[np.arange(total + 1), degree[live]]
-    members, ring = members[np.argsort(ring, kind="stable")], np.sort(ring)
-    after, before = np.zeros((2, count + total + 1), int)
-    after[members] = np.where(np.roll(ring, -1) == ring, np.roll(members, -1), count + ring)
-    before[after[members]] = members
-
-    supernode, element_start = np.full(count, -1), np.zeros(count + 2, int)
-    scratch = np.full((4, count), -1)
-    lists, pool = graph.neighbours, np.empty(0, np.uint32)
+    # What `_take_pivots` knows of each node is in one array, since each argument slows compiling.
+    nodes = np.full((9, count), -1)
+    nodes[:3] = weights, run_sizes(graph.start), np.where(graph.crowded, _CROWDED, _LIVE)
+    supernode = nodes[3]
+    # Nodes of one degree form a ring through that degree's entry, numbered after the nodes.
+    rings = np.array([np.arange(count + total + 1)] * 2)
+    element_start, pool = np.zeros(count + 2, int), np.empty(0, np.uint32)
     made, finished = 0, False
     while not finished:
         used = element_start[made]
         if used + count > len(pool):
             pool = np.concatenate([pool, np.empty(used + 16 * count, np.uint32)])
         made, finished, total, widest = _take_pivots(
-            graph.start, length, lists, weights, status, degree, after, before,
-            supernode, element_start, pool, scratch, made, total,
-        )  # fmt: skip
+            graph.start, graph.neighbours, nodes, rings, element_start, pool, made, total
+        )
         require_factor_memory(element_start[made] + widest**2 / 2)
     if (supernode < 0).any():
         supernode[supernode < 0] = made
@@ -104,17 +95,11 @@ def _minimum_degree(graph: Graph, sizes: Ints) -> Elimination:
 @kernel
 def _take_pivots(
     start: Ints,
-    length: Ints,
     lists: Ints,
-    weights: Ints,
-    status: Ints,
-    degree: Ints,
-    after: Ints,
-    before: Ints,
-    supernode: Ints,
+    nodes: Ints,
+    rings: Ints,
     element_start: Ints,
     pool: Ints,
-    scratch: Ints,
     made: int,
     remaining: int,
 ) -> tuple[int, bool, int, int]:
@@ -123,8 +108,20 @@ def _take_pivots(
     A node's list holds its neighbours and its elements, each element under the name of its
     pivot. An element's ``degree`` is its weight.
     """
-    count = len(weights)
-    member_of, measured_for, outside, queue = scratch[0], scratch[1], scratch[2], scratch[3]
+    count, after, before = nodes.shape[1], rings[0], rings[1]
+    weights, length, status, supernode, degree = nodes[0], nodes[1], nodes[2], nodes[3], nodes[4]
+    member_of, measured_for, outside, queue = nodes[5], nodes[6], nodes[7], nodes[8]
+    # The first call finds the degrees and fills their rings.
+    for node in range(count - 1 if made == 0 else -1, -1, -1):
+        if status[node] == _LIVE:
+            degree[node] = 0
+            for place in range(start[node], start[node + 1]):
+                degree[node] += weights[lists[place]]
+            ring = count + degree[node]
+            after[node], before[node] = after[ring], ring
+            before[after[ring]] = node
+            after[ring] = node
+
     lowest = work = widest = 0
     while remaining > 0 and work < _WORK_PER_CALL and element_start[made] + count <= len(pool):
         while after[count + lowest] == count + lowest:
@@ -214,15 +211,15 @@ def _take_pivots(
 
 def _amalgamated(exact: Elimination, sizes: Ints) -> Elimination:
     """Merge supernodes into their parents where storing some zeros is the faster way."""
-    reach = np.diff(exact.below_start)
+    reach = run_sizes(exact.below_start)
     width = np.bincount(exact.supernode, weights=sizes).astype(float)
-    height = np.diff(offsets(sizes[exact.below])[exact.below_start]).astype(float)
-    target = np.arange(len(reach))
-    target[reach > 0] = np.minimum.reduceat(
-        exact.supernode[exact.below], exact.below_start[:-1][reach > 0]
+    height = run_sizes(offsets(sizes[exact.below])[exact.below_start]).astype(float)
+    target, (children,) = np.arange(len(reach)), reach.nonzero()
+    target[children] = np.minimum.reduceat(
+        exact.supernode[exact.below], exact.below_start[children]
     )
     _merge_into_parents(target, width, height)
-    kept, renumbered = np.unique(target, return_inverse=True)
+    kept, renumbered = rank_keys(target, len(target))
     below = exact.below[concatenated_ranges(exact.below_start[kept], reach[kept])]
     return Elimination(renumbered[exact.supernode], offsets(reach[kept]), below)
 

@@ -1,17 +1,24 @@
 """The symbolic analysis, done once for a design: the order, and where each cross-product goes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from mlmshrink.arrays import Flags, Ints, offsets
+from mlmshrink.arrays import Flags, Ints, consecutive, offsets
 from mlmshrink.engine.crossproducts import Pair
 from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.sparse.buckets import bucketed
+from mlmshrink.engine.sparse.graph import Cliques
 from mlmshrink.engine.sparse.leaves import Coupling
 from mlmshrink.engine.sparse.ordering import eliminate
 from mlmshrink.engine.sparse.supernodes import Supernodes
+
+# From a factor and some of its levels to their nodes or columns in the core.
+_Lookup = Callable[[int, Ints], Ints]
+_NONE = np.zeros(0, int)
 
 
 @dataclass(frozen=True)
@@ -64,59 +71,73 @@ class Pattern:
         return work
 
 
+class _Edges(NamedTuple):
+    """Some edges of a pair of factors: which they are, and the factor and levels at each end."""
+
+    chosen: Flags | slice
+    f: int
+    g: int
+    left: Ints
+    right: Ints
+
+
 def analyse(layout: Layout, edges: dict[Pair, Ints]) -> Pattern:
     """Choose the leaves, order the core and lay out the factor."""
-    # A level with an edge to another of its own factor cannot be a leaf.
+    # A level with an edge to another of the same factor cannot be a leaf.
     joined = {f: np.unique(ends) for (f, g), ends in edges.items() if f == g}
-    free = [(n - len(joined.get(f, ()))) * layout.widths[f] for f, n in enumerate(layout.levels)]
+    widths = layout.widths
+    free = [(n - len(joined.get(f, ()))) * widths[f] for f, n in enumerate(layout.levels)]
     leaf = max(layout.factors, key=free.__getitem__, default=0)
     if not edges:
         return Pattern(layout, leaf, None)
 
-    in_core = [np.ones(count, bool) for count in layout.levels]
-    in_core[leaf] = _hubs(layout, leaf, edges)
-    in_core[leaf][joined.get(leaf, [])] = True
-    levels: list[Ints] = [np.flatnonzero(flags) for flags in in_core]
-    counts = np.array([len(chosen) for chosen in levels])
-    sizes = np.repeat(layout.widths, counts)
-    nodes = [
-        np.where(flags, first + np.cumsum(flags) - 1, -1)
-        for flags, first in zip(in_core, offsets(counts), strict=False)
+    hubs = _hubs(layout, leaf, edges)
+    if leaf in joined:
+        hubs[joined[leaf]] = True
+    levels: list[Ints] = [
+        hubs.nonzero()[0] if f == leaf else np.arange(n) for f, n in enumerate(layout.levels)
     ]
-    cliques = _cliques(layout, leaf, edges, nodes, len(sizes))
-    supernodes, first_column = Supernodes.lay_out(eliminate(cliques, sizes), sizes)
+    outer, inner = _split(edges, leaf, hubs if len(levels[leaf]) else None)
+    counts = list(map(len, levels))
+    spans, sizes = consecutive(counts), np.array(widths).repeat(counts)
 
-    # The core's column for each column and level of each factor. A leaf's is never read.
-    columns: list[Ints] = []
-    effects = np.empty(supernodes.n_columns, int)
-    for f, chosen in enumerate(levels):
-        columns.append(first_column[nodes[f]] + np.arange(layout.widths[f])[:, None])
-        effects[columns[f][:, chosen]] = layout.of_factor(np.arange(layout.n_effects), f)[:, chosen]
+    def nodes(f: int, chosen: Ints) -> Ints:
+        """The numbers in the core's graph of some of a factor's levels."""
+        return spans[f].start + ((hubs.cumsum() - 1)[chosen] if f == leaf else chosen)
 
-    coupling, places = _couple(layout, leaf, edges, in_core[leaf], columns, supernodes.n_columns)
-    coupling_size = layout.widths[leaf] * len(coupling.leaf)
+    elimination = eliminate(lambda: _cliques(len(hubs), outer, inner, nodes), sizes)
+    supernodes, first_column = Supernodes.lay_out(elimination, sizes)
+    steps = [np.arange(width)[:, None] for width in widths]
 
-    def in_panels(f: int, g: int, left: Ints, right: Ints) -> Ints:
-        return coupling_size + supernodes.place(columns[f][:, None, left], columns[g][:, right])
+    def columns(f: int, chosen: Ints) -> Ints:
+        """The core's column for each of a factor's columns and some of its levels."""
+        return first_column[nodes(f, chosen)] + steps[f]
 
-    for (f, g), ends in edges.items():
-        if (f == leaf) != (g == leaf):
-            hub = in_core[leaf][ends[(f, g).index(leaf)]]
-            places[f, g][..., hub] = in_panels(f, g, *ends[:, hub])
-        else:
-            places[f, g] = in_panels(f, g, *ends)
-    within = [in_panels(f, f, chosen, chosen) for f, chosen in enumerate(levels)]
-    core = Core(supernodes, coupling, effects, levels, within, places, coupling_size)
-    return Pattern(layout, leaf, core)
+    coupling, entries = _couple(outer, columns, len(hubs), supernodes.n_columns)
+    coupling_size = widths[leaf] * len(coupling.leaf)
+    effects, within = np.empty(supernodes.n_columns, int), []
+    for f, step in enumerate(steps):
+        if not counts[f]:
+            within.append(np.empty((widths[f], widths[f], 0), int))
+            continue
+        block = first_column[spans[f]] + step
+        effects[block] = levels[f] + (layout.effects[f].start + step * layout.levels[f])
+        # A level's block lies in one panel, so each entry is just below a diagonal one.
+        depth = coupling_size + abs(step[:, None] - step)
+        within.append(supernodes.diagonal[np.minimum(block[:, None], block)] + depth)
 
-
-def _leaf_edges(leaf: int, edges: dict[Pair, Ints]) -> list[tuple[int, Ints, Ints]]:
-    """For each other factor: its number, and the leaf's and its own level on each edge."""
-    return [
-        (g, ends[0], ends[1]) if f == leaf else (f, ends[1], ends[0])
+    between: dict[Pair, Ints] = {
+        (f, g): np.empty((widths[f], widths[g], ends.shape[1]), int)
         for (f, g), ends in edges.items()
-        if (f == leaf) != (g == leaf)
-    ]
+    }
+    for chosen, f, g, left, right in inner:
+        places = supernodes.place(columns(f, left)[:, None], columns(g, right))
+        between[f, g][..., chosen] = coupling_size + places
+    for (chosen, f, g, _, _), numbers in zip(outer, entries, strict=True):
+        places = between[f, g] if f < g else between[g, f].swapaxes(0, 1)
+        places[..., chosen] = numbers + len(coupling.leaf) * steps[f][:, None]
+    core = Core(supernodes, coupling, effects, levels, within, between, coupling_size)
+    return Pattern(layout, leaf, core)
 
 
 def _hubs(layout: Layout, leaf: int, edges: dict[Pair, Ints]) -> Flags:
@@ -125,55 +146,58 @@ def _hubs(layout: Layout, leaf: int, edges: dict[Pair, Ints]) -> Flags:
     Eliminating a level joins all of its neighbours, so one giant group would make the core
     dense. And a level with many columns and neighbours is a job for BLAS.
     """
-    reach = np.zeros(layout.levels[leaf], int)
-    for other, leaves, _ in _leaf_edges(leaf, edges):
-        reach += layout.widths[other] * np.bincount(leaves, minlength=len(reach))
-    return np.asarray(reach > (32 if layout.widths[leaf] > 2 else max(64, 10 * np.mean(reach))))
+    reach, total = np.zeros(count := layout.levels[leaf], int), 0
+    for _, _, other, leaves, _ in _split(edges, leaf, None)[0]:
+        reach += layout.widths[other] * np.bincount(leaves, minlength=count)
+        total += layout.widths[other] * len(leaves)
+    return reach > (32 if layout.widths[leaf] > 2 else max(64, 10 * total // count))
 
 
-def _cliques(
-    layout: Layout, leaf: int, edges: dict[Pair, Ints], nodes: list[Ints], count: int
-) -> sparse.csr_array:
-    """A row for each leaf, with its neighbours, and a row for each edge inside the core."""
-    rows, members, taken = [], [], layout.levels[leaf]
-    for other, leaves, levels in _leaf_edges(leaf, edges):
-        eliminated = nodes[leaf][leaves] < 0
-        rows.append(leaves[eliminated])
-        members.append(nodes[other][levels[eliminated]])
+def _split(
+    edges: dict[Pair, Ints], leaf: int, hubs: Flags | None
+) -> tuple[list[_Edges], list[_Edges]]:
+    """The edges from the leaves, with those on the left, and the edges inside the core."""
+    outer, inner = [], []
     for (f, g), ends in edges.items():
-        pairs = np.stack([nodes[f][ends[0]], nodes[g][ends[1]]])
-        pairs = pairs[:, (pairs >= 0).all(axis=0)]
-        rows += [taken + np.arange(pairs.shape[1])] * 2
-        members += list(pairs)
-        taken += pairs.shape[1]
-    where = np.concatenate(rows), np.concatenate(members)
-    return sparse.csr_array((np.ones(len(where[0]), bool), where), shape=(taken, count))
+        if (f == leaf) == (g == leaf):
+            inner.append(_Edges(slice(None), f, g, ends[0], ends[1]))
+            continue
+        other, leaves, levels = (g, ends[0], ends[1]) if f == leaf else (f, ends[1], ends[0])
+        chosen: Flags | slice = slice(None)
+        if hubs is not None:
+            chosen = ~(at_hub := hubs[leaves])
+            inner.append(_Edges(at_hub, f, g, ends[0][at_hub], ends[1][at_hub]))
+        outer.append(_Edges(chosen, leaf, other, leaves[chosen], levels[chosen]))
+    return outer, inner
+
+
+def _cliques(n_leaves: int, outer: list[_Edges], inner: list[_Edges], nodes: _Lookup) -> Cliques:
+    """A clique of each leaf's neighbours, and one of the ends of each edge inside the core."""
+    numbers, total = [part.left for part in outer], n_leaves
+    members = [nodes(part.g, part.right) for part in outer]
+    for _, f, g, left, right in inner:
+        numbers += [np.arange(total, total := total + len(left))] * 2
+        members += [nodes(f, left), nodes(g, right)]
+    return Cliques(np.concatenate(numbers), np.concatenate(members), total)
 
 
 def _couple(
-    layout: Layout, leaf: int, edges: dict[Pair, Ints], hubs: Flags, columns: list[Ints], n: int
-) -> tuple[Coupling, dict[Pair, Ints]]:
-    """Sort the leaves' entries both ways, and place the blocks that they come from."""
-    parts = _leaf_edges(leaf, edges)
-    used = [np.tile(~hubs[leaves], (layout.widths[other], 1)) for other, leaves, _ in parts]
-    keys = np.concatenate([np.zeros(0, int)] + [
-        (leaves * n + columns[other][:, levels])[flags]
-        for (other, leaves, levels), flags in zip(parts, used, strict=True)
-    ])  # fmt: skip
-    order = np.argsort(keys)
-    leaf_of, column_of = np.array(np.divmod(keys[order], n), dtype=np.uint32)
-    leaf_start = offsets(np.bincount(leaf_of, minlength=layout.levels[leaf]))
-    entries = np.arange(len(keys), dtype=np.uint32)
-    listed = sparse.csr_array((entries, column_of, leaf_start), shape=(len(hubs), n)).tocsc()
-    ends = leaf_start[1:].astype(np.uint32)[listed.indices]
-    coupling = Coupling(leaf_of, column_of, listed.indptr.astype(np.uint32), listed.data, ends)
-
-    rank = np.empty(len(keys), int)
-    rank[order] = entries
-    places, taken = {}, 0
-    for (other, _, _), flags in zip(parts, used, strict=True):
-        block = np.zeros(flags.shape, int)
-        block[flags] = rank[taken : (taken := taken + int(flags.sum()))]
-        block = block + len(keys) * np.arange(layout.widths[leaf])[:, None, None]
-        places[min(leaf, other), max(leaf, other)] = block if leaf < other else block.swapaxes(0, 1)
-    return coupling, places
+    outer: list[_Edges], columns: _Lookup, n_leaves: int, n_columns: int
+) -> tuple[Coupling, list[Ints]]:
+    """The leaves' entries sorted both ways, and their numbers for each set, as columns × edges."""
+    blocks = [columns(part.g, part.right) for part in outer]
+    runs = [part.left for part, block in zip(outer, blocks, strict=True) for _ in range(len(block))]
+    leaves, keys = np.concatenate([_NONE, *runs]), np.concatenate([_NONE, *blocks], axis=None)
+    # Sorting by column and then by leaf keeps each leaf's columns in order.
+    ones, listed_leaves = np.ones(len(keys), int), np.empty(len(keys), int)
+    entries, column_start = bucketed(keys, n_columns, ones)
+    listed_leaves[entries] = leaves
+    by_column, leaf_start = bucketed(listed_leaves, n_leaves, ones)
+    entries = by_column[entries]
+    leaf_of, column_of = np.empty(len(keys), np.uint32), np.empty(len(keys), np.uint32)
+    leaf_of[entries], column_of[entries] = leaves, keys
+    ends = leaf_start[1:].astype(np.uint32)[listed_leaves]
+    for block in blocks:
+        block[:], entries = entries[: block.size].reshape(block.shape), entries[block.size :]
+    listing = column_start.astype(np.uint32), by_column.astype(np.uint32), ends
+    return Coupling(leaf_of, column_of, *listing), blocks

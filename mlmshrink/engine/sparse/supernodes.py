@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, Ints, concatenated_ranges, offsets
+from mlmshrink.arrays import Floats, Ints, concatenated_ranges, offsets, run_sizes
+from mlmshrink.engine.sparse.buckets import bucketed
 from mlmshrink.engine.sparse.graph import require_factor_memory
 from mlmshrink.engine.sparse.ordering import Elimination
 from mlmshrink.engine.sparse.panels import Panels
@@ -23,34 +24,17 @@ class Supernodes:
     @classmethod
     def lay_out(cls, elimination: Elimination, sizes: Ints) -> tuple["Supernodes", Ints]:
         """The panels for nodes with ``sizes`` columns each, and each node's first column."""
-        order = np.argsort(elimination.supernode, kind="stable")
-        bounds, supernode = offsets(sizes[order]), elimination.supernode[order]
-        first_column = np.empty(len(sizes), int)
-        first_column[order] = bounds[:-1]
-        count, columns = len(elimination.below_start) - 1, bounds[-1]
-        extent = bounds[np.searchsorted(supernode, np.arange(count + 1))]
-
-        # Cut between nodes, so that a level's block stays inside one panel.
-        piece = extent[supernode] + (bounds[:-1] - extent[supernode]) // _PANEL_WIDTH
-        leads = np.flatnonzero(np.diff(piece, prepend=-1))
-        column_start, whole = np.append(bounds[leads], columns), supernode[leads]
-
-        # Sort all supernodes' rows at once, under keys of supernode and row.
-        below, reach = elimination.below, np.diff(elimination.below_start)
-        keys = np.repeat(np.arange(count), reach) * columns + first_column[below]
-        keys = np.r_[
-            concatenated_ranges(keys, sizes[below]),
-            np.repeat(np.arange(count), np.diff(extent)) * columns + np.arange(columns),
-        ]
-        keys.sort()
-        low = np.searchsorted(keys, whole * columns + column_start[:-1])
-        heights = np.searchsorted(keys, (whole + 1) * columns) - low
-        widths = np.diff(column_start)
-        require_factor_memory(float(widths @ heights))
-        rows = (keys[concatenated_ranges(low, heights)] % columns).astype(np.uint32)
-        owner = np.repeat(np.arange(len(widths)), widths)
-        starts = column_start, offsets(heights), offsets(widths * heights)
-        return cls(Panels(*starts, rows, owner)), first_column
+        count = len(elimination.below_start) - 1
+        first_column, extent = bucketed(elimination.supernode, count, sizes)
+        if len(elimination.below) or run_sizes(extent).max() > _PANEL_WIDTH:
+            column_start, row_start, rows = _cut(elimination, sizes, first_column, extent)
+        else:
+            # Nothing lies outside the diagonal blocks.
+            column_start, row_start, rows = extent, extent, np.arange(extent[-1], dtype=np.uint32)
+        widths = run_sizes(column_start)
+        value_start = offsets(widths * run_sizes(row_start))
+        owner = np.arange(len(widths)).repeat(widths)
+        return cls(Panels(column_start, row_start, value_start, rows, owner)), first_column
 
     @property
     def size(self) -> int:
@@ -65,24 +49,49 @@ class Supernodes:
     @cached_property
     def diagonal(self) -> Ints:
         """Where the diagonal is stored."""
-        columns = np.arange(self.n_columns)
-        return self.place(columns, columns)
+        column_start, _, value_start, _, owner = self.panels
+        depth = np.arange(len(owner)) - column_start[owner]
+        return value_start[owner] + depth * (self.heights + 1)[owner]
 
     @cached_property
     def work(self) -> Floats:
         """The floating-point operations of each panel's part in a factorisation."""
-        return np.diff(self.panels.column_start) * self.heights.astype(float) ** 2
+        return run_sizes(self.panels.column_start) * self.heights.astype(float) ** 2
 
     @cached_property
     def heights(self) -> Ints:
         """The number of rows of each panel."""
-        return np.diff(self.panels.row_start)
+        return run_sizes(self.panels.row_start)
 
     def place(self, rows: Ints, columns: Ints) -> Ints:
         """Where entries are stored. One above the diagonal stands for its mirror image."""
-        column_start, row_start, value_start, all_rows, owner = self.panels
+        column_start, row_start, _, all_rows, owner = self.panels
         rows, columns = np.maximum(rows, columns), np.minimum(rows, columns)
-        panel = owner[columns]
-        keys = np.repeat(np.arange(len(self.heights)) * len(owner), self.heights) + all_rows
-        depth = np.searchsorted(keys, panel * len(owner) + rows) - row_start[panel]
-        return value_start[panel] + (columns - column_start[panel]) * self.heights[panel] + depth
+        keys = (np.arange(len(self.heights)) * len(owner)).repeat(self.heights) + all_rows
+        origins = self.diagonal - np.arange(len(owner)) - (row_start - column_start)[owner]
+        return origins[columns] + keys.searchsorted((owner * len(owner))[columns] + rows)
+
+
+def _cut(
+    elimination: Elimination, sizes: Ints, first_column: Ints, extent: Ints
+) -> tuple[Ints, Ints, Ints]:
+    """The panels' ``column_start``, ``row_start`` and ``rows``, given the supernodes' bounds."""
+    # Cut between nodes, so that a level's block stays inside one panel.
+    columns, order = extent[-1], first_column.argsort()
+    starts, supernode = first_column[order], elimination.supernode[order]
+    piece = extent[supernode] + (starts - extent[supernode]) // _PANEL_WIDTH
+    (leads,) = run_sizes(np.concatenate([[-1], piece])).nonzero()
+    column_start = np.concatenate([starts[leads], extent[-1:]])
+
+    # Sort all supernodes' rows at once, under keys of supernode and row.
+    below, bases = elimination.below, np.arange(len(extent) - 1) * columns
+    keys = bases.repeat(run_sizes(elimination.below_start)) + first_column[below]
+    diagonal_keys = bases.repeat(run_sizes(extent)) + np.arange(columns)
+    keys = np.concatenate([concatenated_ranges(keys, sizes[below]), diagonal_keys])
+    keys.sort()
+    bases = bases[supernode[leads]]
+    low = keys.searchsorted(bases + column_start[:-1])
+    heights = keys.searchsorted(bases + columns) - low
+    require_factor_memory(float(run_sizes(column_start) @ heights))
+    rows = (keys[concatenated_ranges(low, heights)] % columns).astype(np.uint32)
+    return column_start, offsets(heights), rows
