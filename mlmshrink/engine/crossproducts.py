@@ -61,12 +61,14 @@ class CrossProducts:
         """With the combinations in the rows of ``mix`` in place of the columns of [X y]."""
         return replace(self, fixed=mix @ self.fixed @ mix.T, random_fixed=mix @ self.random_fixed)
 
-    def random_gram(self, layout: Layout) -> Floats:
-        """The K × K cross-products of each block's columns over all rows."""
-        gram = np.zeros((layout.n_columns, layout.n_columns))
-        for factor, blocks in enumerate(self.within):
-            layout.corner(gram, factor)[:] = blocks.sum(axis=2)
-        return gram * layout.in_block
+    def part_grams(self, layout: Layout) -> Floats:
+        """Block diagonal: the cross-products over all rows of each block of Z, then of [X y]."""
+        width = layout.n_columns
+        gram = np.zeros((width + len(self.fixed),) * 2)
+        for columns, blocks in zip(layout.columns, self.within, strict=True):
+            gram[columns, columns] = blocks.sum(axis=2) * layout.in_block[columns, columns]
+        gram[width:, width:] = self.fixed
+        return gram
 
 
 @dataclass(frozen=True)
@@ -91,12 +93,13 @@ class Incidence:
 
 
 def _edges(fine: Ints, coarse: Ints, n_fine: int, n_coarse: int) -> tuple[Ints, Ints]:
+    """The distinct pairs of a finer and a coarser factor's levels, sorted, and each row's."""
     parent = np.empty(n_fine, int)
     parent[fine] = coarse
-    if np.array_equal(parent.take(fine), coarse):
-        return np.stack([np.arange(n_fine), parent]), fine
+    if (parent.take(fine) == coarse).all():
+        return np.array([np.arange(n_fine), parent]), fine
     keys, codes = rank_keys(fine * n_coarse + coarse, n_fine * n_coarse)
-    return np.stack(np.divmod(keys, n_coarse)), codes
+    return np.array(np.divmod(keys, n_coarse)), codes
 
 
 def cross_products(
@@ -108,57 +111,51 @@ def cross_products(
     """
     random = [range(columns.start, columns.stop) for columns in layout.columns]
     fixed = range(layout.n_columns, layout.n_columns + n_fixed)
-    by_level = [
-        _GroupedSum(incidence.codes[f], layout.levels[f], random[f], [*random[f], *fixed])
-        for f in layout.factors
-    ]
+    by_level = [_sums(n, z, [*z, *fixed]) for n, z in zip(layout.levels, random, strict=True)]
     by_edge = {
-        (f, g): _GroupedSum(incidence.edge_codes[f, g], ends.shape[1], random[f], random[g])
+        (f, g): _sums(ends.shape[1], random[f], random[g])
         for (f, g), ends in incidence.edges.items()
     }
     gram = np.zeros((n_fixed, n_fixed))
     for rows, columns in chunks:
-        gram += row_products(columns[None, fixed.start :], columns[None, fixed.start :])[0]
-        for total in (*by_level, *by_edge.values()):
-            total.add(rows, columns)
+        fixed_columns = columns[None, fixed.start :]
+        gram += row_products(fixed_columns, fixed_columns)[0]
+        for total, codes in zip(by_level, incidence.codes, strict=True):
+            _add_products(*total, codes[rows], columns)
+        for pair, total in by_edge.items():
+            _add_products(*total, incidence.edge_codes[pair][rows], columns)
 
-    random_fixed = np.empty((n_fixed, layout.n_effects))
-    within = []
+    random_fixed, within = np.empty((n_fixed, layout.n_effects)), []
     for factor, width in enumerate(layout.widths):
-        sums = by_level[factor].result()
-        within.append(np.ascontiguousarray(sums[:, :width]))
-        layout.of_factor(random_fixed, factor)[:] = sums[:, width:].swapaxes(0, 1)
-    between = {pair: np.ascontiguousarray(total.result()) for pair, total in by_edge.items()}
+        sums = by_level[factor][0].T
+        layout.of_factor(random_fixed, factor)[:] = sums[width:]
+        within.append(blocks := sums[:width].copy())
+        for column in range(1, width):
+            blocks[:column, column] = blocks[column, :column]
+    between = {p: np.ascontiguousarray(total[0].transpose(1, 2, 0)) for p, total in by_edge.items()}
     return CrossProducts(gram, random_fixed, tuple(within), incidence.edges, between)
 
 
-class _GroupedSum:
-    """The products of each left column with each right column, summed within groups of rows."""
-
-    def __init__(self, codes: Ints, groups: int, left: Sequence[int], right: Sequence[int]) -> None:
-        self._codes = codes
-        self._shape = (groups, len(left), len(right))
-        self._pairs = np.array([(a, b) for a in left for b in right], dtype=np.uint32)
-        self._sums = np.zeros((groups, len(self._pairs)))
-
-    def add(self, rows: slice, columns: Floats) -> None:
-        _add_products(self._sums, self._codes[rows], columns, self._pairs)
-
-    def result(self) -> Floats:
-        return self._sums.reshape(self._shape).transpose(1, 2, 0)
+def _sums(groups: int, left: range, right: Sequence[int]) -> tuple[Floats, int, Ints]:
+    """Zeros for groups × left × right columns, the first left column, and the right ones."""
+    return np.zeros((groups, len(left), len(right))), left.start, np.array(right, np.uint32)
 
 
 @kernel
-def _add_products(sums: Floats, codes: Ints, columns: Floats, pairs: Ints) -> None:
+def _add_products(sums: Floats, first_left: int, right: Ints, codes: Ints, columns: Floats) -> None:
+    """Add each row's products to its group's, unless the right column precedes the left one."""
     # A few rows at a time, so that their sums stay in cache while the next rows' are fetched.
-    width, n = len(pairs), len(codes)
+    width, n = sums.shape[1] * len(right), len(codes)
     share = (_ROWS_AT_A_TIME + width - 1) // width
     for first in range(0, n, _ROWS_AT_A_TIME):
-        last = min(first + _ROWS_AT_A_TIME, n)
-        for pair in range(width):
-            for row in range(last + pair * share, min(last + (pair + 1) * share, n)):
-                prefetch(sums, codes[row] * width)
-                prefetch(sums, codes[row] * width + width - 1)
-            left, right = pairs[pair, 0], pairs[pair, 1]
-            for row in range(np.uint64(first), np.uint64(last)):
-                sums[np.uint64(codes[row]), pair] += columns[left, row] * columns[right, row]
+        last = ahead = min(first + _ROWS_AT_A_TIME, n)
+        for i in range(sums.shape[1]):
+            for j in range(len(right)):
+                for row in range(np.uint64(ahead), np.uint64(min(ahead + share, n))):
+                    prefetch(sums, codes[row] * width)
+                    prefetch(sums, codes[row] * width + width - 1)
+                ahead += share
+                a, b = np.uint32(first_left + i), right[j]
+                if a <= b:
+                    for row in range(np.uint64(first), np.uint64(last)):
+                        sums[np.uint64(codes[row]), i, j] += columns[a, row] * columns[b, row]

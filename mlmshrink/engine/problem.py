@@ -1,8 +1,9 @@
 """From rows to a criterion: the working basis, the cross-products and the symbolic analysis."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,9 +12,9 @@ from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.basis import Basis, well_conditioned
 from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.crossproducts import CrossProducts, Pair
-from mlmshrink.engine.faults import PerfectFit, Unidentified
+from mlmshrink.engine.faults import Unidentified
 from mlmshrink.engine.layout import Layout
-from mlmshrink.engine.rows import Totals, Working
+from mlmshrink.engine.rows import Totals
 from mlmshrink.engine.sparse.pattern import Pattern, analyse
 
 
@@ -26,11 +27,14 @@ class Source(Protocol):
     @property
     def constant(self) -> Flags: ...  # noqa: D102
 
+    @property
+    def has_response(self) -> bool: ...  # noqa: D102
+
     def sample(self) -> Floats: ...  # noqa: D102
 
-    def totals(self, working: Working) -> Totals: ...  # noqa: D102
+    def totals(self, basis: Basis) -> Totals: ...  # noqa: D102
 
-    def part(self, working: Working, part: slice) -> Iterable[Floats]: ...  # noqa: D102
+    def part(self, basis: Basis, part: slice) -> Iterable[Floats]: ...  # noqa: D102
 
 
 class Spread(NamedTuple):
@@ -65,6 +69,8 @@ class Problem:
         variance on the scale of the link.
     spread
         What the default priors are scaled by. A fit saved in format 1 without its rows has none.
+    known_pattern
+        The symbolic analysis, if another problem with the same edges has already paid for it.
     """
 
     layout: Layout
@@ -82,16 +88,16 @@ class Problem:
     log_weights: float
     mean_inverse_weight: float
     spread: Spread | None
+    known_pattern: Pattern | None = None
 
     @cached_property
     def pattern(self) -> Pattern:
-        """The symbolic analysis."""
-        return analyse(self.layout, self.products.edges)
+        """The symbolic analysis: the order of elimination and the layout of the factor."""
+        return self.known_pattern or analyse(self.layout, self.products.edges)
 
     def with_pattern(self, pattern: Pattern) -> "Problem":
-        """Itself, spared the analysis of edges that another problem has too."""
-        vars(self)["pattern"] = pattern
-        return self
+        """The same problem, spared the analysis of edges that another problem has too."""
+        return replace(self, known_pattern=pattern)
 
     def edge_numbers(self, f: int, g: int, left: Ints, right: Ints) -> Ints:
         """The edge that joins each pair of levels of two factors, or -1 if they share no row."""
@@ -127,75 +133,67 @@ class Problem:
         return float(np.log(np.abs(self.fixed_map.diagonal())).sum())
 
     def criterion(self, *, reml: bool, scale: float | None) -> Criterion:
-        """The criterion as it would be on the user's own columns."""
+        """The criterion as it would be on the user's columns."""
         constant = -self.log_weights - 2 * reml * self.log_rescaling
         return Criterion(self.products, self.pattern, self.nobs, reml, scale, constant)
 
 
 def reduce_rows(source: Source) -> Problem:
     """Form the cross-products, in a basis that keeps their digits."""
-    layout, constant, sample = source.layout, source.constant, source.sample()
-    width = layout.n_columns
-    parts = [*(b for b in layout.blocks if b.stop - b.start > 1), slice(width, len(constant))]
-    bases = [Basis.centring(sample[part], constant[part]) for part in parts]
-    totals = source.totals(working := Working(parts, bases, sample[-1, 0]))
-    gram = totals.products.random_gram(layout)
-    _require_nonzero(layout, gram)
-    grams = [*(gram[part, part] for part in parts[:-1]), totals.products.fixed]
-    if not all(sound := [well_conditioned(square) for square in grams]):
-        bases = [
-            basis
-            if is_sound
-            else basis.orthonormalised(source.part(working, part), response=part is parts[-1])
-            for part, basis, is_sound in zip(parts, bases, sound, strict=True)
-        ]
-        _require_full_rank(layout, parts, bases)
-        totals = source.totals(working._replace(bases=bases))
-        gram = totals.products.random_gram(layout)
+    layout, constant = source.layout, source.constant
+    random, fixed = slice(layout.n_columns), slice(layout.n_columns, len(constant))
+    basis = Basis.centring(source.sample(), constant, [*layout.blocks, fixed])
+    totals = source.totals(basis)
+    gram = totals.products.part_grams(layout)
+    # An absent y is given one row to itself, so that X does not fit it.
+    gram[-1, -1] += not source.has_response
+    if not well_conditioned(gram):
+        basis = _orthonormalised(source, basis, gram)
+        totals = source.totals(basis)
+        gram = totals.products.part_grams(layout)
 
-    products, counts, sums, squares, (nobs, gaps, gap_squares, logs, inverses, weights) = totals
-    kept = slice(width, width + len(bases[-1].kept) - 1)
-    if not squares.any():
-        squares[:width, :width], squares[kept, kept] = gram, products.fixed[:-1, :-1]
-    random_map = np.eye(width)
-    for part, basis in zip(parts[:-1], bases, strict=False):
-        random_map[part, part] = basis.matrix
-    response_sd = float(max(gap_squares - gaps**2 / nobs, 0) / max(nobs - 1, 1)) ** 0.5
+    products, counts, sums, squares, scalars = totals
+    nobs, gaps, gap_squares, logs, inverses, weights = scalars.tolist()
+    means, squares = sums / nobs, squares if squares.size else gram
+    kept = slice(fixed.start, len(gram) - 1)
+    response_sd = (max(gap_squares - gaps**2 / nobs, 0) / max(nobs - 1, 1)) ** 0.5
     return Problem(
         layout=layout,
         products=products,
-        fixed_map=bases[-1].matrix,
-        random_map=random_map,
-        kept=bases[-1].kept[:-1],
-        null_space=bases[-1].null_space[:-1],
+        fixed_map=basis.matrix[fixed, fixed].take(basis.kept, 0).take(basis.kept, 1),
+        random_map=basis.matrix[random, random].copy(),
+        kept=basis.kept[:-1],
+        null_space=basis.null_space[:-1],
         counts=counts,
         nesting=nesting_of(layout, products.edges),
-        mean_squares=squares[:width, :width] * layout.in_block / nobs,
-        fixed_means=sums[kept] / nobs,
+        mean_squares=squares[random, random] * layout.in_block / nobs,
+        fixed_means=means[kept],
         fixed_squares=squares[kept, kept] / nobs,
         nobs=int(nobs),
-        log_weights=float(logs),
-        mean_inverse_weight=float(inverses / nobs),
-        spread=Spread(sums[:width] / nobs, response_sd, float(weights / nobs)),
+        log_weights=logs,
+        mean_inverse_weight=inverses / nobs,
+        spread=Spread(means[random], response_sd, weights / nobs),
     )
 
 
+def _orthonormalised(source: Source, centred: Basis, gram: Floats) -> Basis:
+    """Orthonormalise each block of Z, and [X y], if its part of ``gram`` has lost digits."""
+    basis, width = centred, source.layout.n_columns
+    if not (diagonal := gram.diagonal()[:width]).all():
+        raise Unidentified("collinear", [int(diagonal.argmin())])
+    for part in (*source.layout.blocks, fixed := slice(width, len(gram))):
+        if not well_conditioned(gram[part, part]):
+            chunks = source.part(centred, part)
+            if part is fixed and not source.has_response:
+                chunks = chain(chunks, [np.eye(len(gram) - width)[:, -1:]])
+            basis = basis.orthonormalised(part, chunks)
+    return basis
+
+
 def nesting_of(layout: Layout, edges: dict[Pair, Ints]) -> Flags:
-    """A factor is nested in another if each of its levels has one edge to it."""
+    """Whether the i-th factor is nested in the j-th: each of its levels has one edge to it."""
     within = np.eye(len(layout.levels), dtype=bool)
     for (f, g), ends in edges.items():
-        within[f, g], within[g, f] = (ends.shape[1] == layout.levels[own] for own in (f, g))
+        within[f, g] = ends.shape[1] == layout.levels[f]
+        within[g, f] = ends.shape[1] == layout.levels[g]
     return within
-
-
-def _require_nonzero(layout: Layout, gram: Floats) -> None:
-    if not gram.diagonal().all():
-        raise Unidentified("collinear", [int(gram.diagonal().argmin())])
-
-
-def _require_full_rank(layout: Layout, parts: list[slice], bases: list[Basis]) -> None:
-    for part, basis in zip(parts[:-1], bases, strict=False):
-        if dropped := sorted(set(range(len(basis.shift))) - set(basis.kept)):
-            raise Unidentified("collinear", [part.start + column for column in dropped])
-    if len(bases[-1].shift) - 1 not in bases[-1].kept:
-        raise PerfectFit("fixed")

@@ -1,7 +1,7 @@
 """The pass over some rows in a given basis. What it finds adds up over sets of rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,19 +15,6 @@ from mlmshrink.engine.layout import Layout
 from mlmshrink.limits import require_memory
 
 
-class Working(NamedTuple):
-    """The basis of each part of the columns, of which [X y] is the last, and a typical y."""
-
-    parts: list[slice]
-    bases: list[Basis]
-    centre: float
-
-    def apply(self, columns: Floats) -> None:
-        """Overwrite columns × rows with the working ones."""
-        for part, basis in zip(self.parts, self.bases, strict=True):
-            basis.apply(columns[part])
-
-
 class Totals(NamedTuple):
     """Sums over rows.
 
@@ -36,9 +23,10 @@ class Totals(NamedTuple):
     counts
         The rows in each level of each factor.
     columns, squares
-        Unweighted: of the working columns, and if there are weights of their products.
+        Unweighted: of the working columns, and of their products. The second is empty if there
+        are no weights, since ``products`` then has the same.
     scalars
-        Of one, of y less the centre and its square, and of log w, 1/w and w.
+        Of one, of y less its typical value and its square, and of log w, 1/w and w.
     """
 
     products: CrossProducts
@@ -48,7 +36,7 @@ class Totals(NamedTuple):
     scalars: Floats
 
 
-@dataclass(frozen=True)
+@dataclass
 class RowSource:
     """Rows in memory.
 
@@ -60,6 +48,8 @@ class RowSource:
         Among those columns, the ones that add up to one within their block or within X.
     codes
         Each row's level of each factor.
+    has_response
+        If not, y is zero in every row, and is not refused for being fitted perfectly.
     robust
         Whether to centre on medians. An outlier may come to weigh nothing in a generalized model,
         and would leave the other rows far from a mean.
@@ -71,35 +61,40 @@ class RowSource:
     constant: Flags
     codes: Sequence[Ints]
     weights: Floats | None
+    has_response: bool = True
     robust: bool = False
+    # The first chunk, from when it is sampled until a pass takes it and overwrites it.
+    _sampled: list[Floats] = field(init=False, default_factory=list)
+
+    def sample(self) -> Floats:
+        """Some columns × rows to centre on, which are valid until the next pass."""
+        self._sampled = [columns := self.build(self.chunks[0])]
+        if not self.robust:
+            return columns
+        ordered = np.sort(columns[:, :: columns.shape[1] // 200 + 1])
+        return ordered[:, (ordered.shape[1] - 1) // 2 : ordered.shape[1] // 2 + 1]
 
     @cached_property
     def _incidence(self) -> Incidence:
         return Incidence.of(self.codes, self.layout.levels)
 
-    def sample(self) -> Floats:
-        """Some columns × rows to centre on."""
-        columns = self.build(self.chunks[0])
-        if not self.robust:
-            return columns
-        return np.median(columns[:, :: columns.shape[1] // 200 + 1], axis=1, keepdims=True)
-
-    def totals(self, working: Working) -> Totals:
-        """One pass."""
+    def totals(self, basis: Basis) -> Totals:
+        """The sums over all rows of the working columns and their products, in one pass."""
         size, weights = len(self.constant), self.weights
-        n_fixed, count = len(working.bases[-1].kept), self.chunks[-1].stop
+        n_fixed, count = len(basis.kept), self.chunks[-1].stop
         require_products_memory(self.layout, self._incidence.edges, n_fixed)
-        sums, squares = np.zeros(size), np.zeros((size, size))
+        sums, squares = np.zeros(size), np.zeros((0, 0) if weights is None else (size, size))
         scalars = np.array([count, 0, 0, 0, count, count], float)
         if weights is not None:
             scalars[3:] = np.log(weights).sum(), (1 / weights).sum(), weights.sum()
 
         def chunks() -> Iterator[tuple[slice, Floats]]:
             for rows in self.chunks:
-                columns = self.build(rows)
-                gaps = columns[-1] - working.centre
-                scalars[1:3] += gaps.sum(), gaps @ gaps
-                working.apply(columns)
+                columns = self._sampled.pop() if self._sampled else self.build(rows)
+                gaps = columns[-1] - basis.typical_response
+                scalars[1] += gaps.sum()
+                scalars[2] += gaps.dot(gaps)
+                basis.apply(columns)
                 sums[:] += columns.sum(axis=1)
                 if weights is not None:
                     squares[:] += row_products(columns[None], columns[None])[0]
@@ -109,15 +104,15 @@ class RowSource:
         products = cross_products(chunks(), self._incidence, self.layout, n_fixed)
         return Totals(products, tuple(map(np.bincount, self.codes)), sums, squares, scalars)
 
-    def part(self, working: Working, part: slice) -> Iterator[Floats]:
+    def part(self, basis: Basis, part: slice) -> Iterator[Floats]:
         """Chunks of columns × rows with the weighted cross-products of some working columns."""
         for rows in self.chunks:
-            working.apply(columns := self.build(rows))
+            basis.apply(columns := self.build(rows))
             yield columns[part] * (1 if self.weights is None else np.sqrt(self.weights[rows]))
 
 
 def require_products_memory(layout: Layout, edges: dict[Pair, Ints], n_fixed: int) -> None:
-    """The fit holds a few copies of the cross-products, and a vector for each parameter."""
+    """Refuse a fit without room for its copies of the cross-products and its work vectors."""
     widths = layout.widths
     between = sum(widths[f] * widths[g] * ends.shape[1] for (f, g), ends in edges.items())
     vectors = 3 * (n_fixed + max(widths, default=0)) + layout.n_parameters

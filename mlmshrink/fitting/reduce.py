@@ -1,7 +1,5 @@
 """Handing a design's rows to the engine."""
 
-from functools import lru_cache
-
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
@@ -10,14 +8,11 @@ from mlmshrink.engine.problem import Problem, reduce_rows
 from mlmshrink.engine.rows import RowSource
 from mlmshrink.formula.design import Design, Rows
 
-# Simulations fit one shape many times.
-_layout = lru_cache(maxsize=4)(Layout)
-
 
 def layout_of(design: Design) -> Layout:
     """The shape of a design's random effects."""
-    levels = tuple(len(group.levels) for group in design.groups)
-    return _layout(levels, tuple(tuple(group.block_sizes) for group in design.groups))
+    groups = design.groups
+    return Layout([len(group.levels) for group in groups], [group.block_sizes for group in groups])
 
 
 def constant_columns(design: Design) -> Flags:
@@ -30,8 +25,12 @@ def reduce_design(design: Design, rows: Rows) -> Problem:
     return reduce_rows(row_source(design, rows))
 
 
-def row_source(design: Design, rows: Rows) -> RowSource:
-    """A design's rows, with the offsets taken off the response."""
+def row_source(design: Design, rows: Rows, *, response: bool = True) -> RowSource:
+    """A design's rows, with the offsets taken off the response.
+
+    Without ``response``, y is zero and neither it nor the offsets are read. That is enough for the
+    basis, the aliased columns and the pattern.
+    """
     groups, layout, constant = design.groups, layout_of(design), constant_columns(design)
 
     def build(chunk: slice) -> Floats:
@@ -39,10 +38,10 @@ def row_source(design: Design, rows: Rows) -> RowSource:
         for group, columns in zip(groups, layout.columns, strict=True):
             group.fill(out[columns], rows.values, chunk)
         design.fixed.fill(out[layout.n_columns : -1], rows.values, chunk)
-        out[-1] = rows.values[design.response][0, chunk]
-        for offset in design.offsets:
+        out[-1] = rows.values[design.response][0, chunk] if response else 0
+        for offset in design.offsets if response else ():
             out[-1] -= rows.values[offset][0, chunk]
         return out
 
-    codes = [rows.codes[group.name] for group in groups]
-    return RowSource(layout, rows.chunks(len(constant)), build, constant, codes, rows.weights)
+    chunks, codes = rows.chunks(len(constant)), [rows.codes[group.name] for group in groups]
+    return RowSource(layout, chunks, build, constant, codes, rows.weights, has_response=response)

@@ -26,7 +26,7 @@ class Recipe:
     weights: str | None
 
     def frame(self, partition: Any) -> Frame:
-        """Its complete rows, of which there may be none."""
+        """A partition's complete rows, of which there may be none."""
         return complete_rows(self.formula.columns, Table(partition), {}, self.weights)
 
 
@@ -59,7 +59,7 @@ class Partitions:
         return [task(partition, arguments) for partition in self.table.to_delayed()]
 
     def first(self, function: Callable[..., Any], *shared: Any) -> Any:
-        """Its result on the first partition for which that is not None."""
+        """``function(frame, recipe, *shared)`` of the first partition where that is not None."""
         found = (task.compute() for task in self.each(function, *shared))
         return next((result for result in found if result is not None), None)
 

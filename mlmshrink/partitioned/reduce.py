@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.basis import Basis
 from mlmshrink.engine.dense import stacked_root
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.problem import reduce_rows
-from mlmshrink.engine.rows import RowSource, Totals, Working, require_products_memory
+from mlmshrink.engine.rows import RowSource, Totals, require_products_memory
 from mlmshrink.engine.shares import Share, added
 from mlmshrink.fitting.reduce import constant_columns, layout_of, row_source
 from mlmshrink.fitting.refusals import named_refusals, require_random_term
@@ -39,7 +40,8 @@ def prepare(
     found = folded(partitions.each(survey, states), partial(merged, formula))
     found.tally.require_rows(weights)
     typical = {
-        name: finished_typical(own, found.seen.levels) for name, own in found.typical.items()
+        name: finished_typical(summary, found.seen.levels)
+        for name, summary in found.typical.items()
     }
     design = assemble(formula, variables, states, found.seen, typical)
     with named_refusals(design, None):
@@ -51,15 +53,15 @@ def prepare(
 
 
 def local_rows(frame: Frame, recipe: Recipe, design: Design) -> tuple[Rows, list[Ints]]:
-    """A partition's rows with its own levels of the factors, and their places among all levels."""
+    """A partition's rows coded by the levels that it has, and those levels' places among all."""
     states = {e: design.variables[e.code].states for e in recipe.formula.expressions}
     reading = read(recipe.formula, frame, recipe.variables, states)
     values, places = dict(reading.values), []
-    for expression, (codes, own) in reading.factors.items():
-        places.append(design.variables[expression.code].levels.get_indexer(own))  # type: ignore[union-attr]
+    for expression, (codes, labels) in reading.factors.items():
+        places.append(design.variables[expression.code].levels.get_indexer(labels))  # type: ignore[union-attr]
         values[expression.code] = places[-1][codes]
     levels = [group.levels.get_indexer(reading.seen.groups[group.name]) for group in design.groups]
-    if min(own.min() for own in places + levels) < 0:
+    if min(positions.min() for positions in places + levels) < 0:
         raise ValueError(_CHANGED)
     return Rows(frame.index, values, reading.codes, frame.weights), levels
 
@@ -67,8 +69,8 @@ def local_rows(frame: Frame, recipe: Recipe, design: Design) -> tuple[Rows, list
 def _local_source(frame: Frame, recipe: Recipe, design: Design) -> tuple[RowSource, list[Ints]]:
     rows, levels = local_rows(frame, recipe, design)
     groups = [
-        replace(group, levels=group.levels[own])
-        for group, own in zip(design.groups, levels, strict=True)
+        replace(group, levels=group.levels[positions])
+        for group, positions in zip(design.groups, levels, strict=True)
     ]
     return row_source(replace(design, groups=groups), rows), levels
 
@@ -81,19 +83,17 @@ def _means(frame: Frame, *shared: Any) -> Floats | None:
     )
 
 
-def _share(frame: Frame, recipe: Recipe, design: Design, working: Working) -> Share | None:
+def _share(frame: Frame, recipe: Recipe, design: Design, basis: Basis) -> Share | None:
     if not len(frame.index):
         return None
     source, levels = _local_source(frame, recipe, design)
-    return Share(source.totals(working), levels)
+    return Share(source.totals(basis), levels)
 
 
-def _root(
-    frame: Frame, recipe: Recipe, design: Design, working: Working, part: slice
-) -> Floats | None:
+def _root(frame: Frame, recipe: Recipe, design: Design, basis: Basis, part: slice) -> Floats | None:
     if not len(frame.index):
         return None
-    return stacked_root(_local_source(frame, recipe, design)[0].part(working, part)).T
+    return stacked_root(_local_source(frame, recipe, design)[0].part(basis, part)).T
 
 
 def _stacked(roots: list[Floats]) -> Floats:
@@ -102,10 +102,11 @@ def _stacked(roots: list[Floats]) -> Floats:
 
 @dataclass(frozen=True)
 class _Source:
-    """What `RowSource` is for rows in memory."""
+    """The rows of a Dask DataFrame. Each pass runs on the workers, and is added up in a tree."""
 
     partitions: Partitions
     design: Design
+    has_response = True
 
     @property
     def layout(self) -> Layout:
@@ -118,14 +119,14 @@ class _Source:
     def sample(self) -> Floats:
         return np.asarray(self.partitions.first(_means, self.design))
 
-    def totals(self, working: Working) -> Totals:
-        require_products_memory(self.layout, {}, len(working.bases[-1].kept))
+    def totals(self, basis: Basis) -> Totals:
+        require_products_memory(self.layout, {}, len(basis.kept))
         whole = folded(
-            self.partitions.each(_share, self.design, working), partial(added, self.layout)
+            self.partitions.each(_share, self.design, basis), partial(added, self.layout)
         )
         if tuple(map(len, whole.levels)) != self.layout.levels:
             raise ValueError(_CHANGED)
         return whole.totals
 
-    def part(self, working: Working, part: slice) -> list[Floats]:
-        return [folded(self.partitions.each(_root, self.design, working, part), _stacked)]
+    def part(self, basis: Basis, part: slice) -> list[Floats]:
+        return [folded(self.partitions.each(_root, self.design, basis, part), _stacked)]
