@@ -122,9 +122,9 @@ def _mistake(function: Callable[..., Any], name: str, args: Any, keywords: Any) 
 
 def _remedy(keyword: str, name: str, ours: Collection[str]) -> str | None:
     theirs = keyword.lower().replace(".", "_")
-    for own in ours:
-        if theirs in (own, *_SYNONYMS.get(own, "").split()):
-            return f"Write {own}=."
+    for parameter in ours:
+        if theirs in (parameter, *_SYNONYMS.get(parameter, "").split()):
+            return f"Write {parameter}=."
     for context, remedies in _REMEDIES.items():
         for spellings, remedy in remedies.items():
             if context in (name, *ours) and theirs in spellings.split():

@@ -139,11 +139,11 @@ def _combined(levels: pd.Index, codes: Ints) -> Ints:
 def column_codes(levels: pd.Index, table: Table) -> Ints:
     """Each row's place among levels named after columns, or -1 for a new or missing one."""
     codes = np.full((levels.nlevels, len(table)), -1)
-    for row, name, own in zip(
+    for row, name, known in zip(
         codes, levels.names, getattr(levels, "levels", [levels]), strict=True
     ):
         column = _named_column(table, name)
-        row[~column.missing] = _look_up(name, column.take(~column.missing), own)
+        row[~column.missing] = _look_up(name, column.take(~column.missing), known)
     return _combined(levels, codes)
 
 

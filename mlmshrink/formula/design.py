@@ -128,7 +128,7 @@ class Design:
 
     @property
     def structure(self) -> list[str]:
-        """That of the residuals, in a word or two for each part."""
+        """The residuals' structure, in a word or two for each part."""
         correlated = self.residuals is not None and self.residuals.time is not None
         return ["AR1"] * correlated + ([] if self.strata is None else [f"by {self.strata.name}"])
 
@@ -136,9 +136,10 @@ class Design:
         """The design with each group mean at its mean, unless its groups are ``known`` columns."""
         variables = {
             code: replace(
-                own, expression=in_average_group(own.expression, self.captured.pickled, known)
+                variable,
+                expression=in_average_group(variable.expression, self.captured.pickled, known),
             )
-            for code, own in self.variables.items()
+            for code, variable in self.variables.items()
         }
         return replace(self, variables=variables)
 
@@ -150,7 +151,7 @@ class Design:
         return names.index(name)
 
     def effect_position(self, factor: str, term: str) -> tuple[int, int]:
-        """The position of a grouping factor, and of one of its random effects among its own."""
+        """The position of a grouping factor, and of one of its random effects within it."""
         f = self.group_number(factor)
         if term not in (columns := self.groups[f].columns):
             raise ValueError(f"{factor!r} has no random {term!r}. Choose term= from {columns}.")

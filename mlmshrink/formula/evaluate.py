@@ -3,10 +3,10 @@
 import ast
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -38,8 +38,7 @@ class Unlearnt(Exception):  # noqa: N818
     """A transform has no state. The arguments are its class, arguments and options."""
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(NamedTuple):
     """What an expression gave: numbers as columns × rows, or one column of anything else."""
 
     column: Column
@@ -47,13 +46,13 @@ class Value:
 
     @property
     def is_numeric(self) -> bool:
-        """Whether it enters a model matrix as it is."""
+        """Whether the value enters a model matrix as it is."""
         return self.column.kind == "number"
 
     @property
     def numbers(self) -> Floats:
         """The values as floats, columns × rows."""
-        return np.atleast_2d(np.asarray(self.column.values, dtype=float))
+        return np.array(self.column.values, float, copy=None, ndmin=2)
 
 
 def evaluate(
@@ -75,24 +74,24 @@ def evaluate(
     if expression.column is not None:
         return Value(columns[expression.column])
 
-    memory, tree = Memory.of(states), ast.parse(expression.code, mode="eval")
+    memory = Memory.of(states)
     calls = count(memory is not None)
-    namespace = {**FUNCTIONS, **variables, "_operand": _operand}
-    if parts is not None:
-        namespace["_part"] = lambda place, value: parts.update({place: value}) or value
-        tree = Parts(tree, expression.columns, _recorded).visit(tree)
-    elif memory is not None and memory.summaries:
-        namespace["_known"] = {place: from_plain(own) for place, own in memory.summaries.items()}
-        tree = Parts(tree, expression.columns, partial(_recalled, memory)).visit(tree)
-    tree = _SafeArithmetic(expression.code).visit(tree)
+    namespace = {name: f for name, f in FUNCTIONS.items() if name in expression.code}
+    namespace.update(variables)
     for name, function in namespace.items():
         if transform := getattr(function, "__patsy_stateful_transform__", None):
             namespace[name] = _remembering(transform, states, calls.__next__, learn)
+    namespace["_operand"] = _operand
+    recording, recalled = parts is not None, tuple(memory.summaries if memory else ())
+    if parts is not None:
+        namespace["_part"] = lambda place, value: parts.update({place: value}) or value
+    elif memory is not None:
+        namespace["_known"] = {at: from_plain(plain) for at, plain in memory.summaries.items()}
     for alias, name in expression.columns.items():
         namespace[alias] = _as_series(columns[name], expression.code)
     try:
         with np.errstate(all="ignore"):
-            code = compile(ast.fix_missing_locations(tree), "<formula>", "eval")
+            code = _compiled(expression.code, tuple(expression.columns), recording, recalled)
             value = _as_value(eval(code, namespace))
     except Unlearnt:
         raise
@@ -105,12 +104,25 @@ def evaluate(
     return value
 
 
+@lru_cache(maxsize=256)
+def _compiled(
+    code: str, aliases: tuple[str, ...], recording: bool, recalled: tuple[Place, ...]
+) -> CodeType:
+    """Code with R's arithmetic that records its parts, or else looks up the ``recalled`` ones."""
+    tree = ast.parse(code, mode="eval")
+    if recording or recalled:
+        rewrite = _recorded if recording else partial(_recalled, recalled)
+        tree = Parts(tree, aliases, rewrite).visit(tree)
+    tree = _SafeArithmetic(code).visit(tree)
+    return compile(ast.fix_missing_locations(tree), "<formula>", "eval")
+
+
 def _recorded(place: Place, node: ast.expr) -> ast.expr:
     return ast.Call(ast.Name("_part", ast.Load()), [_literal(repr(place)), node], [])
 
 
-def _recalled(memory: Memory, place: Place, node: ast.expr) -> ast.expr:
-    return _literal(f"_known[{place}]") if place in memory.summaries else node
+def _recalled(places: tuple[Place, ...], place: Place, node: ast.expr) -> ast.expr:
+    return _literal(f"_known[{place}]") if place in places else node
 
 
 def _literal(code: str) -> ast.expr:

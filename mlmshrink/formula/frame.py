@@ -25,7 +25,7 @@ class Dropped(NamedTuple):
 
     @property
     def positions(self) -> Ints:
-        """All of them, in order."""
+        """The positions of all dropped rows, in order."""
         return np.union1d(self.missing, self.zero_weight)
 
     def others(self, total: int) -> Ints:
@@ -43,12 +43,12 @@ class Tally(NamedTuple):
 
     @classmethod
     def sum(cls, tallies: Sequence["Tally"]) -> "Tally":
-        """That of several tables."""
+        """The tally of several tables together."""
         kept, missing, zero, gaps = zip(*tallies, strict=True)
         return cls(sum(kept), sum(missing), sum(zero), sum(map(Counter, gaps), Counter()))
 
     def require_rows(self, weights: Any) -> None:
-        """Say why none are left, if none are."""
+        """Refuse a table with no row left, and say why."""
         if self.kept:
             return
         if not (total := self.missing + self.zero_weight):
@@ -65,7 +65,7 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Frame:
-    """Columns without gaps."""
+    """The columns in the complete rows, with each column's count of ``gaps`` in the others."""
 
     index: pd.Index
     columns: dict[str, Column]
@@ -75,7 +75,7 @@ class Frame:
 
     @property
     def tally(self) -> Tally:
-        """The counts."""
+        """The counts of the rows that were kept and dropped."""
         return Tally(
             len(self.index), len(self.dropped.missing), len(self.dropped.zero_weight), self.gaps
         )
@@ -94,9 +94,11 @@ def complete_rows(names: list[str], table: Table, arrays: dict[str, Any], weight
     if precision is not None:
         gaps[_weights_name(weights)] = np.isnan(precision)
 
-    gaps = {name: flags for name, flags in gaps.items() if flags.any()}
+    gaps = {name: flags for name, flags in gaps.items() if np.count_nonzero(flags)}
     if not gaps and (precision is None or precision.all()):
-        return Frame(table.index, columns, precision, Dropped(*np.zeros((2, 0), int)), {})
+        return Frame(
+            table.index, columns, precision, Dropped(np.zeros(0, int), np.zeros(0, int)), {}
+        )
     missing = np.any([np.zeros(len(table), bool), *gaps.values()], axis=0)
     keep = ~missing if precision is None else ~missing & (precision > 0)
     return Frame(
@@ -125,7 +127,7 @@ def finite_numbers(expression: Expression, value: Value) -> Floats:
 
 
 def squarable(expression: Expression, value: Value) -> Floats:
-    """The same, unless its squares would overflow or vanish."""
+    """A numeric value as columns × rows, unless its squares would overflow or vanish."""
     numbers = value.numbers
     largest = max(numbers.max(), -numbers.min())
     if largest != 0 and not 1 / MAX_MAGNITUDE <= largest <= MAX_MAGNITUDE:

@@ -79,7 +79,7 @@ class Standardize(_FromAllRows):
         self.sd = sd if _is_true(rescale) else np.where(rescale, rescale, 1.0)
 
     def transform(self, x: Any, *args: Any, **kwargs: Any) -> Floats:
-        """Subtract the one and divide by the other."""
+        """Subtract the centre and divide by the spread."""
         return np.asarray((np.asarray(x, dtype=float) - self.mean) / self.sd)
 
 

@@ -27,11 +27,11 @@ class GroupMean:
     refuses_unseen = False
 
     def memorize_chunk(self, x: Any, g: Any, *more: Any) -> None:
-        """Add up some rows."""
+        """Add up x by level, in some rows."""
         vars(self).setdefault("chunks", []).append(level_totals(x, g, *more))
 
     def memorize_finish(self) -> None:
-        """Keep the means."""
+        """Keep each level's mean over all chunks of rows."""
         self.learn(added_totals(vars(self).pop("chunks")))
 
     def learn(self, totals: pd.DataFrame) -> None:
@@ -41,7 +41,7 @@ class GroupMean:
         self.overall = float(totals["sum"].sum() / totals["count"].sum())
 
     def transform(self, x: Any, g: Any, *more: Any) -> Floats:
-        """One mean for each row."""
+        """The mean of x in each row's level."""
         if any(part is None for part in (g, *more)):
             return np.full(len(x), self.overall)
         (codes, levels), known = _encoded(g, *more), from_plain(self.group_levels)
@@ -55,15 +55,15 @@ class GroupMean:
                 f"the fit did not see {examples(levels[places < 0].tolist())}, whose rows may lie "
                 "in several partitions. Predict the rows of new levels from a table in memory."
             )
-        own = np.bincount(codes, _numbers(x)) / np.bincount(codes)
-        return np.asarray(np.where(places < 0, own, self.means[places])[codes])
+        new_means = np.bincount(codes, _numbers(x)) / np.bincount(codes)
+        return np.asarray(np.where(places < 0, new_means, self.means[places])[codes])
 
 
 class GroupCenter(GroupMean):
     """x less its `GroupMean`."""
 
     def transform(self, x: Any, g: Any, *more: Any) -> Floats:
-        """One deviation for each row."""
+        """Each row's x less the mean in its level."""
         return _numbers(x) - super().transform(x, g, *more)
 
 
@@ -119,7 +119,7 @@ def in_average_group(
     ours = [name for name in GROUP_MEANS if name not in variables]
     for call in ast.walk(ast.parse(expression.code, mode="eval")):
         if isinstance(call, ast.Call) and ast.unparse(call.func) in ours:
-            for g in [*call.args[1:], *(own.value for own in call.keywords if own.arg == "g")]:
+            for g in [*call.args[1:], *(k.value for k in call.keywords if k.arg == "g")]:
                 place = slice(g.col_offset, g.end_col_offset)
                 if any(a.encode() in code[place] and columns[a] not in known for a in columns):
                     code[place] = b"None".ljust(len(code[place]))
@@ -129,4 +129,4 @@ def in_average_group(
 
 def refusing_unseen(states: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The states of an expression's transforms, for rows that may be only part of a new level."""
-    return [own | {"refuses_unseen": True} if "group_levels" in own else own for own in states]
+    return [s | {"refuses_unseen": True} if "group_levels" in s else s for s in states]

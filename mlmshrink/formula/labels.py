@@ -31,7 +31,7 @@ def encode(values: Any) -> tuple[Ints, pd.Index]:
         lowest = int(values.min())
         if (bound := int(values.max()) - lowest + 1) <= 4 * len(values):
             used, codes = rank_keys(values - lowest if lowest else values, bound)
-            return codes, pd.Index(used + lowest)
+            return codes, pd.Index(used + lowest, copy=False)
     codes, levels = pd.factorize(values, sort=True)
     return codes, pd.Index(levels)
 
@@ -48,9 +48,14 @@ def look_up(values: Any, levels: pd.Index) -> Ints:
     return np.asarray(levels.get_indexer(values))
 
 
+def as_list(levels: pd.Index) -> list[Any]:
+    """The labels as Python's objects. ``tolist`` takes twice the calls on Arrow's text."""
+    return list(levels.to_numpy(object))
+
+
 def refuse_numbers_as_text(name: str, levels: pd.Index) -> None:
     """Refuse, or with few values question, a bare text column that looks like numbers."""
-    labels = [str(label) for label in levels.tolist()]
+    labels = [str(label) for label in as_list(levels)]
     numbers = [label for label in labels if _NUMBER.fullmatch(label)]
     if 2 * len(numbers) <= len(labels):
         return
@@ -73,7 +78,7 @@ def question_labels(name: str, levels: pd.Index) -> None:
     """Warn of labels that differ only in case or surrounding spaces, or that mark a gap."""
     if levels.dtype.kind not in "OU":
         return
-    labels = levels.tolist()
+    labels = as_list(levels)
     plain = [normalize("NFKC", str(label)).strip().casefold() for label in labels]
     distinct = set(plain)
     if len(distinct) < len(labels):
@@ -100,10 +105,12 @@ def combinations(parts: list[tuple[Ints, pd.Index]]) -> tuple[Ints, pd.Index]:
     if len(parts) == 1:
         return codes, levels
     part_codes: list[Ints] = [np.arange(len(levels))]
-    for inner, own in parts[1:]:
-        used, codes = rank_keys(codes * len(own) + inner, len(part_codes[0]) * len(own))
-        part_codes = [*(known[used // len(own)] for known in part_codes), used % len(own)]
-    each, names = [own for _, own in parts], [own.name for _, own in parts]
+    for inner_codes, inner_levels in parts[1:]:
+        count = len(inner_levels)
+        used, codes = rank_keys(codes * count + inner_codes, len(part_codes[0]) * count)
+        part_codes = [*(outer[used // count] for outer in part_codes), used % count]
+    each = [levels for _, levels in parts]
+    names = [levels.name for levels in each]
     return codes, pd.MultiIndex(each, part_codes, names=names, verify_integrity=False)
 
 

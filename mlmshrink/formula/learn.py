@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
@@ -13,12 +13,12 @@ from mlmshrink.formula.frame import Dropped, Frame, complete_rows
 from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.matrix import Matrix, code_terms
 from mlmshrink.formula.parse import Expression, Formula
-from mlmshrink.formula.reading import Seen, States, read
-from mlmshrink.formula.residuals import Wanted, learn_residuals
+from mlmshrink.formula.reading import ObservedLevels, States, read
+from mlmshrink.formula.residuals import ResidualSpec, learn_residuals
 from mlmshrink.formula.scope import Captured, resolve
 from mlmshrink.formula.summaries import TransformStates
 from mlmshrink.formula.table import Table
-from mlmshrink.formula.typical import finished_typical, partial_typical
+from mlmshrink.formula.typical import TypicalValues, partial_typical
 from mlmshrink.limits import MAX_RANDOM_COLUMNS
 from mlmshrink.notices import examples
 
@@ -29,22 +29,22 @@ def learn(
     weights: Any,
     caller: Mapping[str, Any],
     reader: response.Reader = response.numbers,
-    wanted: Wanted | None = None,
+    spec: ResidualSpec | None = None,
 ) -> tuple[Design, Rows, Dropped]:
-    """The design, the complete rows, and a count of the others."""
+    """The design, the complete rows, and the positions of the other rows."""
     table = data if isinstance(data, Table) else Table(data)
     formula, arrays, variables = resolve(text, table, caller)
-    others = wanted.columns(table) if wanted else []
+    others = spec.columns(table) if spec else []
     frame = complete_rows([*formula.columns, *others], table, arrays, weights)
     frame.tally.require_rows(weights)
 
     states: States = {e: [] for e in formula.expressions}
     reading = read(formula, frame, variables, states, reader, learn=True)
     parts = partial_typical(formula, frame.columns, reading.factors, variables)
-    typical = {name: finished_typical(own, reading.seen.levels) for name, own in parts.items()}
+    typical = cast("dict[str, pd.Index]", TypicalValues(parts, reading.seen.levels))
     design, serial = assemble(formula, variables, states, reading.seen, typical), None
-    if wanted is not None:
-        residuals, serial = learn_residuals(wanted, frame.columns, len(frame.index))
+    if spec is not None:
+        residuals, serial = learn_residuals(spec, frame.columns, len(frame.index))
         design = replace(design, residuals=residuals)
     values = reading.values
     for bare in _numbers_behind(formula, frame, variables):
@@ -69,10 +69,10 @@ def assemble(
     formula: Formula,
     variables: dict[str, Any],
     states: States,
-    seen: Seen,
+    seen: ObservedLevels,
     typical: dict[str, pd.Index],
 ) -> Design:
-    """The design, from what was seen of all rows."""
+    """Check the levels of all rows, and make the design from them."""
     for expression, (shape, _) in seen.shapes.items():
         if not isinstance(shape, int):
             _require_two_levels(expression.name, shape)
@@ -116,8 +116,10 @@ def _groups(formula: Formula, matrices: list[Matrix], levels: dict[str, pd.Index
     for name, parts in formula.factors.items():
         _require_two_levels(name, levels[name])
         terms = zip(formula.random, matrices, strict=True)
-        own = [(matrix, term.correlated) for term, matrix in terms if set(term.group) == set(parts)]
-        groups[name] = Group(name, [part.code for part in parts], levels[name], own)
+        coded = [
+            (matrix, term.correlated) for term, matrix in terms if set(term.group) == set(parts)
+        ]
+        groups[name] = Group(name, [part.code for part in parts], levels[name], coded)
 
     if (total := sum(len(group.columns) for group in groups.values())) > MAX_RANDOM_COLUMNS:
         widest = max(groups.values(), key=lambda group: len(group.columns))

@@ -30,7 +30,7 @@ Columns = Mapping[str, Column]
 
 _SAMPLE = 50
 _OVER_A_YEAR = np.timedelta64(400 * 86_400, "s")
-_BY_ROW = [own for name, own in FUNCTIONS.items() if name not in SUMMARIES] + [np.where, np.clip]
+_BY_ROW = [f for name, f in FUNCTIONS.items() if name not in SUMMARIES] + [np.where, np.clip]
 # Of the values' range. It allows for a user's function that iterates or has single precision.
 _ROUNDING = 1e-6
 
@@ -90,7 +90,7 @@ def _settings(expression: Expression, variables: Mapping[str, Any]) -> list[Any]
     functions = {**FUNCTIONS, **variables}
     return [
         argument
-        for node in ast.walk(ast.parse(expression.code, mode="eval"))
+        for node in expression.nodes
         if isinstance(node, ast.Call)
         and hasattr(functions.get(ast.unparse(node.func)), "__patsy_stateful_transform__")
         for argument in [*node.args, *node.keywords][1:]
@@ -147,7 +147,7 @@ def _surely_local(expression: Expression, variables: Mapping[str, Any]) -> bool:
         elementwise = isinstance(function, np.ufunc) and function.signature is None
         return elementwise or any(function is known for known in _BY_ROW)
 
-    return all(map(by_row, ast.walk(ast.parse(expression.code, mode="eval"))))
+    return all(map(by_row, expression.nodes))
 
 
 def _changes_with_rows(
@@ -155,8 +155,8 @@ def _changes_with_rows(
     states: TransformStates, value: Value,
 ) -> bool:  # fmt: skip
     """Whether some rows lose their ``value`` in other company."""
-    own = {name: columns[name] for name in expression.columns.values()}
-    for number, (table, place, rows) in enumerate(_trials(own, value)):
+    used = {name: columns[name] for name in expression.columns.values()}
+    for number, (table, place, rows) in enumerate(_trials(used, value)):
         try:
             found = evaluate(expression, table, variables, states)
         except ValueError:
@@ -227,8 +227,8 @@ def _same(found: Value, place: slice, value: Value, rows: Ints) -> bool:
     if not (found.is_numeric and value.is_numeric):
         ours, theirs = (
             # A gap in another row turns whole numbers into floats, also on their way into text.
-            [str(label).removesuffix(".0") for label in own.column.values[..., at].tolist()]
-            for own, at in ((found, place), (value, rows))
+            [str(label).removesuffix(".0") for label in result.column.values[..., at].tolist()]
+            for result, at in ((found, place), (value, rows))
         )
         return ours == theirs
     left, right = found.numbers[:, place], value.numbers[:, rows]

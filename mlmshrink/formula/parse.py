@@ -25,8 +25,6 @@ _PARSER_ERRORS = (
     AssertionError,
     IndexError,
 )
-# patsy's parser takes a sixth of a small fit, and simulations fit one formula many times.
-_expand = lru_cache(maxsize=256)(patsy.ModelDesc.from_formula)
 _PLACEHOLDER = re.compile(r"_random(\d+)_")
 
 
@@ -51,10 +49,15 @@ class Expression:
     columns: dict[str, str] = field(compare=False)
     span: tuple[int, int] = field(compare=False)
 
-    @property
+    @cached_property
     def column(self) -> str | None:
         """The column, if the expression is nothing more."""
         return self.columns.get(self.code)
+
+    @cached_property
+    def nodes(self) -> list[ast.AST]:
+        """The nodes of the code's syntax tree, the root first. They must not be changed."""
+        return list(ast.walk(ast.parse(self.code, mode="eval")))
 
 
 Term = tuple[Expression, ...]
@@ -71,13 +74,17 @@ class RandomTerm:
 
 @dataclass(frozen=True)
 class Formula:
-    """A parsed formula. The intercept is the empty term."""
+    """A parsed formula, which fits share and never change. The intercept is the empty term.
+
+    ``idle_powers`` names the x of each ``x^2`` that is outside a call, and so is no power.
+    """
 
     text: str
     response: Expression
     fixed: list[Term]
     offsets: list[Expression]
     random: list[RandomTerm]
+    idle_powers: list[str]
 
     @cached_property
     def predictors(self) -> list[Expression]:
@@ -98,9 +105,9 @@ class Formula:
             first.setdefault(frozenset(random.group), random.group)
         return {":".join(part.name for part in parts): parts for parts in first.values()}
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
-        """The columns that it uses."""
+        """The names of the columns that the formula uses."""
         return list(dict.fromkeys(name for e in self.expressions for name in e.columns.values()))
 
     @cached_property
@@ -117,7 +124,17 @@ def parse(text: str, columns: Collection[object]) -> Formula:
         raise TypeError(
             f"The formula must be a string such as 'y ~ x + (1 | g)', not {text!r:.60}."
         )
-    outer, bars = _split_off_bars(text, tokenize(text, columns))
+    formula = _parse(text, frozenset([c for c in columns if isinstance(c, str) and c in text]))
+    for name in formula.idle_powers:
+        warn(f"In a formula, {name}^2 is {name} crossed with itself, which is just {name}. "
+             f"For a power, write I({name}^2).")  # fmt: skip
+    return formula
+
+
+# Parsing takes longer than a small fit, and simulations fit one formula many times.
+@lru_cache(maxsize=256)
+def _parse(text: str, columns: frozenset[str]) -> Formula:
+    outer, bars, idle_powers = _split_off_bars(text, tokenize(text, columns))
     response, right = _response(text, outer)
 
     fixed, offsets, added = [], [], set()
@@ -139,7 +156,7 @@ def parse(text: str, columns: Collection[object]) -> Formula:
                 "This can only be added, with '+'.", text, bar[0].start, bar[-1].end
             )
         random += _random_terms(text, bar)
-    return Formula(text, response, fixed, offsets, random)
+    return Formula(text, response, fixed, offsets, random, idle_powers)
 
 
 def _response(text: str, tokens: list[Token]) -> tuple[Expression, list[Term]]:
@@ -164,8 +181,14 @@ def _stripped(tokens: list[Token]) -> list[Token]:
     return tokens[solid[0] : solid[-1] + 1] if solid else []
 
 
-def _split_off_bars(text: str, tokens: list[Token]) -> tuple[list[Token], list[list[Token]]]:
-    """Put a placeholder for each ``( … | … )``. Inside a call, a bar stays Python's operator."""
+def _split_off_bars(
+    text: str, tokens: list[Token]
+) -> tuple[list[Token], list[list[Token]], list[str]]:
+    """The tokens with a placeholder for each ``( … | … )``, those terms, and the idle powers.
+
+    Inside a call, a bar stays Python's operator.
+    """
+    idle_powers = []
     outer: list[Token] = []
     bars: list[list[Token]] = []
     # For each open bracket: its place in `outer`, and whether what it encloses is Python.
@@ -193,15 +216,13 @@ def _split_off_bars(text: str, tokens: list[Token]) -> tuple[list[Token], list[l
         elif (
             token.code == "**" and previous.column and not in_python and "~" in text[: token.start]
         ):
-            name = text[previous.start : previous.end]
-            warn(f"In a formula, {name}^2 is {name} crossed with itself, which is just {name}. "
-                 f"For a power, write I({name}^2).")  # fmt: skip
+            idle_powers.append(text[previous.start : previous.end])
         if token.kind != "space":
             previous = token
     if opened:
         bracket = outer[opened[-1][0]]
         raise formula_error("This bracket is never closed.", text, bracket.start, bracket.end)
-    return outer, bars
+    return outer, bars, idle_powers
 
 
 def _random_terms(text: str, tokens: list[Token]) -> Iterator[RandomTerm]:
@@ -237,7 +258,7 @@ def _describe(text: str, tokens: list[Token]) -> list[Term]:
         return tokens[first : max(bisect_left(starts, origin.end), first + 1)]
 
     try:
-        description = _expand("".join(token.code for token in tokens))
+        description = patsy.ModelDesc.from_formula("".join(token.code for token in tokens))
     except _PARSER_ERRORS as error:
         culprit = covered(getattr(error, "origin", None))
         names = {token.code: text[token.start : token.end] for token in tokens if token.column}

@@ -19,17 +19,17 @@ Encoded = tuple[Ints, pd.Index]
 States = dict[Expression, TransformStates]
 
 
-class Seen(NamedTuple):
-    """All that a design needs to know of the rows, apart from their typical values.
+class ObservedLevels(NamedTuple):
+    """The levels and widths that some rows give a formula's expressions.
 
     Attributes
     ----------
     shapes
         Each predictor's levels or width, and its contrast. A response's labels are here too.
     levels
-        Those of each expression that is categorical or groups the rows.
+        The levels of each expression that is categorical or groups the rows.
     groups
-        Those of each grouping factor.
+        The levels of each grouping factor.
     text
         The predictors that are bare columns of text.
     """
@@ -42,20 +42,23 @@ class Seen(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """Each expression's result, the numbers or codes that go into `Rows`, and what was seen."""
+    """Each expression's result, the numbers or codes that go into `Rows`, and the levels."""
 
     results: dict[Expression, Value]
     values: dict[str, Any]
     codes: dict[str, Ints]
     factors: dict[Expression, Encoded]
-    seen: Seen
+    seen: ObservedLevels
 
 
 def read(
     formula: Formula, frame: Frame, variables: Mapping[str, Any], states: States,
     reader: response.Reader = response.numbers, *, learn: bool = False,
 ) -> Reading:  # fmt: skip
-    """With ``learn`` these are all the rows of a fit, and the empty ``states`` are filled."""
+    """Evaluate and encode each expression of a formula on a frame's rows.
+
+    With ``learn`` these are all the rows of a fit, and the empty ``states`` are filled.
+    """
     results = {}
     for e in formula.expressions:
         # The response is never evaluated on new rows.
@@ -85,10 +88,10 @@ def read(
 
     codes, groups = {}, {}
     for name, parts in formula.factors.items():
-        named = [(encoded[e][0], encoded[e][1].rename(e.name)) for e in parts]
+        named = [(encoded[e][0], encoded[e][1].copy(name=e.name)) for e in parts]
         codes[name], groups[name] = labels.combinations(named)
     text = [e for e in categorical if e.column is not None and results[e].column.kind == "text"]
-    seen = Seen(shapes, {e: levels for e, (_, levels) in encoded.items()}, groups, text)
+    seen = ObservedLevels(shapes, {e: levels for e, (_, levels) in encoded.items()}, groups, text)
     factors = {e: encoded[e] for e in categorical}
     return Reading(results, {e.code: value for e, value in values.items()}, codes, factors, seen)
 
@@ -105,9 +108,9 @@ def _refuse_dates(expression: Expression, value: Value) -> None:
 
 def _encode(expression: Expression, value: Value) -> Encoded:
     column = value.column
-    if column.values.ndim != 1 or (expression.column is None and column.missing.any()):
+    if expression.column is None and (column.values.ndim != 1 or column.missing.any()):
         raise ValueError(f"{expression.name} must give one label for each row, with no gaps.")
-    codes, levels = labels.encode(column.values)
+    codes, levels = column.encode()
     if levels.dtype.kind == "f" and np.isinf(levels).any():
         raise ValueError(f"{expression.name} has infinite values. Drop or replace those rows.")
     return codes, levels

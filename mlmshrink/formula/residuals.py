@@ -34,16 +34,16 @@ class AR1:
     within: str | Sequence[str] = ()
 
 
-class Wanted(NamedTuple):
-    """The columns that the user named."""
+class ResidualSpec(NamedTuple):
+    """The columns that the user named for the residuals' time, series and stratum."""
 
     time: str | None
     within: list[str]
     stratum: str | None
 
     @classmethod
-    def of(cls, correlation: Any, variance_by: Any) -> "Wanted | None":
-        """From the options of ``lmer``."""
+    def of(cls, correlation: Any, variance_by: Any) -> "ResidualSpec | None":
+        """Read the options of ``lmer``. None stands for independent residuals of one variance."""
         if correlation is None:
             return None if variance_by is None else cls(None, [], variance_by)
         if not isinstance(correlation, AR1):
@@ -58,7 +58,7 @@ class Wanted(NamedTuple):
         return cls("" if correlation.time is None else correlation.time, listed, variance_by)
 
     def columns(self, table: Table) -> list[str]:
-        """All of them, which the table must have."""
+        """The names of the columns, which the table must have."""
         roles = [
             ("time", self.time),
             *(("within", name) for name in self.within),
@@ -94,12 +94,12 @@ class Serial(NamedTuple):
 
 @dataclass(frozen=True)
 class Residuals:
-    """What was learnt of those columns.
+    """What the fitted rows say of the residuals' time, series and strata.
 
     Attributes
     ----------
     series, strata
-        Their levels. The first has a level for each column of ``within``.
+        The levels of each. ``series`` has an index level for each column of ``within``.
     step, regular
         The smallest gap in any series, and whether every gap is a whole number of those.
         For dates the step is in days, and a calendar step has its mean length.
@@ -116,7 +116,7 @@ class Residuals:
 
     @property
     def names(self) -> list[str]:
-        """Those of the parameters."""
+        """The names of the residual structure's parameters."""
         others = [] if self.strata is None else self.strata[1:]
         name = None if self.strata is None else self.strata.name
         return ["rho"] * (self.time is not None) + [f"ratio({level}|{name})" for level in others]
@@ -173,49 +173,49 @@ class Residuals:
 
 
 def learn_residuals(
-    wanted: Wanted, columns: Mapping[str, Column], count: int
+    spec: ResidualSpec, columns: Mapping[str, Column], count: int
 ) -> tuple[Residuals, Serial]:
-    """Read the columns, which have no gaps."""
+    """Read the residuals' time, series and stratum from columns that have no gaps."""
     strata, strata_levels = np.zeros(count, int), None
-    if wanted.stratum is not None:
-        strata, strata_levels = _encode(wanted.stratum, columns)
-        _require_strata(wanted.stratum, strata, strata_levels)
-    if wanted.time is None:
+    if spec.stratum is not None:
+        strata, strata_levels = _encode(spec.stratum, columns)
+        _require_strata(spec.stratum, strata, strata_levels)
+    if spec.time is None:
         serial = Serial(np.zeros(count), np.arange(count), strata)
         return Residuals(None, None, 1.0, False, None, strata_levels), serial
 
     series, series_levels = np.zeros(count, int), None
-    if wanted.within:
+    if spec.within:
         series, series_levels = labels.combinations(
-            [_encode(name, columns) for name in wanted.within]
+            [_encode(name, columns) for name in spec.within]
         )
-    column = columns[wanted.time]
-    clock = learn_clock(wanted.time, column)
-    serial = Serial(read_times(wanted.time, column, clock), series, strata)
+    column = columns[spec.time]
+    clock = learn_clock(spec.time, column)
+    serial = Serial(read_times(spec.time, column, clock), series, strata)
     order, gaps = serial.sorted_gaps()
     noise = 4 * np.spacing(np.abs(serial.times).max())
     if not len(later := np.flatnonzero(np.isfinite(gaps))):
         raise ValueError(
-            f"No series of {examples(wanted.within)} has two rows, so there is no correlation to "
+            f"No series of {examples(spec.within)} has two rows, so there is no correlation to "
             "estimate. within= names what is measured repeatedly, such as the subject."
         )
     if len(repeats := order[gaps <= noise]):
         name = (
             ""
             if series_levels is None
-            else f" {level_text(series_levels[series[repeats[0]]])!r} of {examples(wanted.within)}"
+            else f" {level_text(series_levels[series[repeats[0]]])!r} of {examples(spec.within)}"
         )
         raise ValueError(
-            f"The series{name} has two rows at {wanted.time} = {column.values[repeats[0]]}, and "
+            f"The series{name} has two rows at {spec.time} = {column.values[repeats[0]]}, and "
             f"{len(repeats):,} in all repeat a time. Their correlation would be one. Average them, "
             "or add the column that tells them apart to within=."
         )
     grid = learn_grid(clock, serial.times[order[later - 1]], serial.times[order[later]], noise)
-    return Residuals(wanted.time, series_levels, *grid, strata_levels), serial
+    return Residuals(spec.time, series_levels, *grid, strata_levels), serial
 
 
 def _encode(name: str, columns: Mapping[str, Column]) -> tuple[Ints, pd.Index]:
-    codes, levels = labels.encode(columns[name].values)
+    codes, levels = columns[name].encode()
     labels.question_labels(name, levels)
     return codes, levels.rename(name)
 

@@ -48,7 +48,7 @@ def successes(expression: Expression, value: Value) -> tuple[Floats, pd.Index | 
         return squarable(expression, value), None
     if column.kind not in ("text", "category"):
         return numbers(expression, value)
-    codes, levels = labels.encode(column.values)
+    codes, levels = column.encode()
     if len(levels) != 2:
         raise ValueError(
             f"A binomial response needs two labels, and {expression.name!r} has {len(levels):,} "

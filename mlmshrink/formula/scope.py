@@ -80,7 +80,7 @@ def resolve(
     arrays, variables = {}, {}
     for expression in formula.expressions:
         for column in expression.columns.values():
-            if column not in table.names:
+            if column not in table:
                 raise formula_error(unknown_column(column, table.names), text, *expression.span)
         for name, written, is_function in _free_names(expression):
             value, is_bare = caller.get(name), name == expression.code
@@ -108,8 +108,7 @@ def _free_names(expression: Expression) -> Iterator[tuple[str, str, bool]]:
     """Each name that is not a column, with its attributes as written and whether it is called."""
     if expression.column is not None:
         return
-    tree = ast.parse(expression.code, mode="eval")
-    nodes, bound = list(ast.walk(tree)), bound_names(tree)
+    nodes, bound = expression.nodes, bound_names(expression.nodes)
     called = [node.func for node in nodes if isinstance(node, ast.Call)]
     parents = {node.value: node for node in nodes if isinstance(node, ast.Attribute)}
     for node in (node for node in nodes if isinstance(node, ast.Name)):
@@ -117,7 +116,7 @@ def _free_names(expression: Expression) -> Iterator[tuple[str, str, bool]]:
             whole: ast.expr = node
             while whole in parents:
                 whole = parents[whole]
-            yield node.id, ast.unparse(whole), whole in called
+            yield node.id, node.id if whole is node else ast.unparse(whole), whole in called
 
 
 def _has_a_value_for_each_row(value: Any, table: Table) -> bool:

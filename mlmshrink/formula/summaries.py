@@ -4,7 +4,7 @@ They are known by what they give, whatever their spelling, and named by their pl
 """
 
 import ast
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,11 +34,11 @@ class Memory(NamedTuple):
 
     @classmethod
     def of(cls, states: TransformStates) -> "Memory | None":
-        """That in an expression's states. A fit from Dask or from release 0.2.0 has none."""
+        """The memory among an expression's states. A fit from Dask or from 0.2.0 has none."""
         return cls(**states[0][_KEY]) if states and _KEY in states[0] else None
 
     def state(self) -> dict[str, Any]:
-        """Its plain form, which goes before the states of the expression's transforms."""
+        """The memory as plain data, to go before the states of the expression's transforms."""
         return {_KEY: self._asdict()}
 
 
@@ -48,13 +48,14 @@ class Parts(ast.NodeTransformer):
     def __init__(
         self, tree: ast.AST, aliases: Container[str], rewrite: Callable[[Place, ast.expr], ast.expr]
     ) -> None:
-        self._aliases, self._rewrite, self._bound = aliases, rewrite, bound_names(tree)
+        self._aliases, self._rewrite = aliases, rewrite
+        self._bound = bound_names(ast.walk(tree))
 
     def visit_Call(self, node: ast.expr) -> ast.expr:
         """Rewrite the inner parts, and then this one."""
         names = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
         # The argument of a lambda or a comprehension around it has many values.
-        varies = names & self._bound - bound_names(node)
+        varies = names & self._bound - bound_names(ast.walk(node))
         self.generic_visit(node)
         if varies or not any(name in self._aliases for name in names):
             return node
@@ -63,9 +64,9 @@ class Parts(ast.NodeTransformer):
     visit_Attribute = visit_Subscript = visit_Call  # noqa: N815
 
 
-def bound_names(tree: ast.AST) -> set[str]:
+def bound_names(walk: Iterable[ast.AST]) -> set[str]:
     """The names that lambdas, comprehensions and assignments bind in some code."""
-    nodes = list(ast.walk(tree))
+    nodes = list(walk)
     stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     return stored | {node.arg for node in nodes if isinstance(node, ast.arg)}
 

@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.formula.labels import as_list, encode
 
 _NUMBERS = {"floating", "mixed-integer-float", "decimal", "empty"}
 _TIMES = {"date", "datetime", "datetime64", "timedelta", "timedelta64", "time", "period"}
@@ -24,10 +24,9 @@ def is_partitioned(data: Any) -> bool:
 
 def plain_array(series: pd.Series) -> Any:
     """A Series' values: NumPy's array if it has one of NumPy's types, and otherwise pandas'."""
-    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+    return series.values if isinstance(series.dtype, np.dtype) else series.array
 
 
-@dataclass(frozen=True)
 class Column:
     """A column that shares no memory with the user's.
 
@@ -40,8 +39,8 @@ class Column:
         "number", "boolean", "text", "category" or "date".
     """
 
-    values: Any
-    kind: str
+    def __init__(self, values: Any, kind: str) -> None:
+        self.values, self.kind = values, kind
 
     @classmethod
     def of(cls, values: Any) -> "Column":
@@ -63,6 +62,8 @@ class Column:
             return _from_arrow(values.__arrow_array__())
 
         content = pd.api.types.infer_dtype(values, skipna=True)
+        if content == "string":
+            return _Text(values)
         series = pd.Series(values, dtype=dtype if dtype.kind == "O" else None, copy=False)
         if content == "decimal" and all(
             v == v.to_integral() and v.is_finite() for v in series.dropna()
@@ -81,9 +82,7 @@ class Column:
                 gapped = pd.array(values, dtype="boolean" if content == "boolean" else whole)
                 kind = "boolean" if content == "boolean" else "number"
                 return cls(gapped, kind) if series.hasnans else cls._complete(gapped)
-        codes, labels = pd.factorize(values, sort=True)
-        labels = pd.Index(labels, tupleize_cols=False)
-        return cls(pd.Categorical.from_codes(codes, labels, validate=False), "text")
+        return _Text(values)
 
     @classmethod
     def _complete(cls, gapped: Any) -> "Column":
@@ -99,12 +98,43 @@ class Column:
         """Which rows have no value."""
         return np.asarray(pd.isna(self.values))
 
+    def encode(self) -> tuple[Ints, pd.Index]:
+        """Each row's code, and the levels in use in their order. There must be no gaps."""
+        return encode(self.values)
+
     def take(self, rows: Flags | Ints) -> "Column":
-        """Some rows, none of them missing."""
+        """The column in some rows, none of which may be missing."""
         values = self.values[rows]
         if self.kind in ("number", "boolean") and not isinstance(values, np.ndarray):
             return self._complete(values)
         return Column(values, self.kind)
+
+
+class _Text(Column):
+    """A column of text. Its Categorical is made on demand, since pandas checks one slowly."""
+
+    kind = "text"
+
+    def __init__(self, values: Any) -> None:
+        if isinstance(values.dtype, pd.StringDtype):
+            # pd.factorize's sort allows for labels of mixed types, at three times the calls.
+            codes, labels = values.factorize()
+            order = labels.argsort()
+            self._codes, labels = np.concatenate([order.argsort(), [-1]])[codes], labels.take(order)
+        else:
+            self._codes, labels = pd.factorize(values, sort=True)
+        self._labels = pd.Index(labels, copy=False, tupleize_cols=False)
+
+    @cached_property
+    def values(self) -> pd.Categorical:
+        return pd.Categorical.from_codes(self._codes, self._labels, validate=False)
+
+    @property
+    def missing(self) -> Flags:
+        return np.asarray(self._codes < 0)
+
+    def encode(self) -> tuple[Ints, pd.Index]:
+        return self._codes, self._labels
 
 
 class Table:
@@ -127,7 +157,7 @@ class Table:
             )
             self.index = next(labelled, self.index).copy()
         elif isinstance(data, pd.DataFrame):
-            self.names, self.index = data.columns.tolist(), data.index.copy()
+            self.names, self.index = as_list(data.columns), data.index.copy()
         elif is_partitioned(data):
             raise TypeError(
                 "This needs the rows in memory. A Dask DataFrame works with a plain predict(), and "
@@ -141,17 +171,13 @@ class Table:
                     f"arrays, not {type(data).__name__}. Read a file or collect a lazy frame first."
                 )
             data, self.names, self.index = frame, frame.columns, pd.RangeIndex(len(frame))
-        self._data = data
+        self._data, self._counts = data, Counter(self.names)
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __contains__(self, name: object) -> bool:
         return name in self._counts
-
-    @cached_property
-    def _counts(self) -> Counter[Any]:
-        return Counter(self.names)
 
     def numbers(self, names: list[Any]) -> Floats:
         """Rows × some columns, with NaN for a gap and for all of a column that is no number."""
@@ -197,7 +223,7 @@ class Table:
         return self._aligned(values, what)
 
     def _aligned(self, values: Any, what: str) -> Column:
-        """Any sequence with one value for each of the table's rows."""
+        """The column of a sequence, which must have one value for each of the table's rows."""
         if not isinstance(values, pd.Series | np.ndarray):
             values, pa = nw.to_native(values, pass_through=True), nw.dependencies.get_pyarrow()
             if pa is not None and isinstance(values, pa.Array | pa.ChunkedArray):
@@ -205,7 +231,7 @@ class Table:
             values = nw.from_native(values, series_only=True, pass_through=True)
         if isinstance(values, list | tuple | np.ma.MaskedArray):
             values = pd.Series(values, dtype=None if isinstance(values, np.ndarray) else object)
-        shape = np.shape(values) if not isinstance(values, nw.Series) else values.shape
+        shape = values.shape if isinstance(values, pd.Series | nw.Series) else np.shape(values)
         if shape != (len(self),):
             raise ValueError(
                 f"{what} has the shape {shape}, but the data has {len(self):,} rows. "
@@ -257,8 +283,8 @@ def _from_arrow(arrow: Any) -> Column:
         codes, levels = pd.factorize(_from_arrow(each).array, sort=not arrow.type.ordered)
         rows = [np.zeros(0, int)]
         for part in arrow.chunks:
-            own, codes = np.split(codes, [len(part.dictionary)])
-            rows.append(np.r_[own, -1][part.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
+            ranks, codes = np.split(codes, [len(part.dictionary)])
+            rows.append(np.r_[ranks, -1][part.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
         return Column(pd.Categorical.from_codes(np.concatenate(rows), levels), "category")
     if pa.types.is_run_end_encoded(arrow.type):
         return _from_arrow(pa.compute.run_end_decode(arrow))

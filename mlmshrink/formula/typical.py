@@ -1,14 +1,15 @@
 """The values at which marginal means hold each column, chosen as emmeans does."""
 
 import datetime
+from collections import UserDict
 from collections.abc import Container, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Ints
-from mlmshrink.formula import labels
 from mlmshrink.formula.evaluate import MAKES_CATEGORIES
 from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.parse import Expression, Formula
@@ -33,10 +34,25 @@ class Typical(NamedTuple):
     expression: Expression | None = None
 
 
+class TypicalValues(UserDict[str, pd.Index]):
+    """Each column's typical values, made from its summary when marginal means first need them."""
+
+    def __init__(self, summaries: dict[str, Typical], levels: dict[Expression, pd.Index]) -> None:
+        self._summaries, self._levels = summaries, levels
+        # Counted dates can be as many as the rows, and must not outlast remove_data().
+        if any(summary.rule == "dates" for summary in summaries.values()):
+            self.data, self._summaries = self.data, {}
+
+    @cached_property
+    def data(self) -> dict[str, pd.Index]:  # type: ignore[override]
+        """The values by column."""
+        return {name: finished_typical(s, self._levels) for name, s in self._summaries.items()}
+
+
 def partial_typical(
     formula: Formula, columns: Mapping[str, Column], factors: Factors, variables: Container[str]
 ) -> dict[str, Typical]:
-    """For each column of the fixed part. ``factors`` has the categorical expressions."""
+    """Summarise each column of the fixed part. ``factors`` has the categorical expressions."""
     expressions = list(
         dict.fromkeys([*(e for term in formula.fixed for e in term), *formula.offsets])
     )
@@ -60,16 +76,17 @@ def _summary(column: Column) -> Typical:
     if column.kind == "date":
         return Typical("dates", pd.Series(values).value_counts())
     if column.kind != "number":
-        return Typical("labels", labels.encode(values)[1])
+        return Typical("labels", column.encode()[1])
     ends = None
     if len(set(values[:20].tolist())) <= 2:
-        ends = np.unique([values.min(), values.max()])
-        ends = ends if np.isin(values, ends).all() else None
+        low, high = values.min(), values.max()
+        if ((values == low) | (values == high)).all():
+            ends = np.array(sorted({low, high}))
     return Typical("numbers", (len(values), values.mean(), ends))
 
 
 def merged_typical(parts: Sequence[Typical]) -> Typical:
-    """What the rows of all parts say."""
+    """Merge one column's summaries from several sets of rows."""
     rule, values = parts[0].rule, [part.value for part in parts]
     if rule in ("smallest", "dates"):
         by_label = pd.concat(values).groupby(level=0, sort=False)
@@ -78,7 +95,7 @@ def merged_typical(parts: Sequence[Typical]) -> Typical:
         return Typical(rule, values[0].append(values[1:]).unique().sort_values())
     if rule == "numbers":
         counts, means, each = zip(*values, strict=True)
-        ends = None if any(own is None for own in each) else np.unique(np.concatenate(each))
+        ends = None if any(part is None for part in each) else np.unique(np.concatenate(each))
         ends = None if ends is None or len(ends) > 2 else ends
         return Typical(rule, (sum(counts), np.average(means, weights=counts), ends))
     return parts[0]

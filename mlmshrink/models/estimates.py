@@ -1,6 +1,6 @@
 """The attributes of a fit. Each is read from its state anew, so none can disagree with it."""
 
-from functools import lru_cache
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,12 +13,6 @@ from mlmshrink.engine.solution import Solution
 from mlmshrink.fitting.serial import at_bounds
 from mlmshrink.models.base import PreparedModel
 from mlmshrink.readonly import ReadOnly
-
-
-@lru_cache(maxsize=16)
-def _index(*names: str) -> pd.Index:
-    """An index of text takes a twentieth of a small fit to make."""
-    return pd.Index(names)
 
 
 class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
@@ -45,11 +39,15 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
         bare._labelled = False
         return bare
 
+    @cached_property
+    def _coefficient_names(self) -> pd.Index:
+        return pd.Index(self._fit.names, dtype=str)
+
     def _by_coefficient(self, values: Floats, *, square: bool = False) -> Any:
         """A copy of the values, with the fixed effects' names."""
         if not self._labelled:
             return values.copy()
-        names = _index(*self._fit.names)
+        names = self._coefficient_names
         if values.ndim == 1:
             return pd.Series(values.copy(), names.view(), copy=False)
         return pd.DataFrame(values, names.view(), names.view() if square else None, copy=True)

@@ -9,7 +9,7 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.refusals import require_random_term
 from mlmshrink.fitting.solve import prepare_linear, solve
 from mlmshrink.formula.learn import learn
-from mlmshrink.formula.residuals import AR1, Wanted
+from mlmshrink.formula.residuals import AR1, ResidualSpec
 from mlmshrink.formula.scope import environment
 from mlmshrink.formula.table import is_partitioned
 from mlmshrink.keywords import explained
@@ -36,16 +36,16 @@ class LinearMixedModel(PreparedModel):
         eval_env: Any = 0,
     ) -> None:
         known = checked_scale(scale)
-        caller, wanted = environment(eval_env).namespace, Wanted.of(correlation, variance_by)
+        caller, spec = environment(eval_env).namespace, ResidualSpec.of(correlation, variance_by)
         reml = checked_reml(reml)
-        if is_partitioned(data) and wanted is None:
+        if is_partitioned(data) and spec is None:
             from mlmshrink.partitioned import reduce
 
             super().__init__(reduce.prepare(formula, data, weights, caller, reml, known))
         else:
             with single_threaded_blas():
-                design, rows, dropped = learn(formula, data, weights, caller, wanted=wanted)
-                if wanted is None:
+                design, rows, dropped = learn(formula, data, weights, caller, spec=spec)
+                if spec is None:
                     require_random_term(formula, design.groups, "ols")
                 super().__init__(prepare_linear(design, rows, dropped, reml, known))
         warn_of_aliased(self.prepared)
@@ -77,7 +77,7 @@ def checked_scale(scale: Any) -> float | None:
 
 
 def checked_reml(reml: object) -> bool:
-    """The choice of method."""
+    """Whether to fit by REML. Anything but a boolean is refused."""
     if not isinstance(reml, bool | np.bool_):
         raise ValueError(f"reml must be True or False, not {reml!r:.60}.")
     return bool(reml)

@@ -47,7 +47,7 @@ def design_state(design: Design) -> State:
     return {
         **fields_of(design, ("formula", "response", "offsets")),
         "variables": variables,
-        "typical": design.typical,
+        "typical": dict(design.typical),
         "captured": portable(design.captured),
         "fixed": fields_of(design.fixed, _MATRIX),
         "groups": groups,
@@ -56,7 +56,7 @@ def design_state(design: Design) -> State:
 
 
 def design_of(state: State) -> Design:
-    """The inverse."""
+    """The design whose plain form this is."""
     variables = {
         v["expression"]["code"]: Variable(
             Expression(**v["expression"]), v["states"], v["levels"], v["width"]
@@ -99,6 +99,6 @@ def rows_state(rows: Rows) -> State:
 
 
 def rows_of(state: State) -> Rows:
-    """The inverse."""
+    """The rows whose plain form this is."""
     serial = state["serial"] and Serial(*state["serial"])
     return Rows(state["index"], state["values"], state["codes"], state["weights"], serial)

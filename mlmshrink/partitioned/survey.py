@@ -10,7 +10,7 @@ from mlmshrink.formula import labels
 from mlmshrink.formula.frame import Frame, Tally
 from mlmshrink.formula.locality import uses_other_rows
 from mlmshrink.formula.parse import Expression, Formula
-from mlmshrink.formula.reading import Seen, States, read
+from mlmshrink.formula.reading import ObservedLevels, States, read
 from mlmshrink.formula.typical import Typical, merged_typical, partial_typical
 from mlmshrink.partitioned.passes import Recipe
 
@@ -25,17 +25,17 @@ class Survey(NamedTuple):
     """
 
     tally: Tally
-    seen: Seen | None
+    seen: ObservedLevels | None
     categories: dict[Expression, pd.CategoricalDtype]
     typical: dict[str, Typical]
 
 
 def survey(frame: Frame, recipe: Recipe, states: States) -> Survey:
-    """That of one partition."""
+    """Survey one partition's complete rows."""
     if not len(frame.index):
         return Survey(frame.tally, None, {}, {})
-    for expression, own in states.items():
-        if uses_other_rows(expression, frame.columns, recipe.variables, own):
+    for expression, learnt in states.items():
+        if uses_other_rows(expression, frame.columns, recipe.variables, learnt):
             raise ValueError(
                 f"{expression.name} depends on other rows than its own, so it would differ between "
                 "partitions. Use center(), scale(), poly(), group_mean() or group_center(), which "
@@ -43,7 +43,7 @@ def survey(frame: Frame, recipe: Recipe, states: States) -> Survey:
             )
     reading = read(recipe.formula, frame, recipe.variables, states)
     values = {e: reading.results[e].column.values for e in reading.seen.levels}
-    categories = {e: own.dtype for e, own in values.items() if isinstance(own, pd.Categorical)}
+    categories = {e: v.dtype for e, v in values.items() if isinstance(v, pd.Categorical)}
     return Survey(
         frame.tally,
         reading.seen,
@@ -53,26 +53,26 @@ def survey(frame: Frame, recipe: Recipe, states: States) -> Survey:
 
 
 def merged(formula: Formula, surveys: Sequence[Survey]) -> Survey:
-    """That of several."""
-    tally = Tally.sum([own.tally for own in surveys])
-    full = [own for own in surveys if own.seen is not None]
-    seen = [own.seen for own in surveys if own.seen is not None]
+    """The survey of several sets of partitions together."""
+    tally = Tally.sum([part.tally for part in surveys])
+    full = [part for part in surveys if part.seen is not None]
+    seen = [part.seen for part in surveys if part.seen is not None]
     if not full:
         return Survey(tally, None, {}, {})
     for expression, (shape, _) in seen[0].shapes.items():
         if any(
-            isinstance(own.shapes[expression][0], int) != isinstance(shape, int) for own in seen
+            isinstance(part.shapes[expression][0], int) != isinstance(shape, int) for part in seen
         ):
             raise ValueError(
                 f"{expression.name!r} is numeric in some partitions and not in others. "
                 "Give the column one type, for instance with read_csv's dtype=."
             )
     categories = {
-        e: _union([own.categories[e] for own in full if e in own.categories])
+        e: _union([part.categories[e] for part in full if e in part.categories])
         for e in full[0].categories
     }
     levels = {
-        e: _levels(e, [own.levels[e] for own in seen], categories.get(e)) for e in seen[0].levels
+        e: _levels(e, [part.levels[e] for part in seen], categories.get(e)) for e in seen[0].levels
     }
     shapes = {
         e: (shape if isinstance(shape, int) else levels[e], contrast)
@@ -80,40 +80,40 @@ def merged(formula: Formula, surveys: Sequence[Survey]) -> Survey:
     }
     groups = {
         name: _combinations(
-            [own.groups[name] for own in seen], [levels[e].rename(e.name) for e in parts]
+            [part.groups[name] for part in seen], [levels[e].rename(e.name) for e in parts]
         )
         for name, parts in formula.factors.items()
     }
     typical = {
-        name: merged_typical([own.typical[name] for own in full]) for name in full[0].typical
+        name: merged_typical([part.typical[name] for part in full]) for name in full[0].typical
     }
-    return Survey(tally, Seen(shapes, levels, groups, seen[0].text), categories, typical)
+    return Survey(tally, ObservedLevels(shapes, levels, groups, seen[0].text), categories, typical)
 
 
 def _union(kinds: list[pd.CategoricalDtype]) -> pd.CategoricalDtype:
-    """Sorted if each is, as text is, and otherwise in the order of appearance, as pandas has it."""
+    """All partitions' categories: sorted if each one's are, or else in order of appearance."""
     each = [kind.categories for kind in kinds]
-    if all(own.equals(each[0]) for own in each):
+    if all(index.equals(each[0]) for index in each):
         return kinds[0]
     whole = each[0].append(each[1:]).unique()
-    plain = not kinds[0].ordered and all(own.is_monotonic_increasing for own in each)
+    plain = not kinds[0].ordered and all(index.is_monotonic_increasing for index in each)
     return pd.CategoricalDtype(whole.sort_values() if plain else whole, kinds[0].ordered)
 
 
 def _levels(
     expression: Expression, each: list[pd.Index], kind: pd.CategoricalDtype | None
 ) -> pd.Index:
-    if len({own.dtype.kind in "iufb" for own in each}) > 1:
+    if len({index.dtype.kind in "iufb" for index in each}) > 1:
         raise ValueError(
             f"The labels of {expression.name!r} are numbers in some partitions and not in others. "
             "Give the column one type, for instance with read_csv's dtype=."
         )
     # Signed and unsigned integers together would become floats, and lose digits.
-    exact = {"i", "u"} <= {own.dtype.kind for own in each}
+    exact = {"i", "u"} <= {index.dtype.kind for index in each}
     used = (
         each[0]
         .astype(object if exact else each[0].dtype)
-        .append([own.astype(object) if exact else own for own in each[1:]])
+        .append([index.astype(object) if exact else index for index in each[1:]])
     )
     if kind is None:
         return labels.encode(used.to_numpy() if isinstance(used.dtype, np.dtype) else used.array)[1]
@@ -125,7 +125,7 @@ def _combinations(each: list[pd.Index], parts: list[pd.Index]) -> pd.Index:
     if len(parts) == 1:
         return parts[0]
     codes = [
-        np.concatenate([levels.get_indexer(own.levels[i])[own.codes[i]] for own in each])
+        np.concatenate([levels.get_indexer(index.levels[i])[index.codes[i]] for index in each])
         for i, levels in enumerate(parts)
     ]
     return labels.combinations(list(zip(codes, parts, strict=True)))[1]

@@ -36,18 +36,18 @@ class _Call(NamedTuple):
 
 
 def learn_states(partitions: Partitions) -> States:
-    """One transform at a time, since one may take another's result."""
+    """Learn each transform's state in a pass of its own, since one may take another's result."""
     recipe, states = partitions.recipe, States()
     known = (FUNCTIONS | recipe.variables).items()
     names = [name for name, value in known if hasattr(value, "__patsy_stateful_transform__")]
     for expression in recipe.formula.expressions:
-        own = states[expression] = []
+        learnt = states[expression] = []
         while any(name in expression.code for name in names):
-            if not (outline := partitions.first(_outline, expression, own)):
+            if not (outline := partitions.first(_outline, expression, learnt)):
                 break
             try:
-                own.append(
-                    _learn(partitions.each(_columns, expression, list(own), outline), outline)
+                learnt.append(
+                    _learn(partitions.each(_columns, expression, list(learnt), outline), outline)
                 )
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{expression.name} could not be evaluated: {error}") from error
@@ -73,7 +73,7 @@ def _call(
 
 
 def _outline(frame: Frame, *shared: Any) -> _Call | bool | None:
-    """The same without its rows."""
+    """The first call that has no state, as `_call` gives it, with its columns emptied."""
     if not isinstance(call := _call(frame, *shared), _Call):
         return call
     return call._replace(columns={key: value[:0].copy() for key, value in call.columns.items()})
