@@ -18,6 +18,7 @@ import mlmshrink as mlm
 from benchmarks.measure import median_seconds, seconds
 from benchmarks.processes import ROOT, environment, measure
 from benchmarks.workloads import WORKLOADS
+from mlmshrink.engine.sparse.pattern import analyse
 
 _FIRST_FIT = """
 import numpy as np, mlmshrink
@@ -121,7 +122,7 @@ def memory(options: argparse.Namespace) -> Iterator[Line]:
     for name in options.workloads:
         data = _data(name, options)
         problem = mlm.LinearMixedModel(WORKLOADS[name].formula, data).prepared.problem
-        layout, pattern = problem.layout, problem.pattern
+        layout, pattern = problem.layout, analyse(problem.layout, problem.products.edges)
         columns = problem.nobs * (len(problem.kept) + 1 + layout.n_columns)
         factor = layout.levels[pattern.leaf] * layout.widths[pattern.leaf] ** 2
         if pattern.core is not None:

@@ -7,7 +7,7 @@ from designs import crossed
 from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
-from mlmshrink.engine import paths
+from mlmshrink.engine import minimise
 from mlmshrink.inference import replicates
 
 FORMULA = "y ~ x + offset(z) + (1 + x | a) + (1 | b)"
@@ -83,7 +83,7 @@ def test_failures_are_counted_openly(fit, monkeypatch):
     assert len(result.draws) + result.failed == 20
     assert f"{result.failed} failed" in repr(result)
 
-    monkeypatch.setattr(paths, "MAX_ITERATIONS", 1)
+    monkeypatch.setattr(minimise, "MAX_ITERATIONS", 1)
     with pytest.warns(UserWarning, match="20 of 20 .* no convergence"):
         assert fit.bootstrap(20).conf_int().isna().all(axis=None)
 

@@ -73,9 +73,9 @@ def test_gradient_matches_finite_differences(data, reml, scale):
     criterion = mlm.LinearMixedModel(formula, data, reml=reml, scale=scale).prepared.criterion()
     layout = criterion.layout
     lambdas = np.random.default_rng(0).normal(size=(1, 4, 4)) * layout.in_block
-    gradient = layout.to_vector(np.subtract(*criterion.at(lambdas).moments()))[0]
+    gradient = layout.cone.to_vector(np.subtract(*criterion.at(lambdas).moments()))[0]
     ahead, behind = (
-        criterion.at(lambdas @ (np.eye(4) + step * layout.directions / 2)).value
+        criterion.at(lambdas @ (np.eye(4) + step * layout.cone.directions / 2)).value
         for step in (1e-5, -1e-5)
     )
     assert_allclose(gradient, (ahead - behind) / 2e-5, rtol=1e-6, atol=1e-6)
@@ -235,7 +235,7 @@ def test_nested_singletons_converge_quickly():
 
 
 @pytest.mark.parametrize("first_groups", ["typical", "constant"])
-def test_a_pilot_fit_changes_only_the_start(monkeypatch, first_groups):
+def test_a_pilot_fit_saves_steps_to_the_same_optimum(monkeypatch, first_groups):
     rng = np.random.default_rng(0)
     inner = skewed(rng, 3000, 20_000)
     outer, x = skewed(rng, 600, 3000, 0.3)[inner], rng.normal(5, 1, 20_000)
@@ -251,7 +251,10 @@ def test_a_pilot_fit_changes_only_the_start(monkeypatch, first_groups):
     monkeypatch.setattr(pilot, "_FEWEST_GROUPS", 20)
     model = mlm.LinearMixedModel(*arguments)
     assert (pilot.pilot_estimate(model.prepared) is None) == (first_groups == "constant")
-    assert model.fit().llf == pytest.approx(expected.llf, abs=1e-6)
+    piloted = model.fit()
+    assert piloted.llf == pytest.approx(expected.llf, abs=1e-6)
+    steps = [fit._fit.solution.optimum.iterations for fit in (piloted, expected)]
+    assert (steps[0] < steps[1]) == (first_groups != "constant")
 
 
 def test_a_fit_is_no_worse_than_that_of_its_submodel():

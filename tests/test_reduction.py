@@ -79,8 +79,8 @@ def test_a_robust_source_centres_on_medians(count):
 
 def test_a_shared_pattern_leaves_the_first_problem_alone():
     first, second = (reduce_rows(row_source(*learnt(fixed))) for fixed in ("x", "z"))
-    assert first.with_pattern(second.pattern).pattern is second.pattern
-    assert first.pattern is not second.pattern
+    assert first.with_plan(second.plan).plan is second.plan
+    assert first.plan is not second.plan
 
 
 def test_buckets_are_a_stable_sort():

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 
 import mlmshrink as mlm
 from mlmshrink import progress
-from mlmshrink.engine import newton, paths
+from mlmshrink.engine import minimise, newton
 from mlmshrink.fitting import solve
 
 FORMULA = "y ~ x + (x | a) + (1 | b)"
@@ -48,7 +48,7 @@ def test_an_interrupt_passes_through_and_restores_the_threads(data, monkeypatch)
 
 
 def test_a_fit_that_is_cut_short_says_so(data, monkeypatch):
-    monkeypatch.setattr(paths, "MAX_ITERATIONS", 2)
+    monkeypatch.setattr(minimise, "MAX_ITERATIONS", 2)
     with pytest.warns(UserWarning, match="did not converge"):
         fit = mlm.lmer(FORMULA, data)
     assert not fit.converged

@@ -62,7 +62,8 @@ def build(name, seed):
 
 def check_against_dense(name, seed):
     layout, codes, columns, products, lambdas = build(name, seed)
-    factor = cholesky.Cholesky(analyse(layout, products.edges), products, lambdas)
+    plan = schedule.Plan(analyse(layout, products.edges))
+    factor, whole = (cholesky.Cholesky(plan, products, lambdas) for _ in range(2))
     vectors = np.random.default_rng(seed).normal(size=(2, 3, layout.n_effects))
     solved = factor.solve(factor.solve(vectors.copy()), transpose=True)
     for member, root in enumerate(lambdas):
@@ -79,12 +80,13 @@ def check_against_dense(name, seed):
         for (f, g), (left, right) in products.edges.items():
             rows, columns_ = (layout.of_factor(np.arange(len(Z)), h) for h in (f, g))
             expected = inverse[rows[:, None, left], columns_[:, right]]
-            assert_allclose(factor.inverse_between[f, g][member], expected, atol=1e-9)
+            assert_allclose(whole.inverse_between[f, g][member], expected, atol=1e-9)
         for f in layout.factors:
             where = layout.of_factor(np.arange(len(Z)), f)
-            assert_allclose(
-                factor.inverse_blocks[f][member], inverse[where[:, None], where], atol=1e-9
-            )
+            # The blocks come from a sweep that threads share, unless the edges' came first.
+            for source in (factor, whole):
+                blocks = source.inverse_blocks[f][member]
+                assert_allclose(blocks, inverse[where[:, None], where], atol=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -98,7 +100,7 @@ def test_small_panels_shared_between_threads(name, monkeypatch):
     monkeypatch.setattr(supernodes, "_PANEL_WIDTH", 7)
     monkeypatch.setattr(schedule, "_SHARED_WORK", 5e3)
     monkeypatch.setattr(schedule, "_WORK_PER_CALL", 2e4)
-    monkeypatch.setattr(cholesky, "_PAIRS_PER_TASK", 500)
+    monkeypatch.setattr(schedule, "_PAIRS_PER_TASK", 500)
     monkeypatch.setattr(ordering, "_CALL_COST", 0)
     monkeypatch.setattr(threads, "workers", lambda: 2)
     check_against_dense(name, 2)

@@ -48,7 +48,7 @@ class Marginal:
         solution, starts = fit.solution, Starts(fit.problem, fit.solution.criterion)
         # The density has no peak at a zero variance, where a logarithm has no volume.
         small = starts.small[None] @ starts.small.T
-        lambdas = np.r_[solution.optimum.lambdas[None], starts.large(1)]
+        lambdas = np.r_[solution.optimum.lambdas[None], starts.large()]
         if starts.many:
             lambdas = np.r_[lambdas, starts.everywhere()[: 200 // fit.problem.layout.n_parameters]]
         scales = solution.criterion.at(lambdas).scale

@@ -12,8 +12,8 @@ import numpy as np
 from scipy import optimize
 
 from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.engine.coordinates import in_coordinates, principal_roots
 from mlmshrink.engine.solution import Solution
-from mlmshrink.engine.step import in_coordinates, move
 
 # A root's zero diagonal is a stationary point, so a search never starts nearer to one than this.
 _OFF_BOUNDARY = 0.03
@@ -130,10 +130,11 @@ class Chart:
         roots = self._place(roots, surface.residual(others), value)
         covariances = roots @ transposed(roots)
 
-        root = move(surface.solution.layout, np.eye(len(self._basis)), covariances[:1])[0][0]
+        cone, identity = surface.solution.layout.cone, np.eye(len(self._basis))[None]
+        root = principal_roots(cone, identity, cone.to_vector(covariances[:1]))[0][0]
         criterion, in_e, in_others = surface.derivatives(self._basis @ root, others[0])
         gradient = in_coordinates(in_e, root)
-        # `move` puts a floor under the variances, and the gradient takes it out again.
+        # The root has a floor under its variances, and the gradient takes it out again.
         criterion += np.vdot(gradient, covariances[0] - root @ root.T)
         if not np.isfinite(criterion + gradient.sum() + in_others.sum()):
             return surface.solution.value + 1e6, np.zeros_like(scaled)

@@ -1,83 +1,91 @@
-"""The minimum of a quadratic over block-diagonal positive semidefinite matrices."""
+"""The cone of block-diagonal positive semidefinite matrices, and coordinates in it."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, diagonals, transposed
-from mlmshrink.engine.dense import block_eigh
-from mlmshrink.engine.layout import Layout
+from mlmshrink.arrays import Flags, Floats, Ints, consecutive
+from mlmshrink.engine.jit import subroutine
 
-_MAX_ITERATIONS = 20
-# Curvatures are kept within this factor of the typical one.
-_FLAT = 1e-7
+_ROOT_TWO = 2**0.5
 
 
-def _times(matrices: Floats, vectors: Floats) -> Floats:
-    return (matrices @ vectors[:, :, None])[:, :, 0]
+class Cone:
+    """The positive semidefinite matrices with diagonal blocks of some sizes, as vectors.
 
-
-def minimise_on_cone(
-    layout: Layout, start: Floats, gradient: Floats, hessian: Floats
-) -> tuple[Floats, Floats]:
-    """The change from ``start`` that minimises the quadratic, and how far that lowers it.
-
-    This is Newton's method on Robinson's normal map: the answer is the projection Π(w) of the
-    w that solves ∇q(Π(w)) + w - Π(w) = 0. For variances alone it is an active-set method.
+    Attributes
+    ----------
+    blocks, bounds
+        Each block's columns, and where each starts followed by their total.
+    entries
+        The row and the column of each coordinate, which is on or below the diagonal.
+    whole
+        The bounds of one block that has all the coordinates.
     """
-    # One scale for each block leaves the cone as it is and makes the curvatures about one.
-    scale = np.sqrt(np.maximum(diagonals(hessian) @ layout.block_means, _FLAT))
-    start, gradient = start * scale, gradient / scale
-    curvatures, axes = np.linalg.eigh(hessian / scale[:, None] / scale[:, :, None])
-    curvatures = np.clip(np.abs(curvatures), _FLAT, 1 / _FLAT)
-    hessian = axes * curvatures[:, None] @ transposed(axes)
 
-    w = start - _times(axes, _times(transposed(axes), gradient) / curvatures)
-    change, gain = w - start, (gradient * (start - w)).sum(axis=1) / 2
-    values, vectors = block_eigh(layout.to_matrix(w), layout.bounds)
-    if len(outside := np.flatnonzero(values.min(axis=1, initial=0) < 0)):
-        parts = start, gradient, hessian, curvatures, w, values, vectors
-        own = parts if len(outside) == len(w) else (part[outside] for part in parts)
-        change[outside], gain[outside] = _on_boundary(layout, *own)
-    return change / scale, gain
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes, self.blocks = tuple(sizes), consecutive(sizes)
+        self.bounds = np.array([0, *(block.stop for block in self.blocks)])
+        pairs = [
+            (i, j)
+            for block in self.blocks
+            for i in range(block.start, block.stop)
+            for j in range(block.start, i + 1)
+        ]
+        self.entries: Ints = np.array(pairs, int).reshape(-1, 2)
+        self.n_columns, self.n_parameters = sum(sizes), len(pairs)
+        self.whole = np.unique([0, len(pairs)])
 
+    @cached_property
+    def directions(self) -> Floats:
+        """An orthonormal basis of the symmetric matrices, one for each coordinate."""
+        directions = np.zeros((self.n_parameters, self.n_columns, self.n_columns))
+        for direction, (i, j) in zip(directions, self.entries, strict=True):
+            direction[i, j] = direction[j, i] = 1 if i == j else 0.5**0.5
+        return directions
 
-def _on_boundary(
-    layout: Layout, start: Floats, gradient: Floats, hessian: Floats, curvatures: Floats,
-    w: Floats, values: Floats, vectors: Floats,
-) -> tuple[Floats, Floats]:  # fmt: skip
-    """From the unconstrained minimum w, with its eigenvalues and eigenvectors."""
+    @cached_property
+    def in_block(self) -> Flags:
+        """The entries of a K × K matrix that need not be zero."""
+        return np.asarray(self.directions.any(axis=0))
 
-    def projected(values: Floats, vectors: Floats) -> tuple[Floats, Floats, Floats]:
-        inside = vectors * np.maximum(values, 0)[:, None] @ transposed(vectors)
-        change = layout.to_vector(inside) - start
-        slope = gradient + _times(hessian, change)
-        return change, slope, -((gradient + slope) * change).sum(axis=1) / 2
+    def to_vector(self, matrices: Floats) -> Floats:
+        """The coordinates of symmetric K × K matrices along ``directions``."""
+        flat = matrices.reshape(*matrices.shape[:-2], self.n_columns**2)
+        return flat @ self.directions.reshape(self.n_parameters, self.n_columns**2).T
 
-    # A projected gradient step always descends, so it is the answer to beat.
-    safe = start - gradient / curvatures.max(axis=1, keepdims=True)
-    best, _, gain = projected(*block_eigh(layout.to_matrix(safe), layout.bounds))
-    identity, members = np.eye(layout.n_parameters), np.arange(len(w))
-    for _ in range(_MAX_ITERATIONS):
-        change, slope, fall = projected(values, vectors)
-        better = fall > gain[members]
-        best[members[better]], gain[members[better]] = change[better], fall[better]
-        residual: Floats = slope + w - start - change
-        going = (residual**2).sum(axis=1) > 1e-4 * np.maximum(gain[members], 1e-12)
-        if not going.any():
-            break
-        if not going.all():
-            members = members[going]
-            parts = (start, gradient, hessian, w, values, vectors, residual)
-            start, gradient, hessian, w, values, vectors, residual = (part[going] for part in parts)
-        system = identity + (hessian - identity) @ _projection_derivative(layout, values, vectors)
-        w = w - np.linalg.solve(system, residual[:, :, None])[:, :, 0]
-        values, vectors = block_eigh(layout.to_matrix(w), layout.bounds)
-    return best, gain
+    def to_matrix(self, vectors: Floats) -> Floats:
+        """The symmetric K × K matrices that have these coordinates."""
+        flat = vectors @ self.directions.reshape(self.n_parameters, self.n_columns**2)
+        return flat.reshape(*vectors.shape[:-1], self.n_columns, self.n_columns)
 
 
-def _projection_derivative(layout: Layout, values: Floats, vectors: Floats) -> Floats:
-    """The derivative of clipping a symmetric matrix's negative eigenvalues to zero."""
-    rows, columns = np.transpose(layout.entries)
-    positive, size = np.maximum(values, 0), np.abs(values) + 1e-300
-    passed = (positive[:, rows] + positive[:, columns]) / (size[:, rows] + size[:, columns])
-    turned = layout.to_vector(vectors[:, None] @ layout.directions @ transposed(vectors)[:, None])
-    return transposed(turned) * passed[:, None] @ turned
+cone_of = lru_cache(maxsize=32)(Cone)
+
+
+@subroutine
+def to_matrix(out: Floats, vector: Floats, entries: Ints) -> None:
+    """`Cone.to_matrix` for kernels. The entries outside the blocks are left as they are."""
+    for entry in range(len(entries)):
+        i, j = entries[entry, 0], entries[entry, 1]
+        out[i, j] = out[j, i] = vector[entry] if i == j else vector[entry] / _ROOT_TWO
+
+
+@subroutine
+def to_vector(out: Floats, matrix: Floats, entries: Ints) -> None:
+    """`Cone.to_vector` for kernels."""
+    for entry in range(len(entries)):
+        i, j = entries[entry, 0], entries[entry, 1]
+        out[entry] = matrix[i, j] if i == j else matrix[i, j] * _ROOT_TWO
+
+
+@subroutine
+def congruence_map(out: Floats, outer: Floats, entries: Ints) -> None:
+    """Write the matrix that takes the coordinates of any S to those of ASA', for A in ``outer``."""
+    for row in range(len(entries)):
+        a, b = entries[row, 0], entries[row, 1]
+        for column in range(len(entries)):
+            i, j = entries[column, 0], entries[column, 1]
+            size = (_ROOT_TWO if a == b else 1.0) * (_ROOT_TWO if i == j else 1.0)
+            out[row, column] = (outer[a, i] * outer[b, j] + outer[a, j] * outer[b, i]) / size

@@ -10,7 +10,6 @@ from scipy import linalg
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.charts import Chart, Surface
 from mlmshrink.engine.solution import Solution
-from mlmshrink.engine.step import natural_coordinates
 
 # The criterion's minimum as a function of the held value, and of whether to try many starts.
 Section = Callable[[float, bool], float]
@@ -31,7 +30,7 @@ def _turned(solution: Solution, leading: list[int]) -> tuple[Floats, Floats, int
 
     Returns it, the estimate's triangular root in it, and ``first``.
     """
-    basis, root = natural_coordinates(solution.near_final)
+    basis, root = solution.near_final.natural_coordinates()
     basis, first = basis * solution.scale**0.5, 0
     for block in solution.layout.blocks:
         if leading and block.start <= leading[0] < block.stop:

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, diagonals, transposed
+from mlmshrink.engine.coordinates import natural_coordinates
 from mlmshrink.engine.crossproducts import CrossProducts
 from mlmshrink.engine.dense import inverse_cholesky, row_products
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.sparse.cholesky import Cholesky
-from mlmshrink.engine.sparse.pattern import Pattern
+from mlmshrink.engine.sparse.schedule import Plan
 
 _WORK_PER_BATCH = 2e6
+_EPSILON = float(np.finfo(float).eps)
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Criterion:
     """
 
     products: CrossProducts
-    pattern: Pattern
+    plan: Plan
     nobs: Any
     reml: bool
     scale: float | Floats | None
@@ -54,7 +56,7 @@ class Criterion:
     @property
     def layout(self) -> Layout:
         """The shape of the random effects."""
-        return self.pattern.layout
+        return self.plan.layout
 
     @property
     def n_fixed(self) -> int:
@@ -70,13 +72,35 @@ class Criterion:
     def batch_size(self) -> int:
         """How many members make a batch that is still small enough for the cache."""
         columns = self.n_fixed + 1 + self.layout.n_parameters
-        work = self.pattern.work + 4 * columns * (self.layout.n_effects + columns)
+        work = self.plan.work + 4 * columns * (self.layout.n_effects + columns)
         return int(_WORK_PER_BATCH // work) + 1
 
     @property
     def one_response(self) -> bool:
         """Whether all members of a batch share their response."""
         return self.products.fixed.ndim == 2
+
+    @property
+    def n_responses(self) -> int:
+        """The number of members that have a response of their own, or one."""
+        return 1 if self.one_response else len(self.products.fixed)
+
+    def with_responses(self, random: Floats, fixed: Floats, squares: Floats) -> "Criterion":
+        """The criterion for a batch of responses, given as Z'Wy, X'Wy and y'Wy."""
+        gram = self.products.fixed[None].repeat(len(squares), axis=0)
+        gram[:, -1] = gram[:, :, -1] = np.column_stack([fixed, squares])
+        random_fixed = self.products.random_fixed[None].repeat(len(squares), axis=0)
+        random_fixed[:, -1] = random
+        return replace(self, products=replace(self.products, fixed=gram, random_fixed=random_fixed))
+
+    def values(self, trials: Floats) -> Floats:
+        """Those at trials × members of Λ, which are infinite where the factorisation fails."""
+        count = trials.shape[1]
+        size, found = max(self.batch_size // count, 1), []
+        for part in (trials[first : first + size] for first in range(0, len(trials), size)):
+            rows = self.members(np.arange(len(part) * count) % count)
+            found.append(rows.at(part.reshape(len(part) * count, *part.shape[2:])).value)
+        return np.fmin(np.concatenate(found), np.inf).reshape(len(trials), count)
 
     def batches(self, lambdas: Floats) -> list[Floats]:
         """Cut a stack into batches of that size."""
@@ -88,17 +112,17 @@ class Criterion:
         products = self.products
         if self.one_response:
             return self
-        own = replace(
+        some = replace(
             products, fixed=products.fixed[chosen], random_fixed=products.random_fixed[chosen]
         )
         if not np.ndim(self.nobs):
-            return replace(self, products=own)
-        own = replace(
-            own,
-            within=tuple(blocks[chosen] for blocks in own.within),
-            between={pair: blocks[chosen] for pair, blocks in own.between.items()},
+            return replace(self, products=some)
+        some = replace(
+            some,
+            within=tuple(blocks[chosen] for blocks in products.within),
+            between={pair: blocks[chosen] for pair, blocks in products.between.items()},
         )
-        return replace(self, products=own, nobs=self.nobs[chosen], constant=self.constant[chosen])
+        return replace(self, products=some, nobs=self.nobs[chosen], constant=self.constant[chosen])
 
     def at(self, lambdas: Floats) -> "Evaluation":
         """Evaluate at a batch of Λ."""
@@ -116,41 +140,33 @@ class Evaluation:
     def __init__(self, criterion: Criterion, lambdas: Floats) -> None:
         products, layout = criterion.products, criterion.layout
         self.criterion, self.lambdas = criterion, lambdas
-        self.cholesky = Cholesky(criterion.pattern, products, lambdas)
+        self.cholesky = Cholesky(criterion.plan, products, lambdas)
 
-        border = np.empty((len(lambdas), *products.random_fixed.shape[-2:]))
-        for f in layout.factors:
-            np.matmul(
-                transposed(layout.corner(lambdas, f))[:, None],
-                layout.of_factor(products.random_fixed, f),
-                out=layout.of_factor(border, f),
-            )
-        self._border = self.cholesky.solve(border)
-        self.r_inverse = inverse_cholesky(products.fixed - row_products(border, border))
+        shared = products.random_fixed.ndim == 2
+        border = products.random_fixed[None] if shared else products.random_fixed
+        self._border = self.cholesky.solve(layout.multiply(lambdas, border, transpose=True))
+        self.r_inverse = inverse_cholesky(products.fixed - row_products(self._border, self._border))
 
-        pivots = diagonals(self.r_inverse)
+        pivots, known = self.r_inverse.diagonal(0, 1, 2), criterion.scale
         self.rss = pivots[:, -1] ** -2
-        known = criterion.scale
-        self.scale = self.rss / criterion.df if known is None else np.full(len(lambdas), known)
-        self.value = (
-            self.cholesky.log_determinant
-            + (-2 * np.log(pivots[:, :-1]).sum(axis=1) if criterion.reml else 0)
-            + criterion.df * np.log(2 * np.pi * self.scale)
-            + self.rss / self.scale
-            + criterion.constant
-        )
+        self.scale = self.rss / criterion.df if known is None else np.zeros(len(lambdas)) + known
+        self._misfit = self.rss / self.scale
+        self.value = criterion.df * np.log(2 * np.pi * self.scale) + self._misfit
+        self.value += self.cholesky.log_determinant + criterion.constant
+        if criterion.reml:
+            self.value -= 2 * np.add.reduce(np.log(pivots[:, :-1]), axis=1)
 
     @property
     def rounding(self) -> Floats:
         """How far rounding may move the value, mostly through the subtraction that gives r²."""
         lost = self.criterion.products.fixed[..., -1, -1] / self.scale + np.abs(self.value)
-        return 16 * np.finfo(float).eps * lost
+        return 16 * _EPSILON * lost
 
     @property
     def noise(self) -> Floats:
         """The relative rounding error of R's diagonal, and so of the derivatives."""
         cancelled = diagonals(self.criterion.products.fixed) * diagonals(self.r_inverse) ** 2
-        return np.finfo(float).eps * cancelled.max(axis=1)
+        return _EPSILON * cancelled.max(axis=1)
 
     @property
     def beta(self) -> Floats:
@@ -170,49 +186,40 @@ class Evaluation:
     @property
     def modes(self) -> Floats:
         """u/σ."""
-        return self.loadings[:, -1] * np.sqrt(self.rss / self.scale)[:, None]
+        return self.loadings[:, -1] * np.sqrt(self._misfit)[:, None]
 
-    def moments(self) -> tuple[Floats, Floats]:
+    def moments(self) -> Floats:
         """What the model expects of Σuᵢuᵢ'/σ² in each block, Σ(I - Sᵢᵢ), and what it is.
 
         If a block's covariance ΛΛ' changes to Λ(I + E)Λ', the gradient in E is the first
         minus the second.
         """
-        layout = self.criterion.layout
-        expected, observed = np.zeros((2, *self.lambdas.shape))
-        for f, blocks in enumerate(self.cholesky.inverse_blocks):
-            loadings = layout.of_factor(self.loadings, f)
-            squares = loadings @ transposed(loadings)
-            unexplained = blocks.sum(axis=3)
-            if self.criterion.reml:
-                unexplained += squares[:, :-1].sum(axis=1)
-            layout.corner(expected, f)[:] = (
-                layout.levels[f] * np.eye(layout.widths[f]) - unexplained
-            )
-            layout.corner(observed, f)[:] = squares[:, -1]
-        observed *= (self.rss / self.scale)[:, None, None]
-        return expected * layout.in_block, observed * layout.in_block
+        criterion, inverse = self.criterion, self.cholesky.inverse_squares
+        first = 0 if criterion.reml else criterion.n_fixed
+        moments = criterion.layout.moments(inverse, self.loadings, first)
+        moments[1] *= self._misfit[:, None, None]
+        return moments
 
     def scale_slope(self, moments: Floats) -> Floats:
         """The derivative in log σ² with the covariance held, from the difference of the moments."""
-        return self.criterion.df - self.rss / self.scale - moments.trace(0, 1, 2)
+        return self.criterion.df - self._misfit - moments.trace(0, 1, 2)
 
     @property
     def fixed_sensitivity(self) -> Floats:
         """F such that adding D to ``[X y]'W[X y]`` changes the value by tr(FDF')."""
         sizes = np.full(self.r_inverse.shape[:2], float(self.criterion.reml))
-        sizes[:, -1] = np.sqrt(self.rss / self.scale)
+        sizes[:, -1] = np.sqrt(self._misfit)
         return self.r_inverse * sizes[:, :, None]
 
-    def information(self, maps: Floats, modes: Floats) -> Floats:
-        """The average information (Eu)'(I - S)(Fu) at a fixed σ, for each pair of maps E and F.
-
-        ``maps`` is batch × parameters × K × K, and ``modes`` is the batch × q that stands for u.
-        """
-        return self.explained_products(self.criterion.layout.mapped(maps, modes))
+    def natural_coordinates(self) -> tuple[Floats, Floats]:
+        """For a batch of one, a step's basis B and the root A of its origin, with Λ = BA."""
+        return natural_coordinates(self.criterion.layout, self.lambdas[0], self.moments()[0, 0])
 
     def explained_products(self, vectors: Floats) -> Floats:
-        """a'(I - S)b for each pair of batch × m × q vectors, which are overwritten."""
+        """a'(I - S)b for each pair of batch × m × q vectors, which are overwritten.
+
+        For the maps Eu and Fu of the modes, that is the average information at a fixed σ.
+        """
         through_fixed = row_products(vectors, self.loadings)[:, :, :-1]
         products = row_products(vectors, vectors) - through_fixed @ transposed(through_fixed)
         self.cholesky.solve(vectors)

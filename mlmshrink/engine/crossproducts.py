@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, rank_keys
-from mlmshrink.engine.dense import row_products, sandwich
+from mlmshrink.engine.congruence import congruence
+from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.jit import kernel, prefetch
 from mlmshrink.engine.layout import Layout
 
@@ -25,10 +26,10 @@ class Blocks(NamedTuple):
 
     def sandwiched(self, layout: Layout, outer: Floats) -> "Blocks":
         """A'BA, for a batch of K × K matrices A."""
-        corners = [layout.corner(outer, factor) for factor in layout.factors]
+        at = [columns.start for columns in layout.columns]
         return Blocks(
-            tuple(map(sandwich, corners, self.within, corners)),
-            {(f, g): sandwich(corners[f], b, corners[g]) for (f, g), b in self.between.items()},
+            tuple(congruence(outer, i, i, b) for i, b in zip(at, self.within, strict=True)),
+            {(f, g): congruence(outer, at[f], at[g], b) for (f, g), b in self.between.items()},
         )
 
 

@@ -10,6 +10,8 @@ from mlmshrink.engine.layout import Layout
 
 # Forward differences keep five digits. Central ones keep eight, and are used where they are cheap.
 _FORWARD_STEP, _CENTRAL_STEP = 1e-5, 1e-4
+# The shares of a Newton step from that Hessian that are worth trying.
+LENGTHS = np.array([2, 1, 0.4, 0.1, 0.02])
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class RankMoves:
     """
 
     def __init__(self, layout: Layout, zero: Flags, expected: Floats) -> None:
-        pairs = np.array([(j, i) for i, j in layout.entries if not zero[i]], int)
+        pairs = np.array([(j, i) for i, j in layout.cone.entries if not zero[i]], int)
         self._rows, self._columns = pairs.reshape(-1, 2).T
         # Turning a column towards a small one needs a large N.
         reliability = diagonals(expected)

@@ -1,20 +1,23 @@
 """Stacks of dense matrices, where one that fails gives NaN instead of stopping the others."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
-from mlmshrink.engine.jit import fortran, kernel
+from mlmshrink.engine.jit import TILE, fortran, kernel, subroutine
 
 # BLAS copies its operands first, which for a few long rows takes most of its time.
 _FEW_PRODUCTS = 64
+# Up to this order a loop is quicker than a call of BLAS or LAPACK.
+_TINY = 6
 
 
 def inverse_cholesky(stack: Floats) -> Floats:
     """``L⁻¹`` of each ``LL'``, with NaN for a matrix that is not positive definite."""
-    result = np.array(stack, order="C")
-    _inverse_cholesky(result, np.zeros(1, np.int32))
+    result = np.array(stack, float, order="C")
+    _invert_each(result)
     return result
 
 
@@ -24,30 +27,11 @@ def triangular_root(matrix: Floats) -> Floats:
 
 
 def stacked_root(chunks: Iterable[Floats]) -> Floats:
-    """The same for a matrix whose rows come in chunks, each as columns × rows."""
+    """The R of a QR decomposition of a matrix whose rows come in chunks, each as columns × rows."""
     root: Floats = np.zeros((0, 0))
     for chunk in chunks:
         root = triangular_root(np.vstack([root, chunk.T]) if root.size else chunk.T)
     return root
-
-
-def block_eigh(stack: Floats, bounds: Ints) -> tuple[Floats, Floats]:
-    """Eigenvalues, ascending within each diagonal block, and block-diagonal eigenvectors."""
-    rows = np.array(stack, order="C")
-    values = np.empty(stack.shape[:2])
-    _block_eigh(rows, bounds, values, np.empty(3 * stack.shape[1]), np.zeros(1, np.int32))
-    return values, rows.swapaxes(1, 2)
-
-
-def sandwich(left: Floats, blocks: Floats, right: Floats) -> Floats:
-    """``left' A right`` for each block A along the last axis, for a batch of left and right."""
-    rows, columns, count = blocks.shape[-3:]
-    if rows * columns == 1:
-        return (left * right)[..., None] * blocks
-    both = left[:, :, None, :, None] * right[:, None, :, None, :]
-    both = both.reshape(-1, rows * columns, rows * columns)
-    flat = blocks.reshape(*blocks.shape[:-3], rows * columns, count)
-    return (both.swapaxes(1, 2) @ flat).reshape(len(both), rows, columns, count)
 
 
 def row_products(left: Floats, right: Floats) -> Floats:
@@ -63,8 +47,8 @@ def row_products(left: Floats, right: Floats) -> Floats:
 def _row_products(left: Floats, right: Floats, result: Floats) -> None:
     length = left.shape[2]
     for member in range(len(left)):
-        for first in range(0, length, 2048):
-            tile = range(np.uint64(first), np.uint64(min(first + 2048, length)))
+        for first in range(0, length, TILE):
+            tile = range(np.uint64(first), np.uint64(min(first + TILE, length)))
             for i in range(left.shape[1]):
                 for j in range(right.shape[1]):
                     total = 0.0
@@ -73,39 +57,86 @@ def _row_products(left: Floats, right: Floats, result: Floats) -> None:
                     result[member, i, j] += total
 
 
-@kernel
-def _inverse_cholesky(stack: Floats, status: Ints) -> None:
-    size = stack.shape[1]
+@kernel(vectorised=False)
+def _invert_each(stack: Floats) -> None:
     for member in range(len(stack)):
-        matrix = stack[member]
-        # LAPACK reads by columns, so its upper triangle is our lower one.
-        fortran("dpotrf", ("U", size, matrix, max(size, 1), status))
-        failed = status[0] != 0
-        fortran("dtrtri", ("UN", size, matrix, max(size, 1), status))
-        for i in range(size):
-            for j in range(size):
-                if failed:
-                    matrix[i, j] = np.nan
-                elif j > i:
-                    matrix[i, j] = 0.0
+        invert_cholesky(stack[member])
 
 
-@kernel
-def _block_eigh(stack: Floats, bounds: Ints, values: Floats, work: Floats, status: Ints) -> None:
-    size = stack.shape[1]
-    for member in range(len(stack)):
-        for block in range(len(bounds) - 1):
-            first = bounds[block]
-            corner, out = stack[member, first, first:], values[member, first:]
-            width = bounds[block + 1] - first
-            if width != 2:
-                fortran("dsyev", ("VU", width, corner, size, out, work, len(work), status))
-                continue
+@subroutine
+def invert_cholesky(matrix: Floats) -> None:
+    """Overwrite ``LL'`` with ``L⁻¹``, or with NaN if it is not positive definite."""
+    size = len(matrix)
+    # LAPACK reads by columns, so its upper triangle is our lower one.
+    failed = fortran("dpotrf", ("U", size, matrix, max(size, 1))) != 0
+    fortran("dtrtri", ("UN", size, matrix, max(size, 1)))
+    for i in range(size):
+        for j in range(size):
+            if failed:
+                matrix[i, j] = np.nan
+            elif j > i:
+                matrix[i, j] = 0.0
+
+
+@subroutine
+def product(out: Floats, left: Floats, right: Floats) -> None:
+    """Write ``left @ right.T`` for square matrices."""
+    n = len(out)
+    if n > _TINY:
+        fortran("dgemm", ("TN", n, n, n, 1.0, right, n, left, n, 0.0, out, n))
+        return
+    for i in range(n):
+        for j in range(n):
+            total = 0.0
+            for k in range(n):
+                total += left[i, k] * right[j, k]
+            out[i, j] = total
+
+
+@subroutine
+def eigen(matrix: Floats, bounds: Ints, values: Floats, work: Floats) -> None:
+    """Overwrite a block-diagonal symmetric matrix with its eigenvectors, as columns.
+
+    The eigenvalues ascend within each block. ``work`` needs three numbers for each column.
+    """
+    size = len(matrix)
+    for block in range(len(bounds) - 1):
+        i, width = bounds[block], bounds[block + 1] - bounds[block]
+        if width == 1:
+            values[i], matrix[i, i] = matrix[i, i], 1.0
+        elif width == 2:
             # An intercept and a slope need one rotation, which is quicker than the call.
-            below = stack[member, first + 1, first:]
-            a, b, c = corner[0], below[0], below[1]
-            angle = np.arctan2(2 * b, c - a) / 2
-            cos, sin = np.cos(angle), np.sin(angle)
-            out[0] = a * cos * cos - 2 * b * sin * cos + c * sin * sin
-            out[1] = a * sin * sin + 2 * b * sin * cos + c * cos * cos
-            corner[0], corner[1], below[0], below[1] = cos, -sin, sin, cos
+            a, b, c = matrix[i, i], matrix[i + 1, i], matrix[i + 1, i + 1]
+            angle = math.atan2(2 * b, c - a) / 2
+            cos, sin = math.cos(angle), math.sin(angle)
+            values[i] = a * cos * cos - 2 * b * sin * cos + c * sin * sin
+            values[i + 1] = a * sin * sin + 2 * b * sin * cos + c * cos * cos
+            matrix[i, i] = matrix[i + 1, i + 1] = cos
+            matrix[i, i + 1], matrix[i + 1, i] = sin, -sin
+        else:
+            fortran("dsyev", ("VU", width, matrix[i, i:], size, values[i:], work, len(work)))
+            for r in range(i, i + width):
+                for s in range(i, r):
+                    matrix[r, s], matrix[s, r] = matrix[s, r], matrix[r, s]
+
+
+@subroutine
+def from_eigen(out: Floats, vectors: Floats, values: Floats, work: Floats) -> None:
+    """Write the matrix that has these eigenvectors and eigenvalues. ``work`` is of its shape."""
+    for i in range(len(out)):
+        for j in range(len(out)):
+            work[i, j] = vectors[i, j] * values[j]
+    product(out, work, vectors)
+
+
+@subroutine
+def times(out: Floats, matrix: Floats, vector: Floats) -> float:
+    """Write a square matrix times a vector, and return that times the vector again."""
+    form = 0.0
+    for i in range(len(matrix)):
+        total = 0.0
+        for j in range(len(matrix)):
+            total += matrix[i, j] * vector[j]
+        out[i] = total
+        form += total * vector[i]
+    return form

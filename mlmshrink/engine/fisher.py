@@ -7,9 +7,8 @@ covariances, whose gradient needs only the selected inverse.
 import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
+from mlmshrink.engine.coordinates import in_coordinates
 from mlmshrink.engine.criterion import Evaluation
-from mlmshrink.engine.dense import block_eigh
-from mlmshrink.engine.step import in_coordinates, natural_coordinates
 
 _STEP = 2e-4
 # The gradient is too noisy to difference at the floor itself.
@@ -19,11 +18,11 @@ _SMALLEST_RELIABILITY = 2e-6
 def expected_information(centre: Evaluation) -> tuple[Floats, Floats]:
     """tr(PVᵢPVⱼ) at a fixed σ, and the E in Λ(I + E)Λ' that each parameter stands for."""
     criterion, layout = centre.criterion, centre.criterion.layout
-    basis, root = natural_coordinates(centre)
-    values, axes = block_eigh((root @ root.T)[None], layout.bounds)
-    origin = axes * np.maximum(values, _SMALLEST_RELIABILITY) @ transposed(axes)
+    basis, root = centre.natural_coordinates()
+    values, axes = np.linalg.eigh((root @ root.T)[None])
+    origin = axes * np.maximum(values, _SMALLEST_RELIABILITY) @ transposed(axes) * layout.in_block
     # Steps must keep a zero variance's matrix positive semidefinite, and (eᵢ + eⱼ)(eᵢ + eⱼ)' does.
-    ends = np.eye(layout.n_columns)[np.array(layout.entries)].max(axis=1)
+    ends = np.eye(layout.n_columns)[layout.cone.entries].max(axis=1)
     steps = ends[:, :, None] * ends[:, None]
     step = max(_STEP, centre.noise[0] ** (1 / 3) / 2)
 

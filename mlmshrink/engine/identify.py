@@ -7,10 +7,13 @@ it. Otherwise that response may be to blame, so simulated ones are added.
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, Ints, diagonals, transposed
+from mlmshrink.arrays import Flags, Floats, Ints, diagonals, probe_generator, transposed
 from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.faults import Unidentified
 from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.starts import Starts
 
 _SINGULAR = 1e-9
 # Information below this is rounding error, which must not be scaled up to look like some.
@@ -24,6 +27,17 @@ def require_replicates(layout: Layout, counts: tuple[Ints, ...]) -> None:
             raise Unidentified("residual", list(range(columns.start, columns.stop)))
 
 
+def require_identified_design(problem: Problem, scale: float | None) -> None:
+    """Refuse a problem that was reduced without a response, if none would identify it."""
+    if scale is None:
+        require_replicates(problem.layout, problem.counts)
+    # A response that is orthogonal to X and Z says nothing, which leaves it to the simulated ones.
+    random, fixed = np.zeros((1, problem.layout.n_effects)), np.zeros((1, len(problem.kept)))
+    criterion = problem.criterion(reml=True, scale=scale)
+    criterion = criterion.with_responses(random, fixed, np.array([1.0 * problem.nobs]))
+    require_identified(criterion.at(Starts(problem, criterion).ordinary()))
+
+
 def require_identified(point: Evaluation) -> None:
     """Refuse the model if its information is singular at the first member of ``point``."""
     criterion, layout = point.criterion, point.criterion.layout
@@ -32,7 +46,7 @@ def require_identified(point: Evaluation) -> None:
     if _null_direction(information) is None:
         return
 
-    generator = np.random.default_rng(0)
+    generator = probe_generator()
     spread = np.zeros((layout.n_columns, layout.n_columns))
     for _ in range(max(layout.widths) + 2):
         # Adding ZΛw to the response adds (I - S)w to the modes.
@@ -42,11 +56,12 @@ def require_identified(point: Evaluation) -> None:
         added = (w - solved - w @ transposed(fixed) @ fixed)[:, 0]
         grown = rss + ((2 * modes + added) * w[:, 0]).sum(axis=1)
         information += _profiled_information(point, modes + added, grown)
+        if (direction := _null_direction(information)) is None:
+            return
         spread += layout.outer_sums(added, added)[0]
-    if (direction := _null_direction(information)) is None:
-        return
 
-    involved = np.abs(layout.to_matrix(direction)).max(axis=0) > 1e-3
+    assert direction is not None
+    involved = np.abs(layout.cone.to_matrix(direction)).max(axis=0) > 1e-3
     blocks = [block for block in layout.blocks if involved[block].any()]
     columns = [column for block in blocks for column in range(block.start, block.stop)]
     if any(np.linalg.eigvalsh(spread[block, block])[0] < _NOTHING for block in blocks):
@@ -69,9 +84,10 @@ def surely_identified(point: Evaluation) -> Flags:
 
 def _profiled_information(point: Evaluation, modes: Floats, rss: Floats) -> Floats:
     layout = point.criterion.layout
-    information = point.information(layout.directions[None], modes)
+    identity = np.eye(layout.n_columns)[None].repeat(len(modes), axis=0)
+    information = point.explained_products(layout.mapped(identity, np.ascontiguousarray(modes)))
     if point.criterion.scale is None:
-        with_sigma = layout.to_vector(layout.outer_sums(modes, modes))
+        with_sigma = layout.cone.to_vector(layout.outer_sums(modes, modes))
         information -= with_sigma[:, :, None] * (with_sigma / rss[:, None])[:, None]
     return information
 
@@ -82,5 +98,9 @@ def _standardised(information: Floats) -> Floats:
 
 
 def _null_direction(information: Floats) -> Floats | None:
-    values, vectors = np.linalg.eigh(_standardised(information[:1])[0])
+    standardised = _standardised(information[:1])
+    # The trace of the inverse bounds its largest eigenvalue, and is quicker to find.
+    if np.vdot(root := inverse_cholesky(standardised), root) < 1 / _SINGULAR:
+        return None
+    values, vectors = np.linalg.eigh(standardised[0])
     return vectors[:, 0] if values.min(initial=1) < _SINGULAR else None

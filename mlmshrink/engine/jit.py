@@ -1,21 +1,24 @@
 """Compiling kernels with Numba, and calling BLAS and LAPACK from inside them."""
 
+import gc
 import hashlib
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 from llvmlite import binding, ir
-from numba.core import caching, cgutils, config, types
+from numba.core import caching, cgutils, codegen, compiler, config, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.extending import get_cython_function_address, intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_ROUTINES = {"blas": ("dgemm", "dtrsm"), "lapack": ("dpotrf", "dtrtri", "dsyev")}
+_ROUTINES = {"blas": ("dgemm", "dtrsm"), "lapack": ("dpotrf", "dtrtri", "dposv", "dsyev", "dgesv")}
+# Levels or rows at a time, so that several passes over them stay in cache.
+TILE = 1024
 
 
 @cache
@@ -53,8 +56,23 @@ class _NoCache(caching.NullCache):
         _explain_the_wait()
 
 
+class _Library(codegen.JITCodeLibrary):
+    def _optimize_functions(self, ll_module: Any) -> None:
+        """Leave all to the passes over the whole module, which come later and do the same."""
+        ll_module.data_layout = self._codegen._data_layout
+
+
+class _Compiler(compiler.Compiler):
+    def compile_extra(self, func: Callable[..., Any]) -> Any:
+        self.state.library = _Library(self.state.targetctx.codegen(), func.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(func)
+
+
 class _Kernel(CPUDispatcher):
     """Compiled even under ``NUMBA_DISABLE_JIT``, since `fortran` has no form in Python."""
+
+    vectorised: bool
 
     def enable_caching(self) -> None:
         try:
@@ -65,21 +83,50 @@ class _Kernel(CPUDispatcher):
 
     def compile(self, sig: Any) -> Any:
         # Numba's versions of NumPy's functions obey that setting too.
-        settings = vars(config)
+        settings, changes = vars(config), {"DISABLE_JIT": 0, "LOOP_VECTORIZE": self.vectorised}
+        changes["OPT"] = type(config.OPT)(2 if self.vectorised else 1)
         with global_compiler_lock:
-            disabled, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], 0
+            before = {name: settings[name] for name in changes}
+            settings.update(changes)
+            # Collecting garbage among the compiler's many small objects takes a fifth of its time.
+            collecting = gc.isenabled()
+            gc.disable()
             try:
                 return super().compile(sig)
             finally:
-                settings["DISABLE_JIT"] = disabled
+                settings.update(before)
+                if collecting:
+                    gc.enable()
 
 
-def kernel(function: Function) -> Function:
-    """Compile on first use, free of the GIL, and keep the machine code for later processes."""
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
-    compiled = _Kernel(function, locals={}, targetoptions={"nopython": True, **options})
-    compiled.enable_caching()
+def _compiled(function: Function, vectorised: bool, **options: Any) -> Function:
+    # Kernels take their scratch space as arguments, and so need no reference counts.
+    options |= {"nopython": True, "nogil": True, "_nrt": False, "no_cfunc_wrapper": True}
+    options |= {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+    compiled = _Kernel(function, locals={}, targetoptions=options, pipeline_class=_Compiler)
+    compiled.vectorised = vectorised
     return cast(Function, compiled)
+
+
+@overload
+def kernel(function: Function, /) -> Function: ...
+@overload
+def kernel(*, vectorised: bool) -> Callable[[Function], Function]: ...
+def kernel(function: Any = None, *, vectorised: bool = True) -> Any:
+    """Compile on first use, free of the GIL, and keep the machine code for later processes.
+
+    A kernel whose loops are short or scattered compiles faster if it is not ``vectorised``.
+    """
+    if function is None:
+        return partial(kernel, vectorised=vectorised)
+    compiled = _compiled(function, vectorised)
+    compiled.enable_caching()
+    return compiled
+
+
+def subroutine(function: Function) -> Function:
+    """Compile a function that only kernels call, and that is cached as a part of them."""
+    return _compiled(function, False, no_cpython_wrapper=True)
 
 
 def _addresses(context: Any, builder: Any, kind: Any, value: Any) -> list[Any]:
@@ -97,7 +144,7 @@ def _addresses(context: Any, builder: Any, kind: Any, value: Any) -> list[Any]:
 
 
 def _fortran(_typing: Any, name: Any, arguments: Any) -> Any:
-    """``fortran("dpotrf", ("L", n, a, lda, info))`` calls SciPy's copy of that routine.
+    """``fortran("dpotrf", ("L", n, a, lda))`` calls SciPy's routine, and returns its info.
 
     An array stands for the address of its first element, a string for one argument a letter, and
     a tuple for its items. Calling by symbol, unlike by ctypes pointer, leaves the kernel cacheable.
@@ -106,14 +153,16 @@ def _fortran(_typing: Any, name: Any, arguments: Any) -> Any:
         return None
 
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        info = cgutils.alloca_once_value(builder, ir.IntType(32)(0))
         addresses = _addresses(context, builder, arguments, values[1])
+        addresses += [info] * (name.literal_value in _ROUTINES["lapack"])
         pointers = [builder.bitcast(address, cgutils.voidptr_t) for address in addresses]
         prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(pointers))
         symbol = f"mlmshrink_{name.literal_value}"
         builder.call(cgutils.get_or_insert_function(builder.module, prototype, symbol), pointers)
-        return context.get_dummy_value()
+        return builder.load(info)
 
-    return types.none(name, arguments), generate
+    return types.int32(name, arguments), generate
 
 
 fortran: Any = intrinsic(prefer_literal=True)(_fortran)

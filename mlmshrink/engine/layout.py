@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlmshrink.arrays import Flags, Floats, consecutive, transposed
+from mlmshrink.arrays import Flags, Floats, Ints, transposed
+from mlmshrink.engine.cone import cone_of
+from mlmshrink.engine.jit import TILE, kernel
 
 
 class Layout:
@@ -23,39 +25,41 @@ class Layout:
         The number of levels of each factor.
     block_sizes
         For each factor, the number of columns in each of its blocks.
+
+    Attributes
+    ----------
+    squares
+        Where each factor's k × k × levels lie in a vector of all levels' k × k blocks.
+    table
+        For the kernels, a row for each column: its factor's first column and its last plus one,
+        its levels, where its effects start, and where its row of those blocks starts.
     """
 
     def __init__(self, levels: Sequence[int], block_sizes: Sequence[Sequence[int]]) -> None:
-        self.levels = tuple(levels)
-        self.block_sizes = tuple(tuple(sizes) for sizes in block_sizes)
-        self.widths = tuple(sum(sizes) for sizes in block_sizes)
-        self.factors = range(len(self.levels))
-        self.columns = consecutive(self.widths)
-        self.effects = consecutive(k * n for k, n in zip(self.widths, levels, strict=True))
-        self.blocks = consecutive(chain(*block_sizes))
-        self.parameters = consecutive(sum(k * (k + 1) // 2 for k in sizes) for sizes in block_sizes)
-        self.n_columns = sum(self.widths)
-        self.n_effects = max((effects.stop for effects in self.effects), default=0)
-        self.n_parameters = max((own.stop for own in self.parameters), default=0)
-        self.bounds = np.array([0, *(block.stop for block in self.blocks)])
-        self.column_levels = np.repeat(np.array(levels, dtype=float), self.widths)
-        self.entries = [
-            (i, j)
-            for block in self.blocks
-            for i in range(block.start, block.stop)
-            for j in range(block.start, i + 1)
-        ]
-        # An orthonormal basis of the symmetric block-diagonal matrices, one for each parameter.
-        self.directions = np.zeros((self.n_parameters, self.n_columns, self.n_columns))
-        for direction, (i, j) in zip(self.directions, self.entries, strict=True):
-            direction[i, j] = direction[j, i] = 1 if i == j else 0.5**0.5
-        self.in_block: Flags = np.abs(self.directions).sum(axis=0) > 0
-        block_of = np.searchsorted(self.bounds, [i for i, _ in self.entries], side="right")
-        same_block = block_of[:, None] == block_of
-        self.block_means = same_block / same_block.sum(axis=0)
-        self._flat_directions = self.directions.reshape(self.n_parameters, self.n_columns**2)
-        self.inverse_levels = 1 / self.column_levels[[i for i, _ in self.entries]]
-        self.traces = self.to_vector(np.diag(self.column_levels))
+        self.levels, self.block_sizes = tuple(levels), tuple(map(tuple, block_sizes))
+        self.widths, self.factors = tuple(map(sum, block_sizes)), range(len(self.levels))
+        self.cone = cone = cone_of(tuple(chain(*block_sizes)))
+        self.blocks, self.n_columns = cone.blocks, cone.n_columns
+        self.n_parameters = cone.n_parameters
+        self.columns: list[slice] = []
+        self.effects: list[slice] = []
+        self.squares: list[slice] = []
+        table: list[tuple[int, ...]] = []
+        self.n_effects = self.n_squares = 0
+        for k, n in zip(self.widths, self.levels, strict=True):
+            first, effect, square = len(table), self.n_effects, self.n_squares
+            table += [(first, first + k, n, effect + c * n, square + c * k * n) for c in range(k)]
+            self.n_effects, self.n_squares = effect + k * n, square + k * k * n
+            self.columns.append(slice(first, first + k))
+            self.effects.append(slice(effect, self.n_effects))
+            self.squares.append(slice(square, self.n_squares))
+        self.table: Ints = np.array(table, int).reshape(-1, 5)
+        self.column_levels = self.table[:, 2].astype(float)
+
+    @property
+    def in_block(self) -> Flags:
+        """The entries of Λ that need not be zero."""
+        return self.cone.in_block
 
     def of_factor(self, vectors: NDArray[Any], factor: int) -> NDArray[Any]:
         """A view of one factor's part of the last axis, as columns × levels."""
@@ -67,12 +71,22 @@ class Layout:
         columns = self.columns[factor]
         return matrices[..., columns, columns]
 
-    def multiply(self, matrices: Floats, vectors: Floats) -> Floats:
-        """Each level's effects times its factor's block, with leading axes broadcast."""
-        leading = np.broadcast_shapes(matrices.shape[:-2], vectors.shape[:-1])
-        result = np.empty((*leading, self.n_effects))
-        for f in self.factors:
-            self.of_factor(result, f)[:] = self.corner(matrices, f) @ self.of_factor(vectors, f)
+    def multiply(self, matrices: Floats, vectors: Floats, *, transpose: bool = False) -> Floats:
+        """Each level's effects times its factor's block of a K × K matrix, or of its transpose.
+
+        ``vectors`` is batch × q or batch × m × q. Either batch may be of one, for all members.
+        """
+        matrices = np.ascontiguousarray(matrices if matrices.ndim == 3 else matrices[None])
+        stacked = np.ascontiguousarray(vectors if vectors.ndim == 3 else vectors[:, None])
+        batch = len(matrices) if len(stacked) == 1 else len(stacked)
+        result = np.empty((batch, *stacked.shape[1:]))
+        _multiply(self.table, matrices, stacked, transpose, result)
+        return result if vectors.ndim == 3 else result[:, 0]
+
+    def mapped(self, left: Floats, vectors: Floats) -> Floats:
+        """Batch × parameters × q: A'Dv for each of the cone's directions D, with A in ``left``."""
+        result = np.zeros((len(vectors), self.n_parameters, self.n_effects))
+        _map(self.table, self.cone.entries, left, vectors, result)
         return result
 
     def outer_sums(self, left: Floats, right: Floats) -> Floats:
@@ -85,27 +99,69 @@ class Layout:
     def level_sums(self, blocks: Sequence[Floats], batch: int) -> Floats:
         """The K × K sums over the levels of each factor's batch × k × k × levels."""
         sums = np.zeros((batch, self.n_columns, self.n_columns))
-        for f, own in enumerate(blocks):
-            self.corner(sums, f)[:] = own.sum(axis=3)
+        for f, of_levels in enumerate(blocks):
+            self.corner(sums, f)[:] = of_levels.sum(axis=3)
         return sums
 
-    def mapped(self, maps: Floats, vectors: Floats) -> Floats:
-        """Batch × parameters × q: each parameter's K × K map applied to its factor's effects."""
-        moved = np.zeros((len(vectors), self.n_parameters, self.n_effects))
-        for f, own in enumerate(self.parameters):
-            np.matmul(
-                self.corner(maps[:, own], f),
-                self.of_factor(vectors, f)[:, None],
-                out=self.of_factor(moved[:, own], f),
-            )
-        return moved
+    def moments(self, inverse: Floats, loadings: Floats, first: int) -> Floats:
+        """Each block's Σ(I - Sᵢᵢ) and Σuᵢuᵢ' over its levels, as 2 × batch × K × K.
 
-    def to_vector(self, matrices: Floats) -> Floats:
-        """The coordinates of symmetric K × K matrices along ``directions``."""
-        flat = matrices.reshape(*matrices.shape[:-2], self.n_columns**2)
-        return flat @ self._flat_directions.T
+        ``inverse`` has the levels' blocks of (LL')⁻¹. The last row of ``loadings`` is u, and those
+        from ``first`` up to it add their outer products to S.
+        """
+        result = np.zeros((2, len(inverse), self.n_columns, self.n_columns))
+        _add_moments(self.table, self.cone.entries, inverse, loadings, first, result)
+        return result
 
-    def to_matrix(self, vectors: Floats) -> Floats:
-        """The inverse of ``to_vector``."""
-        shape = (*vectors.shape[:-1], self.n_columns, self.n_columns)
-        return (vectors @ self._flat_directions).reshape(shape)
+
+@kernel
+def _multiply(table: Ints, matrices: Floats, vectors: Floats, transpose: bool, out: Floats) -> None:
+    for member in range(len(out)):
+        matrix, given = member % len(matrices), member % len(vectors)
+        for vector in range(out.shape[1]):
+            for i in range(len(table)):
+                target = out[member, vector, table[i, 3] :]
+                for start in range(0, table[i, 2], TILE):
+                    tile = range(np.uint64(start), np.uint64(min(start + TILE, table[i, 2])))
+                    for level in tile:
+                        target[level] = 0.0
+                    for j in range(table[i, 0], table[i, 1]):
+                        weight = matrices[matrix, j, i] if transpose else matrices[matrix, i, j]
+                        source = vectors[given, vector, table[j, 3] :]
+                        for level in tile:
+                            target[level] += weight * source[level]
+
+
+@kernel
+def _map(table: Ints, entries: Ints, left: Floats, vectors: Floats, out: Floats) -> None:
+    for member in range(len(out)):
+        for entry in range(len(entries)):
+            i, j = entries[entry, 0], entries[entry, 1]
+            of_i, of_j = vectors[member, table[i, 3] :], vectors[member, table[j, 3] :]
+            size = 0.5 if i == j else 0.5**0.5
+            for column in range(table[i, 0], table[i, 1]):
+                a, b = size * left[member, i, column], size * left[member, j, column]
+                target = out[member, entry, table[column, 3] :]
+                for level in range(table[i, 2]):
+                    target[level] = a * of_j[level] + b * of_i[level]
+
+
+@kernel
+def _add_moments(
+    table: Ints, entries: Ints, inverse: Floats, loadings: Floats, first: int, out: Floats
+) -> None:
+    for member in range(len(inverse)):
+        for entry in range(len(entries)):
+            i, j = entries[entry, 0], entries[entry, 1]
+            levels, unexplained, product = table[i, 2], 0.0, 0.0
+            blocks = inverse[member, table[i, 4] + (j - table[i, 0]) * levels :]
+            for level in range(levels):
+                unexplained += blocks[level]
+            for row in range(first, loadings.shape[1]):
+                of_i = loadings[member, row, table[i, 3] :]
+                of_j = loadings[member, row, table[j, 3] :]
+                unexplained, product = unexplained + product, 0.0
+                for level in range(levels):
+                    product += of_i[level] * of_j[level]
+            out[0, member, i, j] = out[0, member, j, i] = levels * (i == j) - unexplained
+            out[1, member, i, j] = out[1, member, j, i] = product

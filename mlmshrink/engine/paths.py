@@ -1,15 +1,15 @@
 """The bookkeeping of a batch of searches that each backtrack on their own."""
 
-from dataclasses import dataclass, replace
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, Ints, diagonals, transposed
-from mlmshrink.engine.layout import Layout
-from mlmshrink.engine.step import FLOOR, Step, move
+from mlmshrink.arrays import Flags, Floats, Ints, transposed
+from mlmshrink.engine.cone import Cone
+from mlmshrink.engine.coordinates import FLOOR, principal_roots
+from mlmshrink.engine.jit import kernel
 
-MAX_ITERATIONS = 200
-_OWN = ("lambdas", "zero", "value", "gain", "converged")
 # A last step with this gain starts a ten-thousandth of a standard error from the optimum.
 _TOLERANCE = 1e-8
 # If no step at all lowers the criterion, a gain up to this is rounding error in the gradient.
@@ -22,102 +22,135 @@ _ARRIVING = 0.01
 _SUFFICIENT_FALL, _BACKTRACK, _BACKTRACK_FROM_ZERO, _SHORTEST = 1e-4, 0.25, 0.85, 1e-6
 
 
-@dataclass(frozen=True)
-class Descent:
-    """Where each member of a batch ended, one step beyond the last point that was evaluated.
+class Step(NamedTuple):
+    """A Newton step for each member of a batch.
 
     Attributes
     ----------
-    lambdas, zero
-        Λ, and which of its columns stand for a zero variance.
-    value, gain
-        The criterion at the last evaluated point, and the fall predicted from there.
+    origin, change
+        The coordinates of the covariance in ``basis``, followed by any auxiliary parameters.
+    value, slope
+        The criterion at the origin, and its derivative along the step.
+    gain
+        The fall that the quadratic model predicts, or NaN if there is no model. It is zero only
+        where the gradient vanishes inside the cone and points outwards on its boundary.
     """
 
-    lambdas: Floats
-    zero: Flags
+    basis: Floats
+    origin: Floats
+    change: Floats
     value: Floats
+    slope: Floats
     gain: Floats
-    converged: Flags
-    iterations: int
-
-    def members(self, chosen: Ints) -> "Descent":
-        """A copy of some members."""
-        return replace(self, **{name: getattr(self, name)[chosen] for name in _OWN})
-
-    def put(self, chosen: Ints, other: "Descent") -> None:
-        """Replace some members by all of another descent's."""
-        for name in _OWN:
-            getattr(self, name)[chosen] = getattr(other, name)
 
 
 class Paths:
-    """Each member's step from its best point so far, and how much of that step to try."""
+    """Each member's step from its best point so far, and how much of that step to try.
 
-    def __init__(self, starts: Floats) -> None:
-        count = len(starts)
-        basis, origin, change = np.zeros((3, *starts.shape))
-        value, gain, self.rate = np.full((3, count), np.inf)
-        self.step = Step(basis, origin, change, value, np.zeros(count), gain)
-        self.length = np.ones(count)
-        self.lambdas, self.zero = starts, np.zeros(starts.shape[:2], bool)
+    Attributes
+    ----------
+    lambdas, zero, auxiliary
+        The next trial, or the end: Λ, its columns that stand for zeros, and the other parameters.
+    length, rate
+        The share of the step to try, and the ratio of its gain to that of the step before.
+    """
+
+    def __init__(self, cone: Cone, lambdas: Floats, auxiliary: Floats) -> None:
+        count, size = len(lambdas), cone.n_parameters + auxiliary.shape[1]
+        self._cone, self.lambdas, self.auxiliary = cone, lambdas, auxiliary
+        self.zero = np.zeros((count, cone.n_columns), bool)
+        self.converged, self.searching = np.zeros(count, bool), np.ones(count, bool)
+        self.length, self.rate, self._taken, value, slope, gain = np.array(
+            [[1.0], [np.inf], [0.0], [np.inf], [0.0], [np.inf]]
+        ).repeat(count, axis=1)
+        vectors = np.zeros((2, count, size))
+        self.step = Step(np.zeros(lambdas.shape), vectors[0], vectors[1], value, slope, gain)
 
     def judge(self, members: Ints, found: Step, rounding: Floats) -> Flags:
         """Move the members whose trial was good enough, and shorten the others' steps."""
-        old = self.step
-        wanted = old.value + _SUFFICIENT_FALL * self.length * old.slope
-        better = found.value < wanted[members] + rounding
-        if not better.all():
-            closed = self.zero.sum(axis=1) > (diagonals(old.origin) < FLOOR).sum(axis=1)
-            shorter = np.where(closed & (self.length == 1), _BACKTRACK_FROM_ZERO, _BACKTRACK)
-            self.length[members] *= shorter[members]
-            members, found = members[better], Step(*(field[better] for field in found))
-        before = old.gain[members]
-        self.rate[members] = np.where(before < np.inf, found.gain / before, np.inf)
-        self.length[members] = 1
-        for kept, new in zip(old, found, strict=True):
-            kept[members] = new
+        better = np.empty(len(members), bool)
+        _judge(
+            self._cone.entries, *self.step, *found, members, rounding,
+            self.zero, self.length, self.rate, better,
+        )  # fmt: skip
         return better
 
-    def converged(self) -> Flags:
-        """The members whose step predicts no gain."""
-        return self.step.gain < np.where(self.length < _SHORTEST, _ROUNDING_GAIN, _TOLERANCE)
+    def settle(self, small_gain: float, leftover: float, to_beat: Floats, last: bool) -> None:
+        """Decide which members have converged, and which go on.
 
-    def searching(self, converged: Flags, iteration: int, to_beat: Floats | float | None) -> Flags:
-        """The members that go on. They compete in runs, one for each value of ``to_beat``."""
-        going = ~converged & (self.length >= _SHORTEST) & (self.step.value < np.inf)
-        going &= iteration < MAX_ITERATIONS
-        return going & ~self._outclassed(to_beat) if to_beat is not None and going.any() else going
+        A step with under ``small_gain`` is the last if, at the rate so far, it leaves less than
+        ``leftover``. The members compete in runs of one length, one for each of ``to_beat``.
+        """
+        _settle(
+            self.step.value, self.step.gain, self.length, self.rate, small_gain, leftover,
+            to_beat, last, self.converged, self.searching, self._taken,
+        )  # fmt: skip
 
     def crawling(self, slow: float) -> Flags:
-        """The members that have just moved, near the optimum, at more than this rate."""
-        return (self.rate > slow) & (self.step.gain < NEAR) & (self.length == 1)
+        """The members that go on, and have just moved near the optimum at more than this rate."""
+        return self.searching & (self.rate > slow) & (self.step.gain < NEAR) & (self.length == 1)
 
-    def aim(self, members: Ints, lambdas: Floats) -> None:
-        """Replace some members' steps by those to Λ that are known to be better."""
+    def aim(self, members: Ints, lambdas: Floats, auxiliary: Floats) -> None:
+        """Replace some members' steps by those to points that are known to be better."""
         roots = np.linalg.solve(self.step.basis[members], lambdas)
-        self.step.change[members] = roots @ transposed(roots) - self.step.origin[members]
+        target = np.hstack([self._cone.to_vector(roots @ transposed(roots)), auxiliary])
+        self.step.change[members] = target - self.step.origin[members]
         self.step.slope[members] = 0
 
-    def advance(self, layout: Layout, searching: Flags, converged: Flags) -> Floats:
-        """Put Λ at each member's next trial, or its end, and return the share of its step."""
-        taken = self.length * (searching | (converged & (self.length >= _SHORTEST)))
-        covariance = self.step.origin + taken[:, None, None] * self.step.change
-        self.lambdas, self.zero = move(layout, self.step.basis, covariance)
-        return taken
+    def advance(self) -> None:
+        """Go to each member's next trial, or to its end."""
+        places = self.step.origin + self._taken[:, None] * self.step.change
+        self.lambdas, self.zero = principal_roots(self._cone, self.step.basis, places)
+        self.auxiliary = places[:, self._cone.n_parameters :]
 
-    def descent(self, converged: Flags, iterations: int) -> Descent:
-        """The ends."""
-        step = self.step
-        return Descent(self.lambdas, self.zero, step.value, step.gain, converged, iterations)
 
-    def _outclassed(self, to_beat: Floats | float) -> Flags:
-        """The members that are about to arrive at the best known value, or at a worse one."""
-        value, gain = (
-            field.reshape(np.size(to_beat), -1) for field in (self.step.value, self.step.gain)
-        )
-        leaders = np.arange(len(value)), value.argmin(axis=1)
-        best = np.minimum(to_beat, value[leaders] - gain[leaders])[:, None]
-        outclassed = (gain < _ARRIVING) & (value - best > 0.8 * gain)
-        outclassed[leaders] &= value[leaders] > to_beat
-        return outclassed.ravel()
+@kernel(vectorised=False)
+def _judge(
+    entries: Ints,
+    basis: Floats, origin: Floats, change: Floats, value: Floats, slope: Floats, gain: Floats,
+    new_basis: Floats, new_origin: Floats, new_change: Floats,
+    new_value: Floats, new_slope: Floats, new_gain: Floats,
+    members: Ints, rounding: Floats, zero: Flags, length: Floats, rate: Floats, better: Flags,
+) -> None:  # fmt: skip
+    for new in range(len(members)):
+        old = members[new]
+        wanted = value[old] + _SUFFICIENT_FALL * length[old] * slope[old] + rounding[new]
+        better[new] = new_value[new] < wanted and math.isfinite(new_gain[new] + new_value[new])
+        if not better[new]:
+            closed = 0
+            for entry in range(len(entries)):
+                if entries[entry, 0] == entries[entry, 1]:
+                    closed += zero[old, entries[entry, 0]] - (origin[old, entry] < FLOOR)
+            length[old] *= _BACKTRACK_FROM_ZERO if closed > 0 and length[old] == 1 else _BACKTRACK
+            continue
+        rate[old] = new_gain[new] / gain[old] if gain[old] < math.inf else math.inf
+        value[old], slope[old], gain[old] = new_value[new], new_slope[new], new_gain[new]
+        length[old] = 1.0
+        for i in range(origin.shape[1]):
+            origin[old, i], change[old, i] = new_origin[new, i], new_change[new, i]
+        for i in range(basis.shape[1]):
+            for j in range(basis.shape[1]):
+                basis[old, i, j] = new_basis[new, i, j]
+
+
+@kernel(vectorised=False)
+def _settle(
+    value: Floats, gain: Floats, length: Floats, rate: Floats, small_gain: float, leftover: float,
+    to_beat: Floats, last: bool, converged: Flags, searching: Flags, taken: Floats,
+) -> None:  # fmt: skip
+    size = len(value) // len(to_beat)
+    for run in range(len(to_beat)):
+        leader = run * size
+        for i in range(run * size, (run + 1) * size):
+            leader = i if value[i] < value[leader] else leader
+        best = min(to_beat[run], value[leader] - gain[leader])
+        for i in range(run * size, (run + 1) * size):
+            stuck = length[i] < _SHORTEST
+            converged[i] = gain[i] < (_ROUNDING_GAIN if stuck else _TOLERANCE) or (
+                gain[i] < small_gain and gain[i] * rate[i] < leftover
+            )
+            # It is about to arrive at the best known value, or at a worse one.
+            outclassed = gain[i] < _ARRIVING and value[i] - best > 0.8 * gain[i]
+            outclassed &= i != leader or value[i] > to_beat[run]
+            searching[i] = not (converged[i] | stuck | outclassed | last) and value[i] < math.inf
+            taken[i] = length[i] * (searching[i] | (converged[i] & (not stuck)))

@@ -15,7 +15,8 @@ from mlmshrink.engine.crossproducts import CrossProducts, Pair
 from mlmshrink.engine.faults import Unidentified
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.rows import Totals
-from mlmshrink.engine.sparse.pattern import Pattern, analyse
+from mlmshrink.engine.sparse.pattern import analyse
+from mlmshrink.engine.sparse.schedule import Plan
 
 
 class Source(Protocol):
@@ -69,7 +70,7 @@ class Problem:
         variance on the scale of the link.
     spread
         What the default priors are scaled by. A fit saved in format 1 without its rows has none.
-    known_pattern
+    known_plan
         The symbolic analysis, if another problem with the same edges has already paid for it.
     """
 
@@ -88,16 +89,16 @@ class Problem:
     log_weights: float
     mean_inverse_weight: float
     spread: Spread | None
-    known_pattern: Pattern | None = None
+    known_plan: Plan | None = None
 
     @cached_property
-    def pattern(self) -> Pattern:
+    def plan(self) -> Plan:
         """The symbolic analysis: the order of elimination and the layout of the factor."""
-        return self.known_pattern or analyse(self.layout, self.products.edges)
+        return self.known_plan or Plan(analyse(self.layout, self.products.edges))
 
-    def with_pattern(self, pattern: Pattern) -> "Problem":
+    def with_plan(self, plan: Plan) -> "Problem":
         """The same problem, spared the analysis of edges that another problem has too."""
-        return replace(self, known_pattern=pattern)
+        return replace(self, known_plan=plan)
 
     def edge_numbers(self, f: int, g: int, left: Ints, right: Ints) -> Ints:
         """The edge that joins each pair of levels of two factors, or -1 if they share no row."""
@@ -135,7 +136,7 @@ class Problem:
     def criterion(self, *, reml: bool, scale: float | None) -> Criterion:
         """The criterion as it would be on the user's columns."""
         constant = -self.log_weights - 2 * reml * self.log_rescaling
-        return Criterion(self.products, self.pattern, self.nobs, reml, scale, constant)
+        return Criterion(self.products, self.plan, self.nobs, reml, scale, constant)
 
 
 def reduce_rows(source: Source) -> Problem:

@@ -28,9 +28,10 @@ class Refill:
     ) -> None:
         self.ones = np.ones((1, count))
         self.layout, self._factors = layout, factors
-        self.codes = [own.astype(np.uint32) for own in codes]
+        self.codes = [levels.astype(np.uint32) for levels in codes]
+        self._places = [(layout.effects[f].start, int(layout.levels[f])) for f in factors]
         self.edges: dict[Pair, Ints] = {}
-        self._slots = {(s, s): own for s, own in enumerate(self.codes)}
+        self._slots = {(s, s): levels for s, levels in enumerate(self.codes)}
         for f, g in combinations_with_replacement(layout.factors, 2):
             touches = range(len(codes))
             pairs = [(s, t) for s in touches for t in touches if (factors[s], factors[t]) == (f, g)]
@@ -52,47 +53,45 @@ class Refill:
             },
         )
         for (s, t), slots in self._slots.items():
-            _add_sums(self._block(result, s, t), slots, columns[s], columns[t], weights)
+            _add_sums(*self._block(result, s, t), slots, columns[s], columns[t], weights)
         return result
 
     def forms(self, blocks: Blocks, left: Columns, right: Columns) -> Floats:
         """The form a'Bc of each row's a and c, where B is symmetric and has these blocks."""
         result = np.zeros((len(blocks.within[0]) if blocks.within else 1, self.ones.size))
         for (s, t), slots in self._slots.items():
-            block, twice = self._block(blocks, s, t), s != t and left is right
-            _add_forms(result, slots, left[s], right[t], block * 2 if twice else block)
+            (block, _, count), twice = self._block(blocks, s, t), s != t and left is right
+            _add_forms(block * 2 if twice else block, 0, count, slots, left[s], right[t], result)
             if s != t and not twice:
-                _add_forms(result, slots, right[s], left[t], block)
+                _add_forms(block, 0, count, slots, right[s], left[t], result)
         return result
 
     def transposed_times(self, columns: Columns, others: Floats, weights: Floats) -> Floats:
         """Z'W times some other columns, as batch × others × q."""
-        result = np.empty((len(weights), len(others), self.layout.n_effects))
-        for f, (k, n) in enumerate(zip(self.layout.widths, self.layout.levels, strict=True)):
-            sums = np.zeros((len(weights), len(others), k, n))
-            for s in (s for s, factor in enumerate(self._factors) if factor == f):
-                _add_sums(sums, self.codes[s], others, columns[s], weights)
-            self.layout.of_factor(result, f)[:] = sums
+        result = np.zeros((len(weights), len(others), self.layout.n_effects))
+        for place, codes, touched in zip(self._places, self.codes, columns, strict=True):
+            _add_sums(result, *place, codes, others, touched, weights)
         return result
 
     def level_sums(self, values: Floats) -> Floats:
         """The sums along the last axis within the levels of the first touch."""
         flat, ones = values.reshape(-1, values.shape[-1]), self.ones
-        sums = np.zeros((len(flat), 1, 1, self.layout.levels[self._factors[0]]))
-        _add_sums(sums, self.codes[0], ones, ones, flat)
+        sums = np.zeros((len(flat), 1, self._places[0][1]))
+        _add_sums(sums, 0, 0, self.codes[0], ones, ones, flat)
         return sums.reshape(*values.shape[:-1], -1)
 
     def add_times(self, out: Floats, columns: Columns, effects: Floats) -> Floats:
         """Add Zb to batch × rows, in place."""
-        for f, codes, own in zip(self._factors, self.codes, columns, strict=True):
-            _add_forms(
-                out, codes, self.ones, own, self.layout.of_factor(effects[:, None], f).copy()
-            )
+        stacked = np.ascontiguousarray(effects).reshape(len(effects), 1, self.layout.n_effects)
+        for place, codes, touched in zip(self._places, self.codes, columns, strict=True):
+            _add_forms(stacked, *place, codes, self.ones, touched, out)
         return out
 
-    def _block(self, blocks: Blocks, s: int, t: int) -> Floats:
+    def _block(self, blocks: Blocks, s: int, t: int) -> tuple[Floats, int, int]:
         f, g = self._factors[s], self._factors[t]
-        return np.ascontiguousarray(blocks.within[f] if s == t else blocks.between[f, g])
+        block = np.ascontiguousarray(blocks.within[f] if s == t else blocks.between[f, g])
+        batch, rows, columns, count = block.shape
+        return block.reshape(batch, rows, columns * count), 0, count
 
 
 def _edges(ends: list[Ints], n_left: int, n_right: int, one_factor: bool) -> tuple[Ints, Ints]:
@@ -105,21 +104,29 @@ def _edges(ends: list[Ints], n_left: int, n_right: int, one_factor: bool) -> tup
     return np.stack(np.divmod(keys, n_right)), slots
 
 
+# Both kernels take batch × left × flat blocks, in which a right column's slots begin at ``start``
+# plus that column's number times ``stride``.
 @kernel
-def _add_sums(sums: Floats, slots: Ints, left: Floats, right: Floats, weights: Floats) -> None:
+def _add_sums(
+    sums: Floats, start: int, stride: int, slots: Ints, left: Floats, right: Floats, weights: Floats
+) -> None:
     for member in range(len(weights)):
         for a in range(len(left)):
             for b in range(len(right)):
-                out, w, x, y = sums[member, a, b], weights[member], left[a], right[b]
+                out = sums[member, a, start + b * stride :]
+                w, x, y = weights[member], left[a], right[b]
                 for row in range(len(slots)):
                     out[slots[row]] += w[row] * x[row] * y[row]
 
 
 @kernel
-def _add_forms(forms: Floats, slots: Ints, left: Floats, right: Floats, blocks: Floats) -> None:
+def _add_forms(
+    blocks: Floats, start: int, stride: int, slots: Ints, left: Floats, right: Floats, forms: Floats
+) -> None:
     for member in range(len(forms)):
         for a in range(len(left)):
             for b in range(len(right)):
-                out, block, x, y = forms[member], blocks[member, a, b], left[a], right[b]
+                block = blocks[member, a, start + b * stride :]
+                out, x, y = forms[member], left[a], right[b]
                 for row in range(len(slots)):
                     out[row] += block[slots[row]] * x[row] * y[row]

@@ -1,54 +1,29 @@
-"""Finding the best optimum of a criterion."""
+"""Finding the best optimum of a linear model's criterion, for one response or for many."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats
+from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.faults import PerfectFit
 from mlmshrink.engine.identify import require_identified, require_replicates
-from mlmshrink.engine.newton import Report, descend, leftover
-from mlmshrink.engine.paths import Descent
+from mlmshrink.engine.minimise import SAME_CRITERION, Descent, Optimum, Report
+from mlmshrink.engine.newton import descend, leftover
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.starts import Starts
 
-# Criteria closer than this are taken to be one optimum.
-SAME_CRITERION = 1e-6
 # With less than this share of the response's variation left, r² has three digits or fewer.
 _NO_RESIDUAL = 1e-13
 
 
-@dataclass(frozen=True)
-class Optimum:
-    """The estimate of Λ in the working basis, and the evidence for it.
-
-    Attributes
-    ----------
-    lambdas, zero
-        The K × K matrix, with small stand-ins in the columns that ``zero`` marks.
-    gain
-        The fall in the criterion that the last Newton step predicted.
-    """
-
-    lambdas: Floats
-    zero: Flags
-    converged: bool
-    gain: float
-    iterations: int
-
-    @property
-    def exact(self) -> Floats:
-        """Λ with its zeros."""
-        return self.lambdas * ~self.zero
-
-
-# A trial point may overflow or lose its factor. It then has a NaN criterion and is rejected.
-@np.errstate(all="ignore")
 def search(
-    problem: Problem, criterion: Criterion, report: Report, pilot: Floats | None = None
+    problem: Problem,
+    criterion: Criterion,
+    report: Report | None = None,
+    pilot: Floats | None = None,
 ) -> tuple[Optimum, Evaluation]:
-    """The best optimum, and the criterion evaluated there.
+    """One response's best optimum and the criterion there, unless the model has no answer.
 
     ``pilot`` is the estimate from a part of the rows, which also shows the model to be identified.
     """
@@ -57,54 +32,90 @@ def search(
     starts = Starts(problem, criterion)
 
     def first() -> Evaluation:
-        if pilot is not None:
-            return criterion.at(pilot[None])
-        start = criterion.at(starts.first())
-        require_identified(start)
-        return start
+        point = criterion.at(starts.first() if pilot is None else pilot[None])
+        if pilot is None:
+            require_identified(point)
+        return point
 
-    descent = descend(first(), report, hasty=not starts.many)
-    optimum, final = best_end(criterion, descent)
-    if not starts.many and not _fell_as_predicted(descent, final):
-        optimum, final = best_end(criterion, descend(criterion.at(descent.lambdas), report))
-
-    more = starts.more(final, optimum.lambdas, optimum.zero, optimum.iterations)
-    rounds = [more] if starts.many and len(more) else list(more[:, None])
-    for batch in rounds:
-        descent = descend(criterion.at(batch), report, to_beat=final.value[0])
-        if descent.value.min() < final.value[0] - SAME_CRITERION:
-            optimum, final = best_end(criterion, descent)
-            if starts.many and batch is more:
-                rounds.append(starts.third_round(optimum.lambdas, optimum.zero))
+    best, final = _search(criterion, starts, first, report)
     if criterion.scale is None and not final.rss[0] > _NO_RESIDUAL * problem.products.fixed[-1, -1]:
         raise PerfectFit("random")
-    return optimum, final
+    return best.optimum(0), final
 
 
-def best_member(descent: Descent) -> int:
-    """Among starts that reached one optimum, the best is one that knows it."""
-    return int(np.argmin(descent.value + SAME_CRITERION * ~descent.converged))
+def search_responses(problem: Problem, criterion: Criterion) -> tuple[Descent, Evaluation]:
+    """Each response's best optimum, from the starts that its own fit would try."""
+    starts = Starts(problem, criterion)
+    each = len(lambdas := starts.first()) // criterion.n_responses
+    owners = np.arange(criterion.n_responses).repeat(each)
+    return _search(criterion, starts, lambda: criterion.members(owners).at(lambdas), None)
 
 
-def descent_end(descent: Descent, member: int) -> Optimum:
-    """Where one member ended."""
-    return Optimum(
-        lambdas=descent.lambdas[member],
-        zero=descent.zero[member],
-        converged=bool(descent.converged[member]),
-        gain=float(descent.gain[member]),
-        iterations=descent.iterations,
-    )
+@np.errstate(all="ignore")
+def search_replicates(
+    problem: Problem, criterion: Criterion, truth: Floats
+) -> tuple[Descent, Evaluation]:
+    """The same for responses that were drawn from the model at Λ = ``truth``.
+
+    The truth is a start that a real fit lacks, so only the members that fail or end on the
+    boundary, where a second peak is likely, get another.
+    """
+    best = descend(criterion.at(truth[None].repeat(criterion.n_responses, axis=0)))
+    if len(doubtful := np.flatnonzero(best.zero.any(axis=1) | ~best.converged)):
+        _improve(criterion, best, *Starts(problem, criterion).from_afar(doubtful), None)
+    return best, criterion.at(best.exact)
 
 
-def best_end(criterion: Criterion, descent: Descent) -> tuple[Optimum, Evaluation]:
-    """The best member's optimum, and the criterion evaluated there."""
-    optimum = descent_end(descent, best_member(descent))
-    return optimum, criterion.at(optimum.exact[None])
+# A trial point may overflow or lose its factor. It then has a NaN criterion and is rejected.
+@np.errstate(all="ignore")
+def _search(
+    criterion: Criterion, starts: Starts, first: Callable[[], Evaluation], report: Report | None
+) -> tuple[Descent, Evaluation]:
+    """``first`` evaluates the first starts, so that nothing here holds on to their factor."""
+    count = criterion.n_responses
+    found = descend(first(), report, hasty=not starts.many, to_beat=np.full(count, np.inf))
+    best = found.members(found.best(count))
+    if starts.many:
+        for chosen, lambdas in starts.second_rounds(found, best):
+            if len(moved := _improve(criterion, best, chosen, lambdas, report)):
+                _improve(criterion, best, *starts.third_round(best, moved), report)
+        return best, criterion.at(best.exact)
+
+    final = criterion.at(best.exact)
+    if len(short := np.flatnonzero(~_fell_as_predicted(best, final))):
+        best.put(short, descend(criterion.members(short).at(best.lambdas[short]), report))
+        final = criterion.at(best.exact)
+    best.value[:] = final.value
+    moves = [len(_improve(criterion, best, *rivals, report)) for rivals in starts.rivals(final)]
+    return best, criterion.at(best.exact) if any(moves) else final
 
 
-def _fell_as_predicted(descent: Descent, final: Evaluation) -> bool:
+def best_of_starts(
+    criterion: Criterion,
+    chosen: Ints,
+    starts: Floats,
+    to_beat: Floats,
+    report: Report | None = None,
+) -> Descent:
+    """Each chosen member's best end from its row of starts."""
+    rows = criterion.members(chosen.repeat(starts.shape[1]))
+    found = descend(rows.at(np.concatenate(starts)), report, to_beat=to_beat)
+    return found.members(found.best(len(chosen)))
+
+
+def _improve(
+    criterion: Criterion, best: Descent, chosen: Ints, starts: Floats, report: Report | None
+) -> Ints:
+    """Replace the ends that other starts improve on, and return whose they were."""
+    to_beat = best.value[chosen] + np.where(best.converged[chosen], -1, 1) * SAME_CRITERION
+    again = best_of_starts(criterion, chosen, starts, to_beat, report)
+    if len(better := (again.value < to_beat).nonzero()[0]):
+        best.put(chosen[better], again.members(better))
+    return chosen[better]
+
+
+def _fell_as_predicted(descent: Descent, final: Evaluation) -> Flags:
     """If a step falls by ρ times its predicted gain, (1 - ρ)² of that gain is left."""
-    gain, miss = descent.gain[0], abs(descent.value[0] - final.value[0] - descent.gain[0])
-    allowed = leftover(final.criterion)
-    return bool(gain < allowed or max(miss - final.rounding[0], 0) ** 2 < allowed * gain)
+    gain, allowed = descent.gain, leftover(final.criterion)
+    miss = np.maximum(np.abs(descent.value - final.value - gain) - final.rounding, 0)
+    return (gain < allowed) | (miss**2 < allowed * gain)

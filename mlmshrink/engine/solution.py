@@ -8,8 +8,8 @@ import numpy as np
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.crossproducts import CrossProducts
+from mlmshrink.engine.minimise import Optimum
 from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.threads import single_threaded_blas
 
 

@@ -10,7 +10,6 @@ from mlmshrink.engine.correlations import Correlations
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.solution import Solution
-from mlmshrink.engine.step import natural_coordinates
 
 # Near zero an sd's prior density rises as this power. Coverage dips to 92% with a flat prior, and
 # passes 99% for small variances with a linear one.
@@ -60,7 +59,7 @@ class VariancePosterior:
         self._log_scale = np.log(3 * total) / 2
 
         # About one standard error above the estimate, which is where a zero variance has its peak.
-        basis, root = natural_coordinates(solution.near_final)
+        basis, root = solution.near_final.natural_coordinates()
         above = basis @ (root @ root.T + np.diag(layout.column_levels**-0.5)) @ basis.T
         above = np.linalg.solve(self._unit, np.linalg.solve(self._unit, above[self._varied]).T)
         log_sds = np.minimum(np.log(above.diagonal()) / 2, self._log_scale)

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mlmshrink.arrays import probe_generator
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.search import search, with_enough_nodes
 from mlmshrink.engine.generalized.separation import find_separation
 from mlmshrink.engine.generalized.solution import GeneralizedSolution, limiting_model
-from mlmshrink.engine.identify import require_identified
-from mlmshrink.engine.newton import Report
+from mlmshrink.engine.identify import require_identified_design
+from mlmshrink.engine.minimise import Report
 from mlmshrink.engine.problem import Problem, reduce_rows
 from mlmshrink.engine.refill import Refill
 from mlmshrink.engine.starts import Starts
@@ -67,20 +66,16 @@ def _question_offsets(design: Design, rows: Rows) -> None:
 
 
 def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -> Prepared:
-    """The basis, the aliased columns and the pattern are those of a linear model of noise."""
+    """Find the basis, the aliased columns and the pattern, which need no response."""
     require_estimable(design, rows, family)
     require_no_wild_values(design, rows)
     if design.groups and (reason := refusal_of_nodes(design, family.nagq or 1)):
         raise ValueError(reason)
 
-    noise = probe_generator().random((1, len(rows)))
-    stand_in = replace(rows, values=rows.values | {design.response: noise}, weights=None)
+    source = row_source(design, replace(rows, weights=None), response=False)
     with named_refusals(design, rows):
-        problem = reduce_rows(
-            replace(row_source(replace(design, offsets=[]), stand_in), robust=True)
-        )
-        criterion = problem.criterion(reml=True, scale=1.0)
-        require_identified(criterion.at(Starts(problem, criterion).ordinary()))
+        problem = reduce_rows(replace(source, robust=True))
+        require_identified_design(problem, scale=1.0)
     return Prepared(design, problem, dropped, rows, False, 1.0, family)
 
 
@@ -95,7 +90,7 @@ def model_of(prepared: Prepared, nodes: int) -> Model:
     )
     whole, codes = slice(0, len(rows)), [rows.codes[group.name] for group in design.groups]
     return Model(
-        pattern=prepared.problem.pattern,
+        plan=prepared.problem.plan,
         refill=Refill(layout, layout.factors, codes, len(rows)),
         random=[working.random_columns(prepared, rows, whole, f) for f in layout.factors],
         fixed=working.fixed_columns(prepared, rows, whole),

@@ -41,7 +41,7 @@ def pilot_estimate(prepared: Prepared) -> Floats | None:
     try:
         part = reduce_design(replace(design, groups=groups), replace(rows, codes=codes))
         criterion = part.criterion(reml=prepared.reml, scale=prepared.known_scale)
-        optimum, _ = search(part, criterion, lambda _: None)
+        optimum, _ = search(part, criterion)
     except (PerfectFit, Unidentified):
         return None
     return np.linalg.solve(problem.random_map, part.random_map @ optimum.lambdas)

@@ -9,7 +9,6 @@ from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.crossproducts import CrossProducts
 from mlmshrink.engine.refill import Refill
-from mlmshrink.engine.replicates import with_responses
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Prepared
 
@@ -36,10 +35,9 @@ class Responses:
     def criterion(self, values: Floats) -> Criterion:
         """With each column as one member's response."""
         weighted = values * self.weights[:, None]
-        random, own = self.z.T @ weighted, np.einsum("ij,ij->j", weighted, values)
-        return with_responses(
-            self.model.criterion(), random.T, self.fixed_products(weighted).T, own
-        )
+        random, squares = self.z.T @ weighted, np.einsum("ij,ij->j", weighted, values)
+        fixed = self.fixed_products(weighted)
+        return self.model.criterion().with_responses(random.T, fixed.T, squares)
 
     @cached_property
     def columns(self) -> Floats:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.newton import Report
+from mlmshrink.engine.minimise import Report
 from mlmshrink.engine.serial.identify import is_identified
 from mlmshrink.engine.serial.search import Estimate, Profiled, rescaled, search
 from mlmshrink.engine.serial.solution import ResidualErrors, SerialSolution, residual_errors

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.newton import Report
+from mlmshrink.engine.minimise import Report
 from mlmshrink.engine.search import search
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
@@ -35,7 +35,7 @@ def prepare_linear(
 @single_threaded_blas()
 def solve(prepared: Prepared) -> Fitted:
     """Find the optimum."""
-    long = prepared.problem.pattern.work > _LONG_WORK
+    long = prepared.problem.plan.work > _LONG_WORK
     with (
         named_refusals(prepared.design, prepared.kept_rows),
         progress("Fitting", long=long) as advance,

@@ -81,6 +81,6 @@ def overdispersion(fit: Fitted, count: int, seed: Any, n_jobs: int) -> pd.Series
 @single_threaded_blas()
 def _statistics(simulator: GeneralizedSimulator, batch: Batch) -> Floats:
     model, ends = simulator.search(simulator.draw(batch))
-    mean, alpha = model.outcome.link.mean(ends.linear.eta), model.split(ends.extras)[0]
+    mean, alpha = model.outcome.link.mean(ends.linear.eta), model.split(ends.descent.auxiliary)[0]
     squares = (_pearson(model.outcome, mean, alpha) ** 2).sum(axis=1)
     return np.where(ends.descent.converged, squares, np.nan)

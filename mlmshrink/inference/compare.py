@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.search import SAME_CRITERION
+from mlmshrink.engine.minimise import SAME_CRITERION
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import refusal_of_nodes
 from mlmshrink.fitting.solve import by_method, with_nodes

@@ -55,16 +55,16 @@ class GeneralizedSimulator(Simulator):
     def search(self, draws: Floats) -> tuple[Model, Ends]:
         """The model with these responses, and their optima."""
         outcome = replace(self.model.outcome, counts=np.ascontiguousarray(draws.T))
-        model, extras = replace(self.model, outcome=outcome), [self._alpha] * outcome.dispersed
+        model, auxiliary = replace(self.model, outcome=outcome), [self._alpha] * outcome.dispersed
         return model, search_replicates(
-            model, self._solution.optimum.lambdas, np.r_[extras, self._beta]
+            model, self._solution.optimum.lambdas, np.r_[auxiliary, self._beta]
         )
 
     @np.errstate(all="ignore")
     def refit(self, draws: Floats) -> Refits:
         """All at once, with the fit's own number of nodes."""
         fit, (model, ends) = self.fit, self.search(draws)
-        (alpha, beta), descent = model.split(ends.extras), ends.descent
+        (alpha, beta), descent = model.split(ends.descent.auxiliary), ends.descent
         beta, roots = beta @ self._solution.fixed_map.T, descent.lambdas * ~descent.zero[:, None]
         values, converged, again = descent.value - descent.gain, descent.converged, {}
         for member in np.flatnonzero(~converged | _near_bounds(model, ends.linear.eta)):

@@ -6,10 +6,8 @@ import numpy as np
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.predict import mean_response
-from mlmshrink.engine.replicates import fit_replicates
-from mlmshrink.engine.search import descent_end
+from mlmshrink.engine.search import search_replicates
 from mlmshrink.engine.solution import Solution
-from mlmshrink.engine.starts import Starts
 from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.solve import with_response
 from mlmshrink.fitting.state import Fitted
@@ -50,12 +48,11 @@ class LinearSimulator(Simulator):
     def refit(self, draws: Floats) -> Refits:
         """All at once, on one pattern."""
         fit, solution, criterion = self.fit, self.fit.solution, self._responses.criterion(draws)
-        starts = Starts(fit.problem, solution.criterion)
-        descent, final = fit_replicates(criterion, solution.optimum.lambdas, starts)
+        descent, final = search_replicates(fit.problem, criterion, solution.optimum.lambdas)
 
         def whole(member: int) -> Fitted:
             prepared = with_response(fit, self._mean + draws[:, member])
-            optimum = descent_end(descent, member)
+            optimum = descent.optimum(member)
             at = prepared.criterion().at(optimum.exact[None])
             return prepared.with_solution(Solution(prepared.problem, optimum, at))
 

@@ -103,12 +103,12 @@ def zero_variances(small: Fitted, large: Fitted) -> int | None:
     if not inner.factors or not layout.factors:
         return None if inner.factors else layout.n_columns
     root = (np.eye(inner.n_columns) + 0.3 * generator.random(inner.in_block.shape)) * inner.in_block
-    theirs, ours = _products(small, (root @ root.T)[None]), _products(large, layout.directions)
+    theirs, ours = _products(small, (root @ root.T)[None]), _products(large, layout.cone.directions)
     probes = generator.normal(size=(max(*inner.widths, *layout.widths) + 1, len(large.rows)))
     weights = _in_span(np.vstack([ours(probe), theirs(probe)]) for probe in probes)
     if weights is None:
         return None
-    values = np.linalg.eigvalsh(layout.to_matrix(weights))
+    values = np.linalg.eigvalsh(layout.cone.to_matrix(weights))
     if values[0] < -_OUTSIDE * values[-1]:
         return None
     return int(np.count_nonzero(values < _ZERO * values[-1]))
@@ -119,4 +119,4 @@ def _products(fit: Fitted, covariances: Floats) -> Callable[[Floats], Floats]:
     layout, z = fit.problem.layout, working.random_matrix(fit)
     unit = inverse_cholesky(fit.problem.mean_squares[None])[0]
     covariances = unit.T @ covariances @ unit
-    return lambda vector: (z @ layout.multiply(covariances, z.T @ vector).T).T
+    return lambda vector: (z @ layout.multiply(covariances, (z.T @ vector)[None]).T).T

@@ -10,7 +10,7 @@ from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.identify import surely_identified
 from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.replicates import fit_responses
+from mlmshrink.engine.search import search_responses
 from mlmshrink.engine.starts import Starts
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.responses import Responses
@@ -89,7 +89,7 @@ def _put_batch(
     means: tuple[Floats, Floats | float, Flags],
 ) -> None:
     """Fit the chosen responses and enter them."""
-    descent, final = fit_responses(criterion, Starts(problem, criterion))
+    descent, final = search_responses(problem, criterion)
     to_user = problem.fixed_map[:-1, :-1]
     df = coefficient_df(criterion, descent.lambdas, descent.zero, to_user)
     se = np.linalg.norm(final.cov_root @ to_user.T, axis=1)
@@ -134,7 +134,7 @@ def _enough_rows(responses: Responses, criterion: Criterion, present: Flags) -> 
         enough &= ((counts > 0).sum(axis=1) > 1) & (
             (counts.max(axis=1) > max(sizes)) | (criterion.scale is not None)
         )
-    start = Starts(problem, criterion).ordinary(len(gram))
+    start = Starts(problem, criterion).ordinary()
     return enough & surely_identified(criterion.at(start))
 
 

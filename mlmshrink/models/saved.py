@@ -9,8 +9,8 @@ from typing import Any
 from mlmshrink.engine.crossproducts import CrossProducts
 from mlmshrink.engine.generalized.limits import Limits
 from mlmshrink.engine.generalized.solution import Estimates, GeneralizedSolution
+from mlmshrink.engine.minimise import Optimum
 from mlmshrink.engine.problem import Problem, Spread
-from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.serial.solution import ResidualErrors, SerialSolution
 from mlmshrink.engine.solution import Nodes, Solution
 from mlmshrink.engine.threads import single_threaded_blas

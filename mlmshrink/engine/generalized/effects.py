@@ -3,7 +3,8 @@
 import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
-from mlmshrink.engine.dense import inverse_cholesky, sandwich
+from mlmshrink.engine.congruence import congruence
+from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
 
@@ -25,8 +26,8 @@ def draw_eta(model: Model, solution: GeneralizedSolution, generator: np.random.G
     eta = model.z_times(layout.multiply(lambdas, u), fixed[None])
     alpha, roots = np.full((1, 1), solution.alpha), []
     for f, width in enumerate(layout.widths):
-        corner = layout.corner(lambdas[None], f)
-        blocks = sandwich(corner, solution.problem.products.within[f], corner)[0].T + np.eye(width)
+        first, within = layout.columns[f].start, solution.problem.products.within[f]
+        blocks = congruence(lambdas[None], first, first, within)[0].T + np.eye(width)
         roots.append(transposed(inverse_cholesky(blocks)) * 2 / width**0.5)
 
     loglik = model.outcome.terms(eta, alpha).loglik

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, transposed
-from mlmshrink.engine.curvature import RankMoves
+from mlmshrink.engine.curvature import LENGTHS, RankMoves
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.generalized.model import Linearised
 from mlmshrink.engine.generalized.point import Point
@@ -12,20 +12,19 @@ from mlmshrink.engine.generalized.point import Point
 _STEP, _MOST_IN_ETA = 2e-5, 1e-4
 # A direction in which the criterion is flat adds nothing.
 _FLAT = 1e-6
-_LENGTHS = np.array([2, 1, 0.4, 0.1, 0.02])
 
 
 class Observed:
     """Around a batch of one, in the moves of Λ, log α, and β over the working model's errors."""
 
     def __init__(self, centre: Point, zero: Flags) -> None:
-        model, (alpha, _) = centre.model, centre.model.split(centre.extras)
+        model, (alpha, _) = centre.model, centre.model.split(centre.auxiliary)
         self._centre, self._rank = centre, RankMoves(model.layout, zero, centre.moments[0])
         self._information = centre.fixed_information()[0]
         self._root = root = inverse_cholesky(self._information[None])[0]
         m, p = len(self._rank.moves[0]), len(root)
         self._first = first = m + int(alpha[0, 0] > 0)
-        self._shifts = np.zeros((first + p, centre.extras.shape[1]))
+        self._shifts = np.zeros((first + p, centre.auxiliary.shape[1]))
         self._shifts[m:first, :1], self._shifts[first:, self._shifts.shape[1] - p :] = alpha, root
         reach = np.array([np.abs(row @ model.fixed).max() for row in root])
         steps = np.r_[np.full(first, _STEP / 4), np.minimum(_STEP, _MOST_IN_ETA / reach)]
@@ -48,8 +47,8 @@ class Observed:
 
     def _at(self, changes: Floats, near: Linearised | Floats) -> Point:
         centre = self._centre
-        extras = centre.model.feasible(centre.extras + changes @ self._shifts)
-        return Point(centre.model, centre.lambdas @ self._growth(changes), extras, near)
+        auxiliary = centre.model.feasible(centre.auxiliary + changes @ self._shifts)
+        return Point(centre.model, centre.lambdas @ self._growth(changes), auxiliary, near)
 
     def _predicted_modes(self, changes: Floats) -> Floats:
         """To first order in Λ and β, which for so small a step leaves nothing to iterate."""
@@ -84,12 +83,12 @@ class Observed:
         return half @ half.T
 
     def newton_point(self) -> tuple[Floats, Floats] | None:
-        """A better Λ of the same rank and its extras, for valleys in which secants crawl."""
+        """A better Λ of the same rank and its auxiliary, for valleys in which secants crawl."""
         if not np.isfinite(self._hessian).all():
             return None
         curvatures, axes = self._axes(len(self._hessian))
         direction = axes @ (-self._gradient @ axes / np.maximum(np.abs(curvatures), _FLAT))
-        trials = self._at(_LENGTHS[:, None] * direction, self._centre.linear)
+        trials = self._at(LENGTHS[:, None] * direction, self._centre.linear)
         best = np.argmin(np.nan_to_num(trials.value, nan=np.inf))
         better = trials.value[best] < self._centre.value[0]
-        return (trials.lambdas[best], trials.extras[best]) if better else None
+        return (trials.lambdas[best], trials.auxiliary[best]) if better else None

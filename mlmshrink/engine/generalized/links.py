@@ -15,7 +15,7 @@ class Terms(NamedTuple):
     loglik: Floats
     score: Floats
     weight: Floats
-    skew: Floats
+    weight_slope: Floats
 
 
 class Link(NamedTuple):
@@ -57,8 +57,8 @@ def _probit_terms(eta: Floats, successes: Floats, trials: Floats) -> Terms:
         log_chance = special.log_ndtr(x)
         hazard = np.exp(-(x**2) / 2 - log_chance) / np.sqrt(2 * np.pi)
         weight = np.clip(hazard * (hazard + x), 0, 1)
-        skew = hazard - weight * (2 * hazard + x)
-        return count * log_chance, count * hazard, count * weight, count * skew
+        weight_slope = hazard - weight * (2 * hazard + x)
+        return count * log_chance, count * hazard, count * weight, count * weight_slope
 
     up, down = side(eta, successes), side(-eta, trials - successes)
     return Terms(up[0] + down[0], up[1] - down[1], up[2] + down[2], up[3] - down[3])
@@ -69,12 +69,12 @@ def _cloglog_terms(eta: Floats, successes: Floats, trials: Floats) -> Terms:
     chance, failures = -np.expm1(-rate), (trials - successes) * rate
     score = rate * np.exp(-rate) / chance
     weight = np.maximum(score * (rate + score - 1), 0)
-    skew = weight * (1 - rate - 2 * score) + score * rate
+    weight_slope = weight * (1 - rate - 2 * score) + score * rate
     return Terms(
         successes * np.log(chance) - failures,
         successes * score - failures,
         successes * weight + failures,
-        successes * skew + failures,
+        successes * weight_slope + failures,
     )
 
 

@@ -10,7 +10,7 @@ from mlmshrink.engine.crossproducts import Blocks, CrossProducts
 from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.refill import Refill
-from mlmshrink.engine.sparse.pattern import Pattern
+from mlmshrink.engine.sparse.schedule import Plan
 
 _WORK_PER_BATCH = 2e7
 
@@ -55,7 +55,7 @@ class Model:
         Those of the quadrature, for each random effect. One is Laplace's approximation.
     """
 
-    pattern: Pattern
+    plan: Plan
     refill: Refill
     random: list[Floats]
     fixed: Floats
@@ -66,12 +66,12 @@ class Model:
     @property
     def layout(self) -> Layout:
         """The shape of the random effects."""
-        return self.pattern.layout
+        return self.plan.layout
 
     @property
     def batch_size(self) -> int:
         """How many members make a batch that is still small enough for the cache."""
-        work = self.pattern.work + len(self.offset) * (100 + 4 * self.layout.n_columns**2)
+        work = self.plan.work + len(self.offset) * (100 + 4 * self.layout.n_columns**2)
         return int(_WORK_PER_BATCH // work) + 1
 
     def members(self, chosen: Ints) -> "Model":
@@ -79,17 +79,17 @@ class Model:
         outcome = self.outcome.members(chosen)
         return self if outcome is self.outcome else replace(self, outcome=outcome)
 
-    def split(self, extras: Floats) -> tuple[Floats, Floats]:
+    def split(self, auxiliary: Floats) -> tuple[Floats, Floats]:
         """α as a column, which is zero in a family without one, and β."""
         if self.outcome.dispersed:
-            return extras[:, :1], extras[:, 1:]
-        return np.zeros((len(extras), 1)), extras
+            return auxiliary[:, :1], auxiliary[:, 1:]
+        return np.zeros((len(auxiliary), 1)), auxiliary
 
-    def feasible(self, extras: Floats) -> Floats:
+    def feasible(self, auxiliary: Floats) -> Floats:
         """Raise a negative α to zero, in place."""
-        alpha, _ = self.split(extras)
+        alpha, _ = self.split(auxiliary)
         alpha *= alpha > 0
-        return extras
+        return auxiliary
 
     def z_times(self, effects: Floats, added_to: Floats) -> Floats:
         """Add Zb to batch × rows, in place."""

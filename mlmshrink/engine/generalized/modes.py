@@ -40,10 +40,10 @@ class Modes(NamedTuple):
 
 
 def find_modes(
-    model: Model, lambdas: Floats, extras: Floats, near: Linearised | Floats, tolerance: Floats
+    model: Model, lambdas: Floats, auxiliary: Floats, near: Linearised | Floats, tolerance: Floats
 ) -> Modes:
     """Stop at a Newton decrement of ``tolerance``. ``near`` is u, or a model with its optimum."""
-    layout, (alpha, beta), turned = model.layout, model.split(extras), transposed(lambdas)
+    layout, (alpha, beta), turned = model.layout, model.split(auxiliary), transposed(lambdas)
     fixed = beta @ model.fixed + model.offset
 
     def attempt(u: Floats) -> Trial:
@@ -53,7 +53,7 @@ def find_modes(
 
     if isinstance(near, Linearised):
         pull = layout.multiply(turned, model.z_transposed_times(near.pull - near.weight * fixed))
-        trial = attempt(Cholesky(model.pattern, near.blocks, lambdas).inverse_times(pull))
+        trial = attempt(Cholesky(model.plan, near.blocks, lambdas).inverse_times(pull))
         if not np.abs(trial.eta - near.eta).max() < _TRUSTED:
             better = trial.value < attempt(np.zeros_like(pull)).value
             trial = trial if better.all() else attempt(np.where(better[:, None], trial.u, 0))
@@ -63,7 +63,7 @@ def find_modes(
     stuck, decrement = np.zeros(len(lambdas), bool), np.full(len(lambdas), np.inf)
     for iteration in range(_MAX_ITERATIONS + 1):
         blocks = model.refill.blocks(model.random, trial.terms.weight)
-        cholesky = Cholesky(model.pattern, blocks, lambdas)
+        cholesky = Cholesky(model.plan, blocks, lambdas)
         residual = layout.multiply(turned, model.z_transposed_times(trial.terms.score)) - trial.u
         step = cholesky.inverse_times(residual)
         rounding = 32 * np.finfo(float).eps * (np.abs(trial.value) + model.outcome.magnitude)

@@ -5,16 +5,16 @@ from functools import cached_property
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.engine.coordinates import Local, local_coordinates
 from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.generalized import integrals
 from mlmshrink.engine.generalized.families import NegativeBinomial
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.modes import EXACT, find_modes
-from mlmshrink.engine.step import Local
 
 
 class Point:
-    """The criterion at a batch of Λ and extras.
+    """The criterion at a batch of Λ and auxiliary.
 
     The modes move with the parameters, and W and so log|C| move with them. A row's η acts on
     log|C| through c = h dW/dη, with h its leverage, and one adjoint solve v = C⁻¹Λ'Z'c/2 takes
@@ -22,20 +22,20 @@ class Point:
 
     Attributes
     ----------
-    moments, tilt
-        The gradient in E is, as in a linear model, the difference of the moments, plus the tilt.
-    gradient
-        That in the extras.
+    moments
+        The expected and the observed Σuᵢuᵢ' of the working linear model.
+    gradient_in_e, gradient
+        The gradients for a change of the covariance to Λ(I + E)Λ', and in the auxiliary parameters.
     """
 
     def __init__(
-        self, model: Model, lambdas: Floats, extras: Floats, near: Linearised | Floats,
+        self, model: Model, lambdas: Floats, auxiliary: Floats, near: Linearised | Floats,
         tolerance: Floats | float = EXACT,
     ) -> None:  # fmt: skip
-        self.model, self.lambdas, self.extras = model, lambdas, extras
-        layout, outcome, alpha = model.layout, model.outcome, model.split(extras)[0]
+        self.model, self.lambdas, self.auxiliary = model, lambdas, auxiliary
+        layout, outcome, alpha = model.layout, model.outcome, model.split(auxiliary)[0]
         self.tolerance = np.zeros(len(lambdas)) + tolerance
-        modes = find_modes(model, lambdas, extras, near, self.tolerance)
+        modes = find_modes(model, lambdas, auxiliary, near, self.tolerance)
         trial, turned, batch = modes.trial, transposed(lambdas), len(lambdas)
         self.linear, self.rounding, self.cholesky = modes.linear, modes.rounding, modes.cholesky
         if model.nodes == 1:
@@ -45,7 +45,7 @@ class Point:
 
         spread = integral.spread.sandwiched(layout, turned)
         leverage = model.refill.forms(spread, model.random, model.random)
-        half = leverage * trial.terms.skew / 2
+        half = leverage * trial.terms.weight_slope / 2
         pull = layout.multiply(turned, model.z_transposed_times(half)) - integral.drift
         adjoint = self.cholesky.inverse_times(pull)
         # The last term is what the step that remains would do to log|C|.
@@ -53,14 +53,11 @@ class Point:
         self.value += integral.excess + 2 * (adjoint * modes.residual).sum(axis=1)
 
         self.modes = u = trial.u + modes.step
-        inverse = layout.level_sums(self.cholesky.inverse_blocks, batch)
-        observed, shared = layout.outer_sums(u, u), layout.outer_sums(u, adjoint)
-        expected = np.diag(layout.column_levels) - inverse
-        tilt = shared + transposed(shared) + (observed - integral.squares)
-        if model.nodes > 1:
-            tilt += inverse - layout.level_sums(integral.spread.within, batch)
-        self.moments = expected * layout.in_block, observed * layout.in_block
-        self.tilt = tilt * layout.in_block
+        self.moments = layout.moments(self.cholesky.inverse_squares, u[:, None], 0)
+        shared = layout.outer_sums(u, adjoint)
+        second = integral.squares + layout.level_sums(integral.spread.within, batch)
+        in_e = np.diag(layout.column_levels) - second + shared + transposed(shared)
+        self.gradient_in_e = in_e * layout.in_block
 
         change = layout.multiply(lambdas, adjoint - integral.pending)
         moved = model.z_times(change, np.zeros_like(half))
@@ -73,38 +70,39 @@ class Point:
             unexplained = np.clip(1 - leverage * trial.terms.weight, 0.01, 1)
             self._alpha_information = (information * unexplained**2).sum(axis=1)
 
-    @property
-    def gradient_in_e(self) -> Floats:
-        """For a change of the covariance to Λ(I + E)Λ'."""
-        return self.moments[0] - self.moments[1] + self.tilt
-
-    def local(self) -> Local:
+    def local(self, near: Flags) -> Local:
         """The points in a step's coordinates."""
-        return Local(self.model.layout, self.lambdas, self.value, self.moments, self.tilt)
+        return local_coordinates(
+            self.model.layout, self.lambdas, self.value, self.moments, self.gradient_in_e, near
+        )
 
-    def information(self, local: Local, near: Flags, fixed: Floats) -> Floats:
-        """The working linear model's Hessian, in a step's coordinates and the extras.
+    @cached_property
+    def value_at_zeros(self) -> float:
+        """The first member's value, with the variances that are at their floor taken as zero."""
+        return float(self.local(np.ones(len(self.value), bool)).value[0])
+
+    def quadratic_model(self, local: Local, gradient: Floats, fixed: Floats) -> Floats:
+        """The gradient above the working linear model's Hessian, in a step's coordinates.
 
         ``fixed`` is the `fixed_information` here or nearby.
         """
-        model, weight = self.model, self.linear.weight
-        layout, m, p = model.layout, model.layout.n_parameters, len(model.fixed)
-        first = m + model.outcome.dispersed
-        hessian = np.zeros((len(weight), first + p, first + p))
-        moved = layout.mapped(local.maps(near), self.modes)
+        layout, (batch, size) = self.model.layout, gradient.shape
+        m, first = layout.n_parameters, size - len(self.model.fixed)
+        model = np.zeros((batch, size + 1, size))
+        model[:, 0], hessian, moved = gradient, model[:, 1:], local.mapped(layout, self.modes)
         hessian[:, :m, :m] = row_products(moved, moved)
         hessian[:, :m, :m] -= row_products(self.cholesky.solve(moved), moved)
-        if model.outcome.dispersed:
+        if first > m:
             hessian[:, m, m] = self._alpha_information
         hessian[:, first:, first:] = 2 * fixed
-        return hessian
+        return model
 
     @cached_property
     def border(self) -> Floats:
         """Λ'Z'WX, as batch × p × q."""
         model = self.model
         border = model.refill.transposed_times(model.random, model.fixed, self.linear.weight)
-        return model.layout.multiply(transposed(self.lambdas)[:, None], border)
+        return model.layout.multiply(self.lambdas, border, transpose=True)
 
     def fixed_information(self) -> Floats:
         """X'V⁻¹X of the working linear model."""

@@ -11,8 +11,7 @@ from mlmshrink.engine.generalized.descent import Ends, descend
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.modes import POLISHED
 from mlmshrink.engine.generalized.point import Point
-from mlmshrink.engine.newton import Report
-from mlmshrink.engine.search import SAME_CRITERION, Optimum, best_member, descent_end
+from mlmshrink.engine.minimise import SAME_CRITERION, Optimum, Report
 from mlmshrink.engine.starts import Starts
 
 # Standard deviations on the scale of the link, and a dispersion, to start from.
@@ -33,39 +32,38 @@ class Found(NamedTuple):
     @property
     def value(self) -> float:
         """The criterion with those variances at zero."""
-        return float(self.point.local().value[0])
+        return self.point.value_at_zeros
 
 
 def member_found(model: Model, ends: Ends, member: int) -> Found:
     """Evaluate one member's end."""
-    optimum, near = descent_end(ends.descent, member), ends.linear.members(np.array([member]))
-    return Found(
-        optimum, Point(model, optimum.lambdas[None], ends.extras[member, None], near, POLISHED)
-    )
+    optimum, near = ends.descent.optimum(member), ends.linear.members(np.array([member]))
+    auxiliary = ends.descent.auxiliary[member, None]
+    return Found(optimum, Point(model, optimum.lambdas[None], auxiliary, near, POLISHED))
 
 
 def _best(model: Model, ends: Ends) -> Found:
-    return member_found(model, ends, best_member(ends.descent))
+    return member_found(model, ends, ends.descent.best()[0])
 
 
 def _first_points(model: Model, lambdas: Floats) -> Point:
     """Each start takes the β of the linear model at the rows' own values."""
     near = model.linearised(guess := model.outcome.first_guess(), _ALPHA)
     products = model.products(near, np.zeros(len(model.fixed)))
-    beta = Criterion(products, model.pattern, len(model.offset), False, 1.0, 0.0).at(lambdas).beta
+    beta = Criterion(products, model.plan, len(model.offset), False, 1.0, 0.0).at(lambdas).beta
     if model.offset.any() and (beta @ model.fixed + model.offset - guess).max() > _FAR_ABOVE:
         # Newton's method comes down an exponential one unit at a time, so start below every row.
         level = np.full(len(model.offset), (guess - model.offset).min())
         beta[:] = np.linalg.lstsq(model.fixed.T, level)[0]
         near = model.linearised(beta[:1] @ model.fixed + model.offset, _ALPHA)
-    extras = np.c_[np.full((len(beta), int(model.outcome.dispersed)), _ALPHA), beta]
-    return Point(model, lambdas, extras, near, 1e-4 * len(model.offset) / model.nodes**4)
+    auxiliary = np.c_[np.full((len(beta), int(model.outcome.dispersed)), _ALPHA), beta]
+    return Point(model, lambdas, auxiliary, near, 1e-4 * len(model.offset) / model.nodes**4)
 
 
 def _nothing_left(model: Model, small: Floats) -> Found:
     """With every row separated the likelihood is one, whatever the variances."""
-    extras, zero = np.zeros((1, int(model.outcome.dispersed))), np.ones(len(small), bool)
-    point = Point(model, 1e-3 * small[None], extras, np.zeros((1, model.layout.n_effects)))
+    auxiliary, zero = np.zeros((1, int(model.outcome.dispersed))), np.ones(len(small), bool)
+    point = Point(model, 1e-3 * small[None], auxiliary, np.zeros((1, model.layout.n_effects)))
     return Found(Optimum(point.lambdas[0], zero, True, 0.0, 0), point)
 
 
@@ -79,9 +77,9 @@ def search(model: Model, starts: Starts, report: Report) -> Found:
     found = _best(model, descend(_first_points(model, starts.scaled(sizes)), report))
     optimum, point = found
     if many and len(optimum.zero) > 1 and optimum.zero.any():
-        lambdas = starts.toggled(optimum.lambdas, optimum.zero)
-        extras = np.repeat(point.extras, len(lambdas), axis=0)
-        ends = descend(Point(model, lambdas, extras, point.linear), report, to_beat=found.value)
+        lambdas = starts.toggled(optimum.lambdas[None], optimum.zero[None], np.zeros(1, int))[0]
+        auxiliary = np.repeat(point.auxiliary, len(lambdas), axis=0)
+        ends = descend(Point(model, lambdas, auxiliary, point.linear), report, to_beat=found.value)
         if ends.descent.value.min() < found.value - SAME_CRITERION:
             return _best(model, ends)
     return found
@@ -91,7 +89,7 @@ def with_enough_nodes(found: Found, starts: Starts, report: Report) -> Found:
     """Go on from Laplace's optimum until more nodes make no measurable difference."""
     for nodes in _LADDER[1:]:
         point, model = found.point, replace(found.point.model, nodes=nodes)
-        finer = Point(model, point.lambdas, point.extras, point.linear)
+        finer = Point(model, point.lambdas, point.auxiliary, point.linear)
         ends = descend(finer, report)
         if (
             np.abs(point.lambdas).max() > starts.scaled(_SIZES[-1:]).max()
@@ -100,16 +98,16 @@ def with_enough_nodes(found: Found, starts: Starts, report: Report) -> Found:
             # Too few nodes make false peaks at large variances, which more nodes may not leave.
             fresh = _first_points(model, starts.scaled(_SIZES[:1]))
             ends = min(ends, descend(fresh, report), key=lambda end: end.descent.value[0])
-        here = finer.local().value[0]
+        here = finer.value_at_zeros
         if abs(here - found.value) + here - ends.descent.value[0] < _MEASURABLE + point.rounding[0]:
             break
         found = _best(model, ends)
     return found
 
 
-def search_replicates(model: Model, truth: Floats, extras: Floats) -> Ends:
-    """Fit responses that were drawn from the model at Λ = ``truth`` and these extras."""
-    count, (alpha, beta) = len(model.outcome.counts), model.split(extras[None])
+def search_replicates(model: Model, truth: Floats, auxiliary: Floats) -> Ends:
+    """Fit responses that were drawn from the model at Λ = ``truth`` and these parameters."""
+    count, (alpha, beta) = len(model.outcome.counts), model.split(auxiliary[None])
     near = model.linearised(np.tile(beta @ model.fixed + model.offset, (count, 1)), alpha.item())
-    lambdas, extras = np.repeat(truth[None], count, axis=0), np.repeat(extras[None], count, axis=0)
-    return descend(Point(model, lambdas, extras, near, 1e-4 * len(model.offset)))
+    lambdas, auxiliary = (truth[None].repeat(count, 0), auxiliary[None].repeat(count, 0))
+    return descend(Point(model, lambdas, auxiliary, near, 1e-4 * len(model.offset)))

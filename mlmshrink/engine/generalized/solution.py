@@ -14,8 +14,8 @@ from mlmshrink.engine.generalized.limits import Limits
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.search import Found
 from mlmshrink.engine.generalized.separation import Separation
+from mlmshrink.engine.minimise import Optimum
 from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.sparse.cholesky import Cholesky
 
@@ -72,7 +72,7 @@ def _equivalent(
     Whatever is said of a linear fit's random effects then holds for this one too.
     """
     border = model.layout.multiply(exact.T, products.random_fixed)[None]
-    border = Cholesky(model.pattern, products, exact[None]).solve(border)
+    border = Cholesky(model.plan, products, exact[None]).solve(border)
     fixed = row_products(border, border)[0]
     fixed[:-1, :-1] += precision
     fixed[-1, -1] += 1 + fixed[-1, -1]
@@ -101,7 +101,7 @@ class GeneralizedSolution(Solution):
     ) -> "GeneralizedSolution":
         """Find the standard errors at the optimum of a model, or of its `limiting_model`."""
         (optimum, point), to_user = found, problem.fixed_map[:-1, :-1]
-        alpha, (beta,) = point.model.split(point.extras)
+        alpha, (beta,) = point.model.split(point.auxiliary)
         precision = Observed(point, optimum.zero).fixed_precision()
         if separation is not None:
             columns = finite_columns(model, separation)
@@ -122,7 +122,7 @@ class GeneralizedSolution(Solution):
         dispersion = alpha.item() if model.outcome.dispersed else None
         estimates = Estimates(found.value, dispersion, point.model.nodes, working.fixed[:-1, :-1])
         limits = Limits.of(separation, model.fixed, to_user)
-        return cls(linear.with_pattern(model.pattern), optimum, estimates, limits)
+        return cls(linear.with_plan(model.plan), optimum, estimates, limits)
 
     @property
     def working_beta(self) -> Floats:

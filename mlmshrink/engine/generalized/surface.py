@@ -16,7 +16,7 @@ from mlmshrink.engine.solution import Solution
 
 
 class GeneralizedSurface:
-    """The other parameters are the extras, less their estimates and over their errors."""
+    """The other parameters are the auxiliary, less their estimates and over their errors."""
 
     def __init__(self, solution: GeneralizedSolution, model: Model, near: Linearised) -> None:
         self.solution: Solution = solution

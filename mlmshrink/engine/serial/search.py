@@ -11,10 +11,9 @@ from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine import search as linear
 from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.faults import PerfectFit, Unidentified
-from mlmshrink.engine.newton import Report, descend
+from mlmshrink.engine.minimise import SAME_CRITERION, Optimum, Report
+from mlmshrink.engine.newton import descend
 from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.replicates import best_of_starts
-from mlmshrink.engine.search import SAME_CRITERION, Optimum
 from mlmshrink.engine.serial.structure import WIDEST, Structure
 from mlmshrink.engine.serial.whitened import Whitened
 from mlmshrink.engine.starts import Starts
@@ -63,18 +62,21 @@ class Profiled:
         """Descend from one Λ."""
         problem = self.rows.at(psi)
         criterion = problem.criterion(reml=self.reml, scale=self.scale)
-        return Estimate(
-            psi, problem, *linear.best_end(criterion, descend(criterion.at(start[None])))
-        )
+        end = descend(criterion.at(start[None]))
+        return Estimate(psi, problem, end.optimum(0), criterion.at(end.exact))
 
     def scanned(self, psis: Floats, starts: Floats) -> list[Estimate]:
         """Descend from several Λ at each ψ, all in one batch."""
         problems = [self.rows.at(psi) for psi in psis]
         each = [problem.criterion(reml=self.reml, scale=self.scale) for problem in problems]
         members, rows = np.arange(len(psis)), np.tile(starts, (len(psis), 1, 1, 1))
-        ends, _ = best_of_starts(Criterion.stacked(each), members, rows, np.full(len(psis), np.inf))
+        ends = linear.best_of_starts(
+            Criterion.stacked(each), members, rows, np.full(len(psis), np.inf)
+        )
         return [
-            Estimate(psi, problem, *linear.best_end(criterion, ends.members(np.array([member]))))
+            Estimate(
+                psi, problem, ends.optimum(int(member)), criterion.at(ends.exact[member, None])
+            )
             for psi, problem, criterion, member in zip(psis, problems, each, members, strict=True)
         ]
 
@@ -82,7 +84,7 @@ class Profiled:
         """With the ordinary engine's whole search."""
         problem = self.rows.at(psi)
         criterion = problem.criterion(reml=self.reml, scale=self.scale)
-        return Estimate(psi, problem, *linear.search(problem, criterion, lambda _: None))
+        return Estimate(psi, problem, *linear.search(problem, criterion))
 
     def minimise(self, start: Estimate, report: Report = lambda _: None) -> Estimate:
         """The nearest minimum, by L-BFGS."""

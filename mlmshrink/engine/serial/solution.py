@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
+from mlmshrink.engine.minimise import Optimum
 from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.search import Optimum
 from mlmshrink.engine.serial.search import Profiled
 from mlmshrink.engine.solution import Solution
 

@@ -14,6 +14,7 @@ from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.refill import Refill
 from mlmshrink.engine.serial.structure import Band, Structure, shifted
 from mlmshrink.engine.sparse.pattern import analyse
+from mlmshrink.engine.sparse.schedule import Plan
 
 
 class Whitened:
@@ -67,7 +68,7 @@ class Whitened:
         self._refill = Refill(layout, factors, levels, count)
         plain = len(touches) == len(codes)
         self._plain = self._refill if plain else Refill(layout, layout.factors, codes, count)
-        self._pattern = analyse(layout, self._refill.edges)
+        self._plan = Plan(analyse(layout, self._refill.edges))
 
     def with_fixed(self, mix: Floats) -> Self:
         """With combinations of the columns of [X y] in their place."""
@@ -101,7 +102,7 @@ class Whitened:
             products=products,
             log_weights=2 * float(np.log(band.own).sum()),
             mean_inverse_weight=float(np.exp(2 * psi[1:]) @ self.structure.shares),
-        ).with_pattern(self._pattern)
+        ).with_plan(self._plan)
 
     def gradient(self, psi: Floats, point: Evaluation) -> Floats:
         """That in ψ, at a batch of one Λ.
@@ -131,7 +132,7 @@ class Whitened:
         """ZEZ'v for each of the layout's directions E, in the sorted rows."""
         layout, plain = self.problem.layout, self._plain
         sums = plain.transposed_times(self._random, plain.ones, vector[None])[0, 0]
-        effects = layout.multiply(layout.directions, sums)
+        effects = layout.multiply(layout.cone.directions, sums[None])
         return plain.add_times(np.zeros((len(effects), len(vector))), self._random, effects)
 
     def residuals(self, values: Floats) -> Floats:

@@ -1,20 +1,14 @@
 """The numerical factorisation at a batch of Λ."""
 
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine import threads
+from mlmshrink.engine.congruence import write_congruence
 from mlmshrink.engine.crossproducts import Blocks, CrossProducts, Pair
-from mlmshrink.engine.dense import sandwich
 from mlmshrink.engine.sparse import leaves
-from mlmshrink.engine.sparse.pattern import Core, Pattern
-from mlmshrink.engine.sparse.schedule import Schedule
-
-# Pairs of a leaf's entries for one task: some milliseconds' worth.
-_PAIRS_PER_TASK = 10_000_000
+from mlmshrink.engine.sparse.schedule import CoreSchedule, Plan
 
 
 class Cholesky:
@@ -23,89 +17,45 @@ class Cholesky:
     A member that rounding has left without a factor has a NaN ``log_determinant``.
     """
 
-    def __init__(self, pattern: Pattern, products: Blocks | CrossProducts, lambdas: Floats) -> None:
-        layout, leaf = pattern.layout, pattern.leaf
-        self._pattern, self.log_determinant = pattern, np.zeros(len(lambdas))
+    def __init__(self, plan: Plan, products: Blocks | CrossProducts, lambdas: Floats) -> None:
+        layout, (start, k, levels), batch = plan.layout, plan.leaves, len(lambdas)
+        self._plan, self.log_determinant = plan, np.zeros(batch)
+        self._values = values = np.zeros((batch, start + k * k * levels))
         if not layout.factors:
             return
-        self._offset, self._levels = layout.effects[leaf].start, layout.levels[leaf]
-        corners = [layout.corner(lambdas, factor) for factor in layout.factors]
-
-        # A hub keeps an identity block here, and its real one goes to the core.
-        self._leaf_inverse = sandwich(corners[leaf], products.within[leaf], corners[leaf])
-        if pattern.core is not None:
-            self._leaf_inverse[..., pattern.core.levels[leaf]] = 0
-        leaves.invert_cholesky(self._leaf_inverse)
-        self.log_determinant = -2 * np.log(self._leaf_inverse.diagonal(0, 1, 2)).sum(axis=(1, 2))
-        if pattern.core is not None:
-            self._factorise_core(pattern.core, products, corners)
-
-    def _factorise_core(
-        self, core: Core, products: Blocks | CrossProducts, corners: list[Floats]
-    ) -> None:
-        batch, width = self._leaf_inverse.shape[:2]
-        values = np.zeros((batch, core.coupling_size + core.supernodes.size))
-        for corner, blocks, levels, places in zip(
-            corners, products.within, core.levels, core.within, strict=True
-        ):
-            values[:, places] = sandwich(corner, blocks[..., levels], corner)
-        for (f, g), places in core.between.items():
-            values[:, places] = sandwich(corners[f], products.between[f, g], corners[g])
-        self._panels = np.ascontiguousarray(values[:, core.coupling_size :])
-        self._panels[:, core.supernodes.diagonal] += 1
-
-        unsolved = -values[:, : core.coupling_size].reshape(batch, width, -1)
-        self._coupling = self._minus_times(core, self._leaf_inverse, unsolved)
-        self._sweep(core, self._panels, np.empty((0, 0, 0)))
-        Schedule(core.supernodes).factorise(self._panels)
-        self.log_determinant += 2 * np.log(self._panels[:, core.supernodes.diagonal]).sum(axis=1)
-
-    def _minus_times(self, core: Core, blocks: Floats, entries: Floats) -> Floats:
-        """Minus each coupling entry's k-vector, multiplied by its own leaf's block."""
-        result = np.zeros_like(entries)
-        leaves.subtract_products(
-            entries,
-            blocks.reshape(*blocks.shape[:2], -1),
-            (core.coupling.leaf, 0, self._levels),
-            result,
-            (np.arange(entries.shape[2], dtype=np.uint32), 0, 0),
-        )
-        return result
-
-    def _sweep(self, core: Core, panels: Floats, gathered: Floats, *, whole: bool = False) -> None:
-        work, n = core.column_work, core.supernodes.n_columns
-        cuts = np.searchsorted(work, np.arange(_PAIRS_PER_TASK, work[-1], _PAIRS_PER_TASK))
-        # A whole sweep writes beyond its own columns' entries, so it cannot be shared.
-        ranges = [(0, n)] if whole else list(pairwise([0, *cuts, n]))
-
-        def run(task: int) -> None:
-            first, last = ranges[task]
-            leaves.sweep_core(
-                core.coupling, self._coupling, core.supernodes.panels, panels,
-                first, last, gathered, whole, np.empty(n),
-            )  # fmt: skip
-
-        threads.run_tasks(run, len(ranges))
+        lambdas, first = np.ascontiguousarray(lambdas), layout.columns[plan.leaf].start
+        write_congruence(lambdas, first, first, products.within[plan.leaf], values, start)
+        if (core := plan.core) is not None:
+            # A hub's block goes to the core, and leaves an identity here.
+            if len(core.hub_places):
+                values[:, core.hub_places] = values[:, start + core.hub_squares]
+                values[:, start + core.hub_squares] = 0
+            for f, g, places in core.places:
+                blocks = products.within[f] if g is None else products.between[f, g]
+                left, right = layout.columns[f].start, layout.columns[f if g is None else g].start
+                write_congruence(lambdas, left, right, blocks, values, 0, places)
+        leaves.eliminate(values, plan.leaves, plan.leaf_of, self.log_determinant)
+        if core is not None:
+            core.sweep(values, values, gather=False)
+            core.factorise(values, self.log_determinant)
 
     def solve(self, vectors: Floats, *, transpose: bool = False) -> Floats:
         """Overwrite batch × m × q vectors with ``L⁻¹``, or its transpose, times each."""
-        core = self._pattern.core
+        plan, values, core = self._plan, self._values, self._plan.core
         if not vectors.size:
             return vectors
+        offset = plan.layout.effects[plan.leaf].start
         if not transpose:
-            leaves.multiply_levels(self._leaf_inverse, vectors, self._offset, False)
+            leaves.multiply(values, plan.leaves, vectors, offset, plan.leaves[2], False)
         if core is not None:
-            at_leaves = (core.coupling.leaf, self._offset, self._levels)
-            at_core = (core.coupling.column, 0, 0)
-            part = vectors.take(core.effects, axis=2)
-            if not transpose:
-                leaves.subtract_products(self._coupling, vectors, at_leaves, part, at_core)
-            Schedule(core.supernodes).solve(self._panels, part, transpose=transpose)
             if transpose:
-                leaves.subtract_products(self._coupling, part, at_core, vectors, at_leaves)
-            vectors[:, :, core.effects] = part
+                core.solve(values, vectors, transpose)
+            ends = plan.leaf_of, core.effect_of
+            leaves.couple(values, plan.leaves, *ends, vectors, offset, transpose)
+            if not transpose:
+                core.solve(values, vectors, transpose)
         if transpose:
-            leaves.multiply_levels(self._leaf_inverse, vectors, self._offset, True)
+            leaves.multiply(values, plan.leaves, vectors, offset, plan.leaves[2], True)
         return vectors
 
     def inverse_times(self, vectors: Floats) -> Floats:
@@ -113,57 +63,56 @@ class Cholesky:
         return self.solve(self.solve(vectors[:, None].copy()), transpose=True)[:, 0]
 
     @cached_property
+    def inverse_squares(self) -> Floats:
+        """All levels' k × k blocks of ``(LL')⁻¹``, as the layout's ``squares`` lays them out."""
+        core = self._plan.core
+        return self._squares(None if core is None else self._core_inverse(core, whole=False), 1.0)
+
+    @property
     def inverse_blocks(self) -> list[Floats]:
         """For each factor, its levels' blocks of ``(LL')⁻¹``, as batch × k × k × levels."""
-        if not self._pattern.layout.factors:
-            return []
-        if (core := self._pattern.core) is None:
-            return [self._finish_leaves(self._leaf_inverse.swapaxes(1, 2).copy())]
-        inverse, gathered = (
-            Schedule(core.supernodes).invert(self._panels),
-            np.zeros_like(self._coupling),
-        )
-        self._sweep(core, inverse, gathered)
-        return self._within(core, inverse, gathered)
-
-    def _within(self, core: Core, inverse: Floats, gathered: Floats) -> list[Floats]:
-        leaf, (batch, width) = self._pattern.leaf, self._leaf_inverse.shape[:2]
-        # With B a leaf's coupling, half of -B'SB; the leaf's block is L⁻ᵀ(I + B'SB)L⁻¹.
-        half = np.zeros_like(self._leaf_inverse)
-        leaves.subtract_products(
-            self._coupling,
-            gathered,
-            (np.arange(gathered.shape[2], dtype=np.uint32), 0, 0),
-            half.reshape(batch, width, -1),
-            (core.coupling.leaf, 0, self._levels),
-        )
-        middle = np.ascontiguousarray(np.eye(width)[:, :, None] - half - half.swapaxes(1, 2))
-        leaf_blocks = self._finish_leaves(self._finish_leaves(middle).swapaxes(1, 2).copy())
-
-        blocks = [inverse[:, places - core.coupling_size] for places in core.within]
-        leaf_blocks[..., core.levels[leaf]] = blocks[leaf]
-        blocks[leaf] = leaf_blocks
-        return blocks
+        layout, squares = self._plan.layout, self.inverse_squares
+        shapes = zip(layout.squares, layout.widths, layout.levels, strict=True)
+        return [squares[:, part].reshape(len(squares), k, k, n) for part, k, n in shapes]
 
     @cached_property
     def inverse_between(self) -> dict[Pair, Floats]:
         """For each pair of factors, its edges' blocks of ``(LL')⁻¹``, as batch × k × k × edges."""
-        if (core := self._pattern.core) is None:
+        if (core := self._plan.core) is None:
             return {}
-        inverse, gathered = (
-            Schedule(core.supernodes).invert(self._panels),
-            np.zeros_like(self._coupling),
-        )
-        self._sweep(core, inverse, gathered, whole=True)
+        (start, k, levels), inverse = self._plan.leaves, self._core_inverse(core, whole=True)
         # The same sweep gives the levels' own blocks, which whoever asks for these needs too.
-        if "inverse_blocks" not in vars(self):
-            self.inverse_blocks = self._within(core, inverse, gathered / 2)
-        coupled = self._minus_times(core, self._leaf_inverse.swapaxes(1, 2).copy(), gathered)
-        values = np.concatenate([coupled.reshape(len(inverse), -1), inverse], axis=1)
-        return {pair: values.take(places, axis=1) for pair, places in core.between.items()}
+        if "inverse_squares" not in vars(self):
+            self.inverse_squares = self._squares(inverse, 0.5)
+        entries = len(self._plan.leaf_of)
+        lower = self._values[:, start:].reshape(-1, k, k, levels)
+        coupled = inverse[:, : k * entries].reshape(len(inverse), k, entries)
+        for i in range(k):
+            columns = lower[:, i:, i].take(self._plan.leaf_of, axis=2)
+            coupled[:, i] = -np.einsum("bce,bce->be", columns, coupled[:, i:])
+        return {(f, g): inverse.take(at, axis=1) for f, g, at in core.places if g is not None}
 
-    def _finish_leaves(self, blocks: Floats) -> Floats:
-        """Multiply each leaf's block by its ``L⁻¹`` from the right, in place."""
-        rows = blocks.reshape(*blocks.shape[:2], -1)
-        leaves.multiply_levels(self._leaf_inverse, rows, 0, True)
-        return blocks
+    def _core_inverse(self, core: CoreSchedule, *, whole: bool) -> Floats:
+        """In the places of the factor's values: S times the coupling, and the core's S itself."""
+        inverse = core.invert(self._values)
+        core.sweep(self._values, inverse, gather=True, whole=whole)
+        return inverse
+
+    def _squares(self, inverse: Floats | None, share: float) -> Floats:
+        """With B a leaf's coupling, its block is L⁻ᵀ(I + B'SB)L⁻¹."""
+        plan, values, (_, k, levels) = self._plan, self._values, self._plan.leaves
+        squares = np.zeros((len(values), plan.layout.n_squares))
+        if not squares.size:
+            return squares
+        offset, stacked = plan.layout.squares[plan.leaf].start, squares[:, None]
+        for i in range(k):
+            squares[:, offset + i * (k + 1) * levels :][:, :levels] = 1
+        if inverse is not None:
+            leaves.add_forms(values, plan.leaves, plan.leaf_of, inverse, share, squares, offset)
+        for i in range(k):
+            leaves.multiply(values, plan.leaves, stacked, offset + i * k * levels, levels, True)
+        for i in range(k):
+            leaves.multiply(values, plan.leaves, stacked, offset + i * levels, k * levels, True)
+        if inverse is not None and plan.core is not None:
+            squares[:, plan.core.square_targets] = inverse.take(plan.core.square_places, axis=1)
+        return squares

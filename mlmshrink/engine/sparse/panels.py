@@ -6,12 +6,13 @@ columns and the odd one on the later panels that it reaches. Tasks share an odd 
 taking those panels in turn.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
-from mlmshrink.engine.jit import fortran, kernel
+from mlmshrink.engine.jit import fortran, kernel, subroutine
 
 
 class Panels(NamedTuple):
@@ -28,18 +29,11 @@ class Panels(NamedTuple):
     owner: Ints
 
 
-class Task(NamedTuple):
-    """Half-steps from ``first`` to ``last``, as one of some tasks, with its own scratch space."""
-
-    first: int
-    last: int
-    number: int
-    tasks: int
-    depths: Ints
-    work: Floats
+# Half-steps from the first to the last, the number of tasks that share them, and this one's.
+Task = tuple[int, int, int, int]
 
 
-@kernel
+@subroutine
 def _locate(panels: Panels, first: int, end: int, depths: Ints) -> tuple[int, int, int, bool]:
     """Find ``rows[first:end]`` in the panel that owns the first of them.
 
@@ -58,11 +52,13 @@ def _locate(panels: Panels, first: int, end: int, depths: Ints) -> tuple[int, in
     return run, row_start[target + 1] - row_start[target], value_start[target], together
 
 
-@kernel
-def factorise(panels: Panels, batch: Floats, task: Task, status: Ints) -> None:
-    """Overwrite each member with its Cholesky factor, or with NaN if it has none."""
+@kernel(vectorised=False)
+def factorise(
+    panels: Panels, batch: Floats, task: Task, depths: Ints, work: Floats, log_determinant: Floats
+) -> None:
+    """Overwrite each member with its Cholesky factor, and add its log determinant or NaN."""
     column_start, row_start, value_start, _, _ = panels
-    first, last, number, tasks, depths, work = task
+    first, last, tasks, number = task
     for member in range(len(batch)):
         values = batch[member]
         for step in range(first, last):
@@ -71,9 +67,10 @@ def factorise(panels: Panels, batch: Floats, task: Task, status: Ints) -> None:
             panel = values[value_start[s] :]
             if step % 2 == 0:
                 diagonal, below = (panel, height), (panel[width:], height)
-                fortran("dpotrf", ("L", width, diagonal, status))
-                if status[0] != 0:
+                if fortran("dpotrf", ("L", width, diagonal)) != 0:
                     panel[0] = np.nan
+                for j in range(width):
+                    log_determinant[member] += 2 * math.log(panel[j * (height + 1)])
                 fortran("dtrsm", ("RLTN", height - width, width, 1.0, diagonal, below))
                 continue
             top, turn = width, 0
@@ -93,42 +90,53 @@ def factorise(panels: Panels, batch: Floats, task: Task, status: Ints) -> None:
                 top, turn = top + run, turn + 1
 
 
-@kernel
-def solve(panels: Panels, factor: Floats, vectors: Floats, transpose: bool, work: Floats) -> None:
-    """Apply each member's ``L⁻¹``, or its transpose, to its m vectors."""
+@kernel(vectorised=False)
+def solve(
+    panels: Panels, factor: Floats, places: Ints, vectors: Floats, transpose: bool,
+    x: Floats, work: Floats,
+) -> None:  # fmt: skip
+    """Apply each member's ``L⁻¹``, or its transpose, to some places of its m vectors."""
     column_start, row_start, value_start, rows, owner = panels
     count, m = len(column_start) - 1, vectors.shape[1]
     for member in range(len(factor)):
-        x = vectors[member]
+        for j in range(m):
+            for i in range(len(places)):
+                x[j, i] = vectors[member, j, places[i]]
         for step in range(count):
             s = count - 1 - step if transpose else step
             width, height = column_start[s + 1] - column_start[s], row_start[s + 1] - row_start[s]
             panel, tall = factor[member, value_start[s] :], height - width
             diagonal, below = (panel, height), (panel[width:], height)
-            own, later = (x[0, column_start[s] :], len(owner)), rows[row_start[s] + width :]
+            part, later = (x[0, column_start[s] :], len(owner)), rows[row_start[s] + width :]
             if transpose:
                 for j in range(m):
                     for i in range(tall):
                         work[j * height + i] = x[j, later[i]]
-                fortran("dgemm", ("TN", width, m, tall, -1.0, below, work, height, 1.0, own))
-                fortran("dtrsm", ("LLTN", width, m, 1.0, diagonal, own))
+                fortran("dgemm", ("TN", width, m, tall, -1.0, below, work, height, 1.0, part))
+                fortran("dtrsm", ("LLTN", width, m, 1.0, diagonal, part))
             else:
-                fortran("dtrsm", ("LLNN", width, m, 1.0, diagonal, own))
-                fortran("dgemm", ("NN", tall, m, width, 1.0, below, own, 0.0, work, height))
+                fortran("dtrsm", ("LLNN", width, m, 1.0, diagonal, part))
+                fortran("dgemm", ("NN", tall, m, width, 1.0, below, part, 0.0, work, height))
                 for j in range(m):
                     for i in range(tall):
                         x[j, later[i]] -= work[j * height + i]
+        for j in range(m):
+            for i in range(len(places)):
+                vectors[member, j, places[i]] = x[j, i]
 
 
-@kernel
-def invert(panels: Panels, factor: Floats, inverse: Floats, task: Task, sums: Floats) -> None:
+@kernel(vectorised=False)
+def invert(
+    panels: Panels, factor: Floats, inverse: Floats, task: Task,
+    depths: Ints, work: Floats, sums: Floats,
+) -> None:  # fmt: skip
     """Takahashi's recursion, from the last panel back.
 
     For a panel [D; B] with S known below it, S₂₁ = -S₂₂BD⁻¹ and S₁₁ = D⁻ᵀ(I + B'S₂₂B)D⁻¹.
     The odd half-step leaves its share of S₂₂B in ``sums``, where the even one expects all of it.
     """
     column_start, row_start, value_start, _, _ = panels
-    first, last, number, tasks, depths, work = task
+    first, last, tasks, number = task
     for member in range(len(factor)):
         known, total = inverse[member], sums[member]
         for step in range(last - 1, first - 1, -1):
