@@ -12,7 +12,7 @@ from mlmshrink.fitting.state import Fitted
 
 # In standard deviations. The normal tails beyond hold 3e-12.
 _REACH = 7.0
-_ROWS_AT_A_TIME, _MAX_ITERATIONS = 500, 200
+_ROWS_AT_A_TIME = 500
 
 
 def on_response_scale(which: str) -> bool:

@@ -13,6 +13,8 @@ from mlmshrink.fitting.state import Fitted
 _DEPENDENT = 1e-11
 # The contrast needs no such column if its share of it cancels to this share of the terms.
 _CANCELLED = 1e-7
+# A level's precision is one less a number near one, so below this it has under two digits.
+_NO_DIGITS = 1e-14
 
 
 @single_threaded_blas()
@@ -22,7 +24,7 @@ def shrinkage(fit: Fitted, factor: str, term: str, alpha: float) -> pd.DataFrame
     if term in fit.separated:
         raise ValueError(f"{term!r} is separated, so each level's is infinite too. Use ranef().")
     contrasts, effect = pooled_contrasts(fit, f, column), np.eye(solution.layout.widths[f])[column]
-    errors, reliability = level_errors(fit, np.nan_to_num(contrasts), f, effect[:, None])
+    errors, reliability = level_errors(fit, contrasts, f, effect[:, None])
     pooled = solution.estimate(contrasts.T)
     shrunk = pooled + solution.effects[f][column]
     finite = np.where(np.isfinite(shrunk), 1, np.nan)
@@ -60,9 +62,13 @@ def own_effects(fit: Fitted, f: int, column: int, beta: Floats) -> Floats:
     gram = np.concatenate([within, system[-1:, :-1]])
 
     magnitude, estimable = np.abs(system[-1, :-1]), np.ones(levels, bool)
+    # A term that should be zero is rounding error, on the scale of the contrast's largest.
+    norms = np.sqrt(within.sum(axis=2).diagonal())
+    rounding = _DEPENDENT * norms * np.abs(to_user[column] / norms).max()
+    least = _NO_DIGITS * (back**2).sum(axis=0)
     for j in range(size):
-        present = gram[j, j] > _DEPENDENT * within[j, j]
-        estimable &= present | (np.abs(gram[-1, j]) <= _CANCELLED * magnitude[j])
+        present = (gram[j, j] > _DEPENDENT * within[j, j]) & (system[j, j] > least[j])
+        estimable &= present | (np.abs(gram[-1, j]) <= _CANCELLED * magnitude[j] + rounding[j])
         for matrix in (system, gram):
             row = matrix[j, j + 1 :] / np.where(present, matrix[j, j], np.inf)
             matrix[j + 1 :, j + 1 :] -= matrix[j + 1 :, j, None] * row
