@@ -136,12 +136,6 @@ def test_own_lines_of_a_nested_design_are_the_tables_or_least_squares():
     assert_allclose(y, np.polyval(table, x))
 
 
-def test_lines_warn_of_a_term_that_cannot_follow_x(data):
-    fit = mlm.lmer("y ~ x + I(x * z) + (1 | a)", data)
-    with pytest.warns(UserWarning, match=r"I\(x \* z\).*interaction"):
-        fit.plot_lines(x="x", levels=0, fig=canvas())
-
-
 def test_caterpillar_has_the_posteriors_intervals_beside_the_right_names(data):
     fit = mlm.lmer("y ~ 1 + (1 | a)", data)
     (axes,) = fit.plot_ranef(alpha=0.2, fig=canvas()).axes

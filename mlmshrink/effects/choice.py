@@ -38,6 +38,21 @@ def terms(fit: Fitted, factor: str | None, term: Any) -> dict[str, list[str]]:
     return found
 
 
+def constant_within(
+    fit: Fitted, chosen: dict[str, list[str]], x: str | None
+) -> dict[str, list[str]]:
+    """Those of the chosen factors within which the predictor x is constant, or all if none is."""
+    variables = fit.design.variables
+    if x is None or len(chosen) == 1:
+        return chosen
+    named = [variables[code] for code in fit.rows.values if variables[code].expression.name == x]
+    return {
+        name: own
+        for name, own in chosen.items()
+        if any(level_values(fit, fit.design.group_number(name), v) is not None for v in named)
+    } or chosen
+
+
 def sloped_factor(fit: Fitted, factor: str | None) -> int:
     """The position of that factor, or of the first with a random slope, or of the first."""
     if factor is not None:

@@ -48,12 +48,13 @@ def pooled_contrasts(fit: Fitted, f: int, column: int) -> Floats:
     found = (mixes @ random_map.T)[:, :, None] * multipliers[:, None]
     # Where no level has more rows than effects, any column is a combination of them.
     if not simple.all() and (fit.problem.counts[f] > present.sum(axis=0)).any():
-        found[~simple] = random_map @ completed_coefficients(
+        solved = completed_coefficients(
             Sums(own.random, own.across[~simple]),
             back_substituted(factor, half[~simple]),
-            present.all(axis=0),
+            np.asarray(present.all(axis=0)),
             multipliers[simple],
         )
+        found[~simple] = random_map @ solved
     # Rounding must not leave traces of a column in coefficients that it has no part in.
     norms = np.sqrt(np.diag(from_working.T @ sums.random.sum(axis=2) @ from_working))
     sizes = np.abs(found)

@@ -1,21 +1,21 @@
 """A group's regression on one predictor, with no, complete and partial pooling."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Flags, Floats, Ints, scattered
+from mlmshrink.arrays import Floats, Ints, scattered
 from mlmshrink.effects.choice import columns_behind, level_values
 from mlmshrink.effects.predict import mean_response
 from mlmshrink.effects.shrinkage import own_effects
+from mlmshrink.effects.sweep import Sweep
 from mlmshrink.fitting.serial import whitened
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows, Variable
+from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.notices import examples, warn
 
-_STEPS, _NEWTON_STEPS = 40, 15
+_NEWTON_STEPS = 15
 # A larger group is drawn, and its other predictors are averaged, from this many of its rows.
 _MOST_ROWS = 1000
 
@@ -24,12 +24,14 @@ def predictor(fit: Fitted, f: int, x: str | None) -> Variable:
     """The predictor of that name. By default, the likeliest to have a slope within the groups."""
     design, group = fit.design, fit.design.groups[f]
     slopes = [code for matrix, _ in group.terms for code in _codes(matrix)]
+    codes = dict.fromkeys([*_codes(design.fixed), *slopes])
+    varying = [code for code in codes if level_values(fit, f, design.variables[code]) is None]
     # Each expression is followed by its columns, which stand in for one as wide as poly(x, 2).
     variables = {
         variable.expression.name: (variable, code in slopes)
-        for code in [*_codes(design.fixed), *slopes]
+        for code in codes
         for variable in (design.variables[code], *columns_behind(fit, code))
-        if variable.width == 1
+        if variable.width == 1 and (code in varying or level_values(fit, f, variable) is not None)
     }
     named = {name: own for name, own in variables.items() if level_values(fit, f, own[0]) is None}
     if x in list(variables) and x not in named:
@@ -37,6 +39,10 @@ def predictor(fit: Fitted, f: int, x: str | None) -> Variable:
             f"{x!r} is constant within each {group.name!r}, so no group has a line along it. "
             f"Use plot_shrinkage(x={x!r})."
         )
+    if not named or (x is not None and x not in list(named)):
+        for code in varying:
+            if design.variables[code].width > 1:
+                _require_axis(fit, design.variables[code], x if named else None)
     if not named:
         raise ValueError(
             f"Lines need a predictor that varies within {group.name!r}, and the model has none. "
@@ -44,9 +50,27 @@ def predictor(fit: Fitted, f: int, x: str | None) -> Variable:
         )
     if x is not None and x not in list(named):
         raise ValueError(f"There is no predictor {x!r}. Choose x= from {list(named)}.")
-    return named[x or min(named, key=lambda n: (not named[n][1], named[n][0].levels is not None))][
-        0
-    ]
+    x = x or min(named, key=lambda name: (not named[name][1], named[name][0].levels is not None))
+    return named[x][0]
+
+
+def _require_axis(fit: Fitted, variable: Variable, x: str | None) -> None:
+    """Refuse a term whose column x, or else any that could be its axis, the rows do not have."""
+    expression = variable.expression
+    columns = in_average_group(expression, fit.design.captured.pickled).columns
+    missing = [name for alias, name in columns.items() if alias not in fit.rows.values]
+    if not (missing := [name for name in missing if x in (None, name)]):
+        return
+    # Today's fits keep every numeric column.
+    if (typical := fit.design.typical.get(missing[0])) is not None and typical.dtype.kind == "f":
+        raise ValueError(
+            f"Lines along {expression.name} need the column {missing[0]!r}, which a fit saved by "
+            "0.2.0 has not kept. Fit the model again."
+        )
+    raise ValueError(
+        f"Lines along {expression.name} need numbers for their axis, and the fit has none for "
+        f"{missing[0]!r}. Compute the numbers as a column of the data, and fit again."
+    )
 
 
 def _codes(matrix: Matrix) -> list[str]:
@@ -59,8 +83,7 @@ def group_lines(
     """For each level, its points, and its three lines."""
     rows, code = fit.rows, x.expression.code
     codes = rows.codes[fit.design.groups[f].name]
-    steps = _steps(np.ravel(rows.values[code]), np.isin(codes, levels), x.levels is not None)
-    grid = {c: rows.values[c][..., steps] for c in _functions_of(fit, x)}
+    sweep = Sweep(fit, f, x, np.isin(codes, levels))
 
     points, lines, own_estimates = [], [], _table_estimates(fit, f)
     for level in levels:
@@ -68,14 +91,16 @@ def group_lines(
         some = own.take(scattered(len(own), _MOST_ROWS))
         y = fit.observed(some)
         points.append(pd.DataFrame({"x": np.ravel(some.values[code]), "y": y}))
-        swept = some.take(np.tile(np.arange(len(some)), len(steps)))
-        moved = {c: along.repeat(len(some), axis=-1) for c, along in grid.items()}
-        swept = replace(swept, values=swept.values | moved)
+        steps, swept = sweep.of(some)
         table = pd.DataFrame(
-            _lines(fit, f, level, own, swept, len(steps), own_estimates[:, level]),
-            np.ravel(grid[code]),
+            _lines(fit, f, level, own, swept, len(steps), own_estimates[:, level]), steps
         )
         lines.append(table if fit.family is None else table.apply(fit.link.mean))
+    if sweep.held:
+        warn(
+            f"The lines hold {examples(list(sweep.held))} fixed while {x.expression.name!r} moves. "
+            "Write a product as an interaction, such as x:z, to have it follow."
+        )
     return points, lines
 
 
@@ -89,37 +114,6 @@ def _table_estimates(fit: Fitted, f: int) -> Floats:
     if fit.family is not None or fit.problem.nesting[f].sum() > 1:
         return np.full((layout.widths[f], layout.levels[f]), np.nan)
     return np.array([own_effects(fit, f, c, fit.solution.beta) for c in range(layout.widths[f])])
-
-
-def _steps(x: Floats, shown: Flags, categorical: bool) -> Ints:
-    """Rows whose x runs across that of the shown ones.
-
-    Fitted rows serve as the grid, since they hold every function of x, already evaluated.
-    """
-    distinct, firsts = np.unique(x, return_index=True)
-    if categorical:
-        return firsts
-    spanned = x[shown] if np.ptp(x[shown]) else distinct
-    wanted = np.linspace(spanned.min(), spanned.max(), _STEPS)
-    return firsts[np.unique(np.searchsorted(distinct, wanted))]
-
-
-def _functions_of(fit: Fitted, x: Variable) -> list[str]:
-    """The expressions that move with x: itself, and the others of the same one column."""
-    columns = set(x.expression.columns.values())
-    if len(columns) != 1:
-        return [x.expression.code]
-    used = {
-        code: set(fit.design.variables[code].expression.columns.values())
-        for code in fit.rows.values
-        if code != fit.design.response
-    }
-    if mixed := [fit.design.variables[c].expression.name for c in used if used[c] > columns]:
-        warn(
-            f"The lines hold {examples(mixed)} fixed while {x.expression.name!r} moves. "
-            "Write a product as an interaction, such as x:z, to have it follow."
-        )
-    return [code for code in used if used[code] == columns]
 
 
 def _lines(

@@ -45,6 +45,8 @@ def plot_lines(
     shown = [*(own["y"] for own in points), *(own[["pooled", "shrunk"]] for own in lines)]
     heights = np.concatenate([np.ravel(values) for values in shown])
     margin = 0.06 * np.ptp(heights)
+    # A line may cover only its own level's rows.
+    steps = pd.Index(np.unique(np.concatenate([own.index for own in lines])))
     dots = {"color": "0.35", "markeredgewidth": 0}
     dots |= {"rasterized": sum(map(len, points)) > style.MOST_VECTORS}
 
@@ -54,7 +56,8 @@ def plot_lines(
         for column, stroke in _LINES.items():
             axes.plot(own.index.to_numpy(), own[column].to_numpy(), **stroke)
         axes.set_ylim(heights.min() - margin, heights.max() + margin)
-        _mark_x(axes, own.index, categories)
+        axes.update_datalim([(steps[0], 0), (steps[-1], 0)], updatey=False)
+        _mark_x(axes, steps, categories)
         style.dress(axes, *(labels if ax is not None else ()))
         title = style.name(level, max(int(15 * inches(axes)[0]), 12))
         detail = style.rows(size) + ", no own line" * bool(own["unpooled"].isna().all())
