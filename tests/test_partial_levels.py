@@ -17,9 +17,7 @@ def cells(*, any_complete):
     rng = np.random.default_rng(0)
     kinds = ["a", "b", "c", "ab", "ac", "bc", *["abc"] * 2 * any_complete]
     held = [*kinds * 6, *"bbb"]
-    data = pd.DataFrame(
-        [(g, f) for g, own in enumerate(held) for f in own * 3], columns=["g", "f"]
-    )
+    data = pd.DataFrame([(g, f) for g, own in enumerate(held) for f in own * 3], columns=["g", "f"])
     g, f = data["g"].to_numpy(), pd.factorize(data["f"])[0]
     w, effects = rng.normal(size=len(held))[g], rng.normal(size=(len(held), 3))[g, f]
     sector = np.where(g >= len(held) - 3, "r", np.where(g % 5 < 2, "p", "q"))
