@@ -142,8 +142,10 @@ def test_many_groups_recover_the_prior_and_cover(method):
     assert_allclose(((table["lower"] < rates) & (rates < table["upper"])).mean(), 0.95, atol=0.003)
 
 
-def test_an_estimated_beta_priors_error_is_that_of_a_grid_over_both_parameters():
-    k, n = counts(5, 6, 20, 30, 200)
+@pytest.mark.parametrize(
+    ("k", "n"), [counts(5, 6, 20, 30, 200), (np.repeat([0, 1, 2], [14, 21, 15]), np.full(50, 2))]
+)
+def test_an_estimated_beta_priors_error_is_that_of_a_grid_over_both_parameters(k, n):
     result = beta_binomial(k, n)
     size, mean = sum(result.prior.args), result.prior.mean()
     assert_allclose(result.posterior.mean(), (size * mean + k) / (size + n))
@@ -215,6 +217,14 @@ def test_counts_that_cannot_show_a_spread(method, k, n, message, shrunk):
         table = beta_binomial(k, n, method=method).summary()
     assert_allclose(table["shrunk"], shrunk, atol=1e-7)
     assert np.isfinite(table.drop(columns="unpooled")).all(axis=None)
+
+
+@pytest.mark.parametrize(("groups", "n"), [(6, 6), (20, 2), (6, 20)])
+def test_groups_without_a_success_have_at_least_the_pooled_rates_limit(groups, n):
+    with pytest.warns(UserWarning, match="trial is a success"):
+        none, every = (beta_binomial([k] * groups, n).summary() for k in (0, n))
+    assert (none["upper"] > 0.9 * stats.beta.isf(0.025, 0.5, groups * n + 0.5)).all()
+    assert_allclose(every["lower"], 1 - none["upper"])
 
 
 @pytest.mark.parametrize("column", [list, pl.Series, lambda v: pd.Series(v, dtype="Int64")])

@@ -48,9 +48,10 @@ def estimate_beta(
         )
         pooled = BetaEstimate(math.log((k.sum() + 0.5) / (failures.sum() + 0.5)), 0)
         spreads, weights = spread_posterior(lambda _: 0.0, noise, 1)
-        return pooled, [
-            (BetaEstimate(pooled.log_odds, s), w) for s, w in zip(spreads, weights, strict=True)
-        ]
+        # Under a wider prior the groups are worth fewer trials, and the halves count for more.
+        worths, sign = (effective_trials(n, s).sum() for s in spreads), 1 if k.any() else -1
+        priors = map(BetaEstimate, (sign * math.log(2 * worth + 1) for worth in worths), spreads)
+        return pooled, list(zip(priors, weights.tolist(), strict=True))
 
     model = _Marginal(_Counts(k), _Counts(failures), _Counts(n))
     mixed = int(np.count_nonzero(k * failures))

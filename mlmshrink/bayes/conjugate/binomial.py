@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import special
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, Ints
 from mlmshrink.bayes.conjugate.beta_prior import BetaEstimate, effective_trials, estimate_beta
 from mlmshrink.bayes.conjugate.distributions import Beta, BetaMixture
 from mlmshrink.bayes.conjugate.groups import Groups, require_method, require_several
@@ -111,12 +111,12 @@ def _posterior(
     k: Floats, n: Floats, estimate: BetaEstimate, plausible: list[tuple[BetaEstimate, float]]
 ) -> tuple[Beta, BetaMixture | None]:
     """The beta with the conjugate mean and that mean's error, and the mixture over the priors."""
-    counts, kinds = np.unique(k + 1j * n, return_inverse=True)
+    counts, kinds, repeats = np.unique(k + 1j * n, return_inverse=True, return_counts=True)
     k, n, few = counts.real, counts.imag, len(counts) <= _MOST_KINDS
-    shares, _ = _moments(k, n, estimate)
+    shares, _ = _moments(k, n, repeats, estimate)
     error, components = np.zeros(len(n)), []
     for prior, weight in plausible:
-        means, variance = _moments(k, n, prior)
+        means, variance = _moments(k, n, repeats, prior)
         # The rarer outcome's rate has the more digits.
         gaps = means - shares
         error += weight * (variance + np.where(shares[0] < 0.5, gaps[0], gaps[1]) ** 2)
@@ -131,12 +131,15 @@ def _parameters(shares: Floats, variance: Floats) -> Floats:
     return shares * np.maximum(shares.prod(axis=0) / variance - 1, _LEAST_CONCENTRATION)
 
 
-def _moments(k: Floats, n: Floats, prior: BetaEstimate) -> tuple[Floats, Floats]:
-    """The posterior means of both outcomes' rates, and a variance that has the prior mean's."""
+def _moments(k: Floats, n: Floats, repeats: Ints, prior: BetaEstimate) -> tuple[Floats, Floats]:
+    """The posterior means of both outcomes' rates, and a variance that has the prior mean's.
+
+    ``repeats`` has the number of groups with each pair of counts.
+    """
     spread, shares = prior.spread, special.expit([prior.log_odds, -prior.log_odds])
     prior_share = 1 / (1 + n * spread)
     means = prior_share * (shares[:, None] + spread * np.array([k, n - k]))
-    added = prior_share**2 * shares.prod() / (effective_trials(n, spread).sum() + 1)
+    added = prior_share**2 * shares.prod() / (repeats @ effective_trials(n, spread) + 1)
     # By the law of total variance, in which spread * prior_share is 1 / (α + β + n).
     own = spread * prior_share
     return means, (own * means.prod(axis=0) + added) / (1 + own)
