@@ -9,7 +9,7 @@ from drawing import canvas, dots, drawn
 from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
-from mlmshrink.effects import choice, lines
+from mlmshrink.effects import lines
 
 CENTRED = "group_center(x, g)"
 
@@ -109,7 +109,9 @@ def test_a_group_mean_alone_gives_no_line(data):
 
 
 def test_a_group_level_axis_chooses_the_factors_that_it_is_constant_within(data):
-    fit = mlm.lmer("y ~ x + poly(w, 2) + (1 | h) + (1 | g)", data)._fit
-    every = choice.terms(fit, None, None)
-    assert list(choice.constant_within(fit, every, "w")) == ["g"]
-    assert choice.constant_within(fit, every, "x") == every
+    fit = mlm.lmer("y ~ x + poly(w, 2) + (1 | h) + (1 | g)", data)
+    (axes,) = fit.plot_shrinkage(x="w", fig=canvas()).axes
+    expected = [data.groupby("g")["w"].first(), fit.shrinkage("g")["shrunk"]]
+    assert_allclose(drawn(axes, "shrunk (partial pooling)"), expected)
+    with pytest.raises(ValueError, match="constant within each 'h'"):
+        fit.plot_shrinkage("h", x="w")

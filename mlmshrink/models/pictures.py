@@ -36,7 +36,7 @@ class Pictures:
         Parameters
         ----------
         factor : str, optional
-            A grouping factor. By default each gets a panel.
+            A grouping factor. By default each gets a panel, or each that ``x`` is constant within.
         term : str or pair of str, optional
             One random effect, or two to draw in their plane. By default, the factor's first two,
             or its only one.
@@ -52,7 +52,7 @@ class Pictures:
         -------
         Figure
         """
-        chosen = choice.terms(self._fit, factor, term)
+        chosen = choice.constant_within(self._fit, choice.terms(self._fit, factor, term), x)
         if term is not None and max(map(len, chosen.values())) > 2:
             raise ValueError(f"term={term!r} has too many to draw. Name one term, or a pair.")
         if x is not None and term is not None and max(map(len, chosen.values())) > 1:
