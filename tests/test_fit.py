@@ -287,3 +287,17 @@ def test_a_peak_beyond_the_second_rounds_best():
     dense = Dense(data, "y ~ x + z", {"a": "x", "b": "z"}, "w", reml=False)
     # lme4 stops on the boundary, at -1604.61.
     assert dense.criterion(fit.cov_re, fit.scale) < -1605.6
+
+
+def test_variances_that_cost_the_criterion_its_digits_converge_in_any_row_order():
+    formula, data = awkward(7084)
+    orders = (data.sample(frac=1, random_state=seed) for seed in range(30))
+    assert all(mlm.lmer(formula, rows, reml=False).converged for rows in orders)
+
+
+@pytest.mark.parametrize(("seed", "reml"), [(976, False), (7492, False)])
+def test_many_responses_get_the_starts_of_a_single_fit(seed, reml):
+    # The first three starts agree on an optimum inside the cone, and it is not the best.
+    formula, data = awkward(seed)
+    many = mlm.lmer_many(formula[1:], data, data[["y"]], reml=reml)
+    assert many.summary_table()["llf"].item() == pytest.approx(mlm.lmer(formula, data, reml=reml).llf)

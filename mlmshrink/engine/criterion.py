@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, Ints, diagonals, transposed
+from mlmshrink.arrays import Floats, Ints, transposed
 from mlmshrink.engine.coordinates import natural_coordinates
 from mlmshrink.engine.crossproducts import CrossProducts
 from mlmshrink.engine.dense import inverse_cholesky, row_products
@@ -158,15 +158,15 @@ class Evaluation:
 
     @property
     def rounding(self) -> Floats:
-        """How far rounding may move the value, mostly through the subtraction that gives r²."""
+        """How far rounding may move the value, mostly through the subtractions that give R."""
         lost = self.criterion.products.fixed[..., -1, -1] / self.scale + np.abs(self.value)
-        return 16 * _EPSILON * lost
+        return 16 * (_EPSILON * lost + self.noise)
 
     @property
     def noise(self) -> Floats:
         """The relative rounding error of R's diagonal, and so of the derivatives."""
-        cancelled = diagonals(self.criterion.products.fixed) * diagonals(self.r_inverse) ** 2
-        return _EPSILON * cancelled.max(axis=1)
+        squares = self.criterion.products.fixed.diagonal(0, -2, -1)
+        return _EPSILON * np.vecdot(squares, self.r_inverse.diagonal(0, 1, 2) ** 2)
 
     @property
     def beta(self) -> Floats:

@@ -84,7 +84,7 @@ class _Kernel(CPUDispatcher):
     def compile(self, sig: Any) -> Any:
         # Numba's versions of NumPy's functions obey that setting too.
         settings, changes = vars(config), {"DISABLE_JIT": 0, "LOOP_VECTORIZE": self.vectorised}
-        changes["OPT"] = type(config.OPT)(2 if self.vectorised else 1)
+        changes["OPT"] = type(settings["OPT"])(2 if self.vectorised else 1)
         with global_compiler_lock:
             before = {name: settings[name] for name in changes}
             settings.update(changes)

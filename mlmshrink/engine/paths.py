@@ -12,8 +12,9 @@ from mlmshrink.engine.jit import kernel
 
 # A last step with this gain starts a ten-thousandth of a standard error from the optimum.
 _TOLERANCE = 1e-8
-# If no step at all lowers the criterion, a gain up to this is rounding error in the gradient.
-_ROUNDING_GAIN = 1e-5
+# If no step at all lowers the criterion, a gain is rounding error up to the first of these, and up
+# to the second if the criterion's own rounding error is as large.
+_ROUNDING_GAIN, _MOST_ROUNDING = 1e-5, 1e-3
 # Within this gain of the optimum, the observed information is the better model.
 NEAR = 1.0
 # Within this gain, the quadratic model tells where a member will end.
@@ -60,9 +61,8 @@ class Paths:
         self._cone, self.lambdas, self.auxiliary = cone, lambdas, auxiliary
         self.zero = np.zeros((count, cone.n_columns), bool)
         self.converged, self.searching = np.zeros(count, bool), np.ones(count, bool)
-        self.length, self.rate, self._taken, value, slope, gain = np.array(
-            [[1.0], [np.inf], [0.0], [np.inf], [0.0], [np.inf]]
-        ).repeat(count, axis=1)
+        initial = np.array([1, np.inf, 0, _TOLERANCE, np.inf, 0, np.inf])[:, None].repeat(count, 1)
+        self.length, self.rate, self._taken, self._tolerance, value, slope, gain = initial
         vectors = np.zeros((2, count, size))
         self.step = Step(np.zeros(lambdas.shape), vectors[0], vectors[1], value, slope, gain)
 
@@ -71,7 +71,7 @@ class Paths:
         better = np.empty(len(members), bool)
         _judge(
             self._cone.entries, *self.step, *found, members, rounding,
-            self.zero, self.length, self.rate, better,
+            self.zero, self.length, self.rate, self._tolerance, better,
         )  # fmt: skip
         return better
 
@@ -83,7 +83,7 @@ class Paths:
         """
         _settle(
             self.step.value, self.step.gain, self.length, self.rate, small_gain, leftover,
-            to_beat, last, self.converged, self.searching, self._taken,
+            self._tolerance, to_beat, last, self.converged, self.searching, self._taken,
         )  # fmt: skip
 
     def crawling(self, slow: float) -> Flags:
@@ -110,7 +110,8 @@ def _judge(
     basis: Floats, origin: Floats, change: Floats, value: Floats, slope: Floats, gain: Floats,
     new_basis: Floats, new_origin: Floats, new_change: Floats,
     new_value: Floats, new_slope: Floats, new_gain: Floats,
-    members: Ints, rounding: Floats, zero: Flags, length: Floats, rate: Floats, better: Flags,
+    members: Ints, rounding: Floats, zero: Flags, length: Floats, rate: Floats,
+    tolerance: Floats, better: Flags,
 ) -> None:  # fmt: skip
     for new in range(len(members)):
         old = members[new]
@@ -122,6 +123,8 @@ def _judge(
                 if entries[entry, 0] == entries[entry, 1]:
                     closed += zero[old, entries[entry, 0]] - (origin[old, entry] < FLOOR)
             length[old] *= _BACKTRACK_FROM_ZERO if closed > 0 and length[old] == 1 else _BACKTRACK
+            if length[old] < _SHORTEST:
+                tolerance[old] = max(_ROUNDING_GAIN, min(rounding[new], _MOST_ROUNDING))
             continue
         rate[old] = new_gain[new] / gain[old] if gain[old] < math.inf else math.inf
         value[old], slope[old], gain[old] = new_value[new], new_slope[new], new_gain[new]
@@ -136,7 +139,8 @@ def _judge(
 @kernel(vectorised=False)
 def _settle(
     value: Floats, gain: Floats, length: Floats, rate: Floats, small_gain: float, leftover: float,
-    to_beat: Floats, last: bool, converged: Flags, searching: Flags, taken: Floats,
+    tolerance: Floats, to_beat: Floats, last: bool,
+    converged: Flags, searching: Flags, taken: Floats,
 ) -> None:  # fmt: skip
     size = len(value) // len(to_beat)
     for run in range(len(to_beat)):
@@ -146,9 +150,8 @@ def _settle(
         best = min(to_beat[run], value[leader] - gain[leader])
         for i in range(run * size, (run + 1) * size):
             stuck = length[i] < _SHORTEST
-            converged[i] = gain[i] < (_ROUNDING_GAIN if stuck else _TOLERANCE) or (
-                gain[i] < small_gain and gain[i] * rate[i] < leftover
-            )
+            hasty = gain[i] < small_gain and gain[i] * rate[i] < leftover
+            converged[i] = gain[i] < tolerance[i] or hasty
             # It is about to arrive at the best known value, or at a worse one.
             outclassed = gain[i] < _ARRIVING and value[i] - best > 0.8 * gain[i]
             outclassed &= i != leader or value[i] > to_beat[run]
