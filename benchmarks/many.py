@@ -17,7 +17,7 @@ from benchmarks.workloads import skewed
 RESPONSES, ROWS, GROUPS = 20_000, 200, 20
 # The peer fits this many of them, and its time is scaled up.
 PEER_RESPONSES = 4000
-TARGETS = {"~ x + (1 | g)": 5, "~ x + (1 + x | g)": 2}
+TARGETS = {"~ x + (1 | g)": 5, "~ x + (1 + x | g)": 8}
 
 
 def study(seed: int = 2) -> tuple[pd.DataFrame, np.ndarray]:

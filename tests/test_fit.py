@@ -295,9 +295,10 @@ def test_variances_that_cost_the_criterion_its_digits_converge_in_any_row_order(
     assert all(mlm.lmer(formula, rows, reml=False).converged for rows in orders)
 
 
-@pytest.mark.parametrize(("seed", "reml"), [(976, False), (7492, False)])
-def test_many_responses_get_the_starts_of_a_single_fit(seed, reml):
+@pytest.mark.parametrize(("seed", "criterion"), [(976, 523.457918), (7492, -1513.07823)])
+def test_many_responses_get_the_starts_of_a_single_fit(seed, criterion):
     # The first three starts agree on an optimum inside the cone, and it is not the best.
     formula, data = awkward(seed)
-    many = mlm.lmer_many(formula[1:], data, data[["y"]], reml=reml)
-    assert many.summary_table()["llf"].item() == pytest.approx(mlm.lmer(formula, data, reml=reml).llf)
+    many = mlm.lmer_many(formula[1:], data, data[["y"]], reml=False)
+    assert -2 * many.flags["llf"].item() == pytest.approx(criterion, abs=1e-4)
+    assert -2 * mlm.lmer(formula, data, reml=False).llf == pytest.approx(criterion, abs=1e-4)

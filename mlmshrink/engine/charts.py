@@ -91,7 +91,10 @@ class Chart:
         starts = [self._ends[min(self._ends, key=lambda held: abs(held - value))]]
         if thorough:
             entries = starts[0][: self._free.sum()]
-            starts += [*self._distant(starts[0]), *(np.r_[entries, own] for own in surface.rivals)]
+            starts += [
+                *self._distant(starts[0]),
+                *(np.r_[entries, rival] for rival in surface.rivals),
+            ]
         ends = [self._search(surface, start, value) for start in starts]
         found = min(ends, key=lambda end: end.fun)
         self._ends[value] = found.x * self._units
@@ -115,10 +118,10 @@ class Chart:
         start = np.where(stuck, _OFF_BOUNDARY, start)
         if not len(start):
             return optimize.OptimizeResult(x=start, fun=self._objective(start, surface, value)[0])
-        own = [(0 if p else None, None) for p in self._positive[: self._free.sum()]]
+        signs = [(0 if p else None, None) for p in self._positive[: self._free.sum()]]
         return optimize.minimize(
             self._objective, start / self._units, (surface, value), "L-BFGS-B",
-            jac=True, bounds=[*own, *surface.bounds], options=_OPTIONS,
+            jac=True, bounds=[*signs, *surface.bounds], options=_OPTIONS,
         )  # fmt: skip
 
     def _objective(self, scaled: Floats, surface: Surface, value: float) -> tuple[float, Floats]:

@@ -81,14 +81,14 @@ def hold_correlation(surface: Surface, columns: tuple[int, int]) -> Section:
     """Fix the correlation of two columns of one block."""
     solution = surface.solution
     basis, start, a = _turned(solution, list(columns))
-    b, (shared, own) = a + 1, (solution.problem.random_map @ basis)[columns[1], a : a + 2]
+    b, (shared, unshared) = a + 1, (solution.problem.random_map @ basis)[columns[1], a : a + 2]
     held, positive = np.zeros((2, *start.shape), bool)
     held[b, a] = positive[a, a] = positive[b, b] = True
-    # The entry (b, b) stands for the second column's standard deviation, over `own`.
-    start[b, b] = np.hypot(shared / own * start[a, a] + start[b, a], start[b, b])
+    # The entry (b, b) stands for the second column's standard deviation, over `unshared`.
+    start[b, b] = np.hypot(shared / unshared * start[a, a] + start[b, a], start[b, b])
 
     def place(roots: Floats, _residual: Floats, correlation: float) -> Floats:
-        roots[:, b, a] = correlation * roots[:, b, b] - shared / own * roots[:, a, a]
+        roots[:, b, a] = correlation * roots[:, b, b] - shared / unshared * roots[:, a, a]
         roots[:, b, b] *= np.sqrt(1 - correlation**2)
         return roots
 

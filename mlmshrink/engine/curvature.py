@@ -6,6 +6,7 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints, diagonals, transposed
 from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.differences import differences, principal_axes
 from mlmshrink.engine.layout import Layout
 
 # Forward differences keep five digits. Central ones keep eight, and are used where they are cheap.
@@ -75,46 +76,32 @@ def observed_curvature(centre: Evaluation, zero: Flags) -> Curvature:
     rank = RankMoves(layout, zero, centre.moments()[0])
     moves, unroot = rank.moves.swapaxes(0, 1), np.linalg.inv(centre.cov_root)
 
-    def derivatives(steps: Floats) -> tuple[Floats, Floats, Floats]:
-        """For steps × members of N."""
-        growth, point = np.eye(layout.n_columns) + steps, centre
-        if steps.any():
-            own = criterion.members(np.tile(np.arange(count), len(steps)))
-            point = own.at(np.concatenate(centre.lambdas @ growth))
-        relative = point.cov_root.reshape(len(steps), *unroot.shape) @ unroot
-        return (
-            rank.gradient(growth, np.subtract(*point.moments()).reshape(growth.shape)),
-            transposed(relative) @ relative,
-            np.log(point.scale).reshape(len(steps), count),
-        )
-
-    at_centre = derivatives(np.zeros_like(centre.lambdas)[None])
-    found = [np.empty((len(moves), *own.shape[1:])) for own in at_centre]
     central, size = criterion.batch_size >= len(moves), max(criterion.batch_size // count, 1)
     # Groups that dwarf the residual cost the gradient digits, and then longer steps are better.
-    noise = centre.noise
-    step = (
-        np.maximum(_CENTRAL_STEP, noise ** (1 / 3))
-        if central
-        else np.maximum(_FORWARD_STEP, noise**0.5)
-    )
-    for first in range(0, len(moves), size):
-        steps = step[:, None, None] * moves[first : first + size]
-        ahead, behind = derivatives(steps), derivatives(-steps) if central else at_centre
-        for out, a, b in zip(found, ahead, behind, strict=True):
-            out[first : first + size] = (a - b) / (step * (1 + central)).reshape(
-                -1, *[1] * (a.ndim - 2)
-            )
+    shortest, power = (_CENTRAL_STEP, 1 / 3) if central else (_FORWARD_STEP, 1 / 2)
+    step = np.maximum(shortest, centre.noise**power)
 
-    hessian = found[0].swapaxes(0, 1)
-    sizes = np.sqrt(np.abs(diagonals(hessian)))[:, :, None] + 1e-150
-    curvatures, axes = np.linalg.eigh(
-        np.nan_to_num((hessian + transposed(hessian)) / 2 / sizes / transposed(sizes))
-    )
-    axes = axes / sizes
+    def derivatives(changes: Floats) -> list[Floats]:
+        """Over each member's step, so that all members can take steps of one."""
+        growth = np.eye(layout.n_columns) + step[:, None, None] * np.tensordot(changes, moves, 1)
+        point = centre
+        if changes.any():
+            repeated = criterion.members(np.tile(np.arange(count), len(changes)))
+            point = repeated.at(np.concatenate(centre.lambdas @ growth))
+        relative = point.cov_root.reshape(len(changes), *unroot.shape) @ unroot
+        gradient = rank.gradient(growth, np.subtract(*point.moments()).reshape(growth.shape))
+        return [
+            gradient / step[:, None],
+            transposed(relative) @ relative / step[:, None, None],
+            np.log(point.scale).reshape(len(changes), count) / step,
+        ]
+
+    at_centre = derivatives(np.zeros((1, len(moves))))
+    found = differences(derivatives, np.ones(len(moves)), at_centre, size, central=central)
+    curvatures, axes = principal_axes(found[0].swapaxes(0, 1))
     return Curvature(
         moves=np.einsum("bij,ib...->bj...", axes, moves, optimize=len(moves) > 10),
-        gradient=np.einsum("bij,bi->bj", axes, at_centre[0][0]),
+        gradient=np.einsum("bij,bi->bj", axes, at_centre[0][0] * step[:, None]),
         curvatures=curvatures,
         cov_slopes=np.einsum("bij,ib...->bj...", axes, found[1], optimize=len(moves) > 10),
         scale_slopes=np.einsum("bij,ib->bj", axes, found[2]),

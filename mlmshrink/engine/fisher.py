@@ -9,6 +9,7 @@ import numpy as np
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.coordinates import in_coordinates
 from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.differences import differences
 
 _STEP = 2e-4
 # The gradient is too noisy to difference at the floor itself.
@@ -26,15 +27,16 @@ def expected_information(centre: Evaluation) -> tuple[Floats, Floats]:
     steps = ends[:, :, None] * ends[:, None]
     step = max(_STEP, centre.noise[0] ** (1 / 3) / 2)
 
-    def gradients(covariances: Floats) -> Floats:
-        roots = np.linalg.cholesky(covariances)
-        parts = [
-            in_coordinates(criterion.at(basis @ batch).moments()[0], batch)
-            for batch in criterion.batches(roots)
-        ]
-        return np.tensordot(np.concatenate(parts), steps, ((1, 2), (1, 2)))
+    def gradients(changes: Floats) -> list[Floats]:
+        roots = np.linalg.cholesky(origin + np.tensordot(changes, steps, 1))
+        expected = in_coordinates(criterion.at(basis @ roots).moments()[0], roots)
+        return [np.tensordot(expected, steps, ((1, 2), (1, 2)))]
 
-    here, near, far = gradients(origin), *(gradients(origin + n * step * steps) for n in (1, 2))
-    information = (3 * here - 4 * near + far) / (2 * step)
+    # Richardson's extrapolation gives one-sided differences the order of central ones.
+    here, ones = gradients(np.zeros((1, len(steps)))), np.ones(len(steps))
+    near, far = (
+        differences(gradients, n * step * ones, here, criterion.batch_size) for n in (1, 2)
+    )
+    information = far[0] - 2 * near[0]
     inverse = np.linalg.inv(root)
     return (information + information.T) / 2, inverse @ steps @ inverse.T

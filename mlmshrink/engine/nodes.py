@@ -49,7 +49,9 @@ def posterior_nodes(posterior: VariancePosterior) -> Nodes:
     while 1 / (special.softmax(log_weights) ** 2).sum() < _LEAST_EFFICIENCY * len(log_weights):
         log_weights *= 0.9
     runs = posterior.runs(positions[sound])
-    parts = [(posterior.likelihood.criterion(own).products, lambdas) for own, lambdas in runs]
+    parts = [
+        (posterior.likelihood.criterion(residual).products, lambdas) for residual, lambdas in runs
+    ]
     return Nodes(parts, special.softmax(log_weights))
 
 

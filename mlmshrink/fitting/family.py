@@ -8,7 +8,7 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.generalized.families import FAMILIES, Outcome
-from mlmshrink.engine.generalized.links import LINKS, Link
+from mlmshrink.engine.generalized.families.links import LINKS, Link
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.limits import MAX_COUNT, MAX_GRID, MAX_NODES
 from mlmshrink.notices import examples, warn

@@ -10,7 +10,7 @@ import numpy as np
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.generalized.families import Outcome
-from mlmshrink.engine.generalized.links import Link
+from mlmshrink.engine.generalized.families.links import Link
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
 from mlmshrink.engine.problem import Problem
 from mlmshrink.engine.serial.solution import SerialSolution

@@ -32,14 +32,14 @@ def draw_eta(model: Model, solution: GeneralizedSolution, generator: np.random.G
 
     loglik = model.outcome.terms(eta, alpha).loglik
     for f in list(layout.factors) * _SWEEPS:
-        own, codes = layout.of_factor(u[0], f), model.refill.codes[f]
-        step = np.einsum("lab,bl->al", roots[f], generator.standard_normal(own.shape))
+        levels, codes = layout.of_factor(u[0], f), model.refill.codes[f]
+        step = np.einsum("lab,bl->al", roots[f], generator.standard_normal(levels.shape))
         change = ((layout.corner(lambdas, f) @ step).take(codes, axis=1) * model.random[f]).sum(
             axis=0
         )
         proposed = model.outcome.terms(eta + change, alpha).loglik
-        gain = np.bincount(codes, (proposed - loglik)[0]) - (step * (own + step / 2)).sum(axis=0)
+        gain = np.bincount(codes, (proposed - loglik)[0]) - (step * (levels + step / 2)).sum(axis=0)
         accepted = gain > -generator.exponential(size=len(gain))
-        own += step * accepted
+        levels += step * accepted
         eta, loglik = eta + change * accepted[codes], np.where(accepted[codes], proposed, loglik)
     return eta[0]

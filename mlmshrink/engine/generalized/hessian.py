@@ -5,6 +5,7 @@ import numpy as np
 from mlmshrink.arrays import Flags, Floats, transposed
 from mlmshrink.engine.curvature import LENGTHS, RankMoves
 from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.differences import differences, principal_axes
 from mlmshrink.engine.generalized.model import Linearised
 from mlmshrink.engine.generalized.point import Point
 
@@ -29,16 +30,13 @@ class Observed:
         reach = np.array([np.abs(row @ model.fixed).max() for row in root])
         steps = np.r_[np.full(first, _STEP / 4), np.minimum(_STEP, _MOST_IN_ETA / reach)]
 
-        self._gradient = self._gradients(centre, np.zeros((1, len(steps))))[0]
-        hessian = np.empty((len(steps),) * 2)
-        for start in range(0, len(steps), model.batch_size):
-            own = slice(start, start + model.batch_size)
-            changes = np.diag(steps)[own]
+        def gradients(changes: Floats) -> list[Floats]:
             # The prediction leaves α out.
             near = centre.linear if first > m else self._predicted_modes(changes)
-            ahead = self._at(changes, near)
-            hessian[own] = self._gradients(ahead, changes) - self._gradient
-        hessian /= steps[:, None]
+            return [self._gradients(self._at(changes, near), changes)]
+
+        self._gradient = self._gradients(centre, np.zeros((1, len(steps))))[0]
+        (hessian,) = differences(gradients, steps, [self._gradient[None]], model.batch_size)
         self._hessian = (hessian + hessian.T) / 2
 
     def _growth(self, changes: Floats) -> Floats:
@@ -54,27 +52,21 @@ class Observed:
         """To first order in Λ and β, which for so small a step leaves nothing to iterate."""
         centre, layout = self._centre, self._centre.model.layout
         moves = self._growth(changes) - np.eye(layout.n_columns)
-        pulls = layout.multiply(moves + transposed(moves), centre.modes)
-        pulls -= changes[:, self._first :] @ self._root @ centre.border[0]
-        solved = centre.cholesky.solve(centre.cholesky.solve(pulls[None]), transpose=True)[0]
+        right_sides = layout.multiply(moves + transposed(moves), centre.modes)
+        right_sides -= changes[:, self._first :] @ self._root @ centre.border[0]
+        solved = centre.cholesky.solve(centre.cholesky.solve(right_sides[None]), transpose=True)[0]
         return centre.modes + solved - layout.multiply(moves, centre.modes)
 
     def _gradients(self, point: Point, changes: Floats) -> Floats:
         in_moves = self._rank.gradient(self._growth(changes), point.gradient_in_e)
         return np.c_[in_moves, point.gradient @ self._shifts[in_moves.shape[1] :].T]
 
-    def _axes(self, count: int) -> tuple[Floats, Floats]:
-        """The curvatures and axes of the first variables, once each has a curvature of one."""
-        hessian = self._hessian[:count, :count]
-        size = np.sqrt(np.abs(hessian.diagonal())) + 1e-150
-        curvatures, axes = np.linalg.eigh(hessian / size / size[:, None])
-        return curvatures, axes / size[:, None]
-
     def fixed_precision(self) -> Floats:
         """The inverse of Cov(β), allowing for the errors of the other parameters."""
         if not np.isfinite(self._hessian).all():
             return self._information
-        first, (curvatures, axes) = self._first, self._axes(self._first)
+        first = self._first
+        curvatures, axes = principal_axes(self._hessian[:first, :first])
         curved = curvatures > _FLAT
         shared = self._hessian[first:, :first] @ axes[:, curved] / np.sqrt(curvatures[curved])
         # Away from an optimum the Hessian may be indefinite, and the fit has then said so.
@@ -83,10 +75,10 @@ class Observed:
         return half @ half.T
 
     def newton_point(self) -> tuple[Floats, Floats] | None:
-        """A better Λ of the same rank and its auxiliary, for valleys in which secants crawl."""
+        """A better Λ of the same rank and its α and β, for valleys in which secants crawl."""
         if not np.isfinite(self._hessian).all():
             return None
-        curvatures, axes = self._axes(len(self._hessian))
+        curvatures, axes = principal_axes(self._hessian)
         direction = axes @ (-self._gradient @ axes / np.maximum(np.abs(curvatures), _FLAT))
         trials = self._at(LENGTHS[:, None] * direction, self._centre.linear)
         best = np.argmin(np.nan_to_num(trials.value, nan=np.inf))

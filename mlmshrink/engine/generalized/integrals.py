@@ -9,7 +9,6 @@ from scipy import special
 
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.crossproducts import Blocks
-from mlmshrink.engine.generalized.families import NegativeBinomial
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.modes import Modes
 
@@ -46,7 +45,7 @@ def laplace(model: Model, modes: Modes, alpha: Floats) -> Integral:
     """One node, at the mode itself."""
     trial, outcome, between = modes.trial, model.outcome, modes.cholesky.inverse_between
     alpha_slope: Floats | float = 0.0
-    if isinstance(outcome, NegativeBinomial):
+    if outcome.dispersed:
         alpha_slope = outcome.loglik_slope(trial.eta, alpha).sum(axis=1)
     return Integral(
         excess=-(modes.residual * modes.step).sum(axis=1),
@@ -109,15 +108,15 @@ def quadrature(model: Model, modes: Modes, lambdas: Floats, alpha: Floats) -> In
         mass[lost] = 0
         scores = np.nan_to_num(scores, posinf=0, neginf=0) if lost.any() else scores
         scores *= mass.take(codes, axis=2)
-        pulls = model.z_transposed_times(scores.reshape(-1, n)).reshape(u.shape)
+        level_scores = model.z_transposed_times(scores.reshape(-1, n)).reshape(u.shape)
         weighted = u * mass[:, :, None]
-        gradient = transposed(lambdas) @ pulls - weighted
+        gradient = transposed(lambdas) @ level_scores - weighted
         total += mass.sum(axis=0)
         drift += gradient.sum(axis=0)
         stretch += np.einsum("qbal,qc->bacl", gradient, points)
         squares += np.einsum("qbal,qbcl->bacl", weighted, u)
         score += scores.sum(axis=0)
-        if isinstance(outcome, NegativeBinomial):
+        if outcome.dispersed:
             slopes = model.refill.level_sums(outcome.loglik_slope(eta, alpha))
             alpha_slope += np.where(lost, 0, mass * slopes).sum(axis=0)
 

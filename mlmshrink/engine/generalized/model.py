@@ -20,7 +20,7 @@ class Linearised(NamedTuple):
 
     Attributes
     ----------
-    pull
+    weighted_response
         W times the working response, η + score/W.
     blocks
         Z'WZ.
@@ -28,7 +28,7 @@ class Linearised(NamedTuple):
 
     eta: Floats
     weight: Floats
-    pull: Floats
+    weighted_response: Floats
     blocks: Blocks
 
     @property
@@ -42,7 +42,7 @@ class Linearised(NamedTuple):
         blocks = Blocks(
             tuple(b[chosen] for b in within), {k: b[chosen] for k, b in between.items()}
         )
-        return Linearised(self.eta[chosen], self.weight[chosen], self.pull[chosen], blocks)
+        return Linearised._make([*(rows[chosen] for rows in self[:3]), blocks])
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,12 @@ class Model:
         The working response's own square does not matter, and is only made large enough.
         """
         weight = linear.weight[:1]
-        pull = linear.pull[0] - weight[0] * (beta @ self.fixed + self.offset)
+        residual = linear.weighted_response[0] - weight[0] * (beta @ self.fixed + self.offset)
         border = self.refill.transposed_times(self.random, self.fixed, weight)[0]
-        random_fixed = np.vstack([border, self.z_transposed_times(pull[None])])
-        across, own = self.fixed @ pull, (pull**2 / np.maximum(weight[0], 1e-300)).sum()
+        random_fixed = np.vstack([border, self.z_transposed_times(residual[None])])
+        across, square = self.fixed @ residual, (residual**2 / np.maximum(weight[0], 1e-300)).sum()
         fixed = np.block(
-            [[self.fixed * weight @ self.fixed.T, across[:, None]], [across, 2 * own + 1]]
+            [[self.fixed * weight @ self.fixed.T, across[:, None]], [across, 2 * square + 1]]
         )
         within, between = linear.blocks
         between = {pair: blocks[0] for pair, blocks in between.items()}

@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, transposed
-from mlmshrink.engine.generalized.links import Terms
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.generalized.families import Terms
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.sparse.cholesky import Cholesky
 
 _MAX_ITERATIONS, _MAX_BACKTRACKS = 100, 15
 # A quadratic says little about an η that is further away than this.
 _TRUSTED = 6.0
+_ROUNDING = 32 * np.finfo(float).eps
 # The decrements that a step needs, and that differences of the gradient need.
 EXACT, POLISHED = 1e-12, 1e-18
 
@@ -43,7 +44,7 @@ def find_modes(
     model: Model, lambdas: Floats, auxiliary: Floats, near: Linearised | Floats, tolerance: Floats
 ) -> Modes:
     """Stop at a Newton decrement of ``tolerance``. ``near`` is u, or a model with its optimum."""
-    layout, (alpha, beta), turned = model.layout, model.split(auxiliary), transposed(lambdas)
+    layout, (alpha, beta) = model.layout, model.split(auxiliary)
     fixed = beta @ model.fixed + model.offset
 
     def attempt(u: Floats) -> Trial:
@@ -52,10 +53,11 @@ def find_modes(
         return Trial(u, eta, terms, (u**2).sum(axis=1) - 2 * terms.loglik.sum(axis=1))
 
     if isinstance(near, Linearised):
-        pull = layout.multiply(turned, model.z_transposed_times(near.pull - near.weight * fixed))
-        trial = attempt(Cholesky(model.plan, near.blocks, lambdas).inverse_times(pull))
+        sums = model.z_transposed_times(near.weighted_response - near.weight * fixed)
+        right_side = layout.multiply(lambdas, sums, transpose=True)
+        trial = attempt(Cholesky(model.plan, near.blocks, lambdas).inverse_times(right_side))
         if not np.abs(trial.eta - near.eta).max() < _TRUSTED:
-            better = trial.value < attempt(np.zeros_like(pull)).value
+            better = trial.value < attempt(np.zeros_like(right_side)).value
             trial = trial if better.all() else attempt(np.where(better[:, None], trial.u, 0))
     else:
         trial = attempt(near)
@@ -64,17 +66,18 @@ def find_modes(
     for iteration in range(_MAX_ITERATIONS + 1):
         blocks = model.refill.blocks(model.random, trial.terms.weight)
         cholesky = Cholesky(model.plan, blocks, lambdas)
-        residual = layout.multiply(turned, model.z_transposed_times(trial.terms.score)) - trial.u
+        scores = model.z_transposed_times(trial.terms.score)
+        residual = layout.multiply(lambdas, scores, transpose=True) - trial.u
         step = cholesky.inverse_times(residual)
-        rounding = 32 * np.finfo(float).eps * (np.abs(trial.value) + model.outcome.magnitude)
+        rounding = _ROUNDING * (np.abs(trial.value) + model.outcome.magnitude)
         # A tolerance below EXACT may be below rounding error too, so it gets only one more step.
         before, decrement = decrement, (residual * step).sum(axis=1)
         going = (decrement > tolerance) & (np.maximum(before, decrement) > EXACT)
         if not (going & ~stuck).any() or iteration == _MAX_ITERATIONS:
             break
-        length = 1.0 * (going & ~stuck)
+        length, finite = 1.0 * (going & ~stuck), np.where(np.isfinite(step), step, 0)
         for _ in range(_MAX_BACKTRACKS):
-            following = attempt(trial.u + length[:, None] * np.nan_to_num(step))
+            following = attempt(trial.u + length[:, None] * finite)
             if not (stuck := ~(following.value <= trial.value + rounding) & (length > 0)).any():
                 break
             length[stuck] /= 4

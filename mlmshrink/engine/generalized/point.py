@@ -8,7 +8,6 @@ from mlmshrink.arrays import Flags, Floats, transposed
 from mlmshrink.engine.coordinates import Local, local_coordinates
 from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.generalized import integrals
-from mlmshrink.engine.generalized.families import NegativeBinomial
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.modes import EXACT, find_modes
 
@@ -46,8 +45,8 @@ class Point:
         spread = integral.spread.sandwiched(layout, turned)
         leverage = model.refill.forms(spread, model.random, model.random)
         half = leverage * trial.terms.weight_slope / 2
-        pull = layout.multiply(turned, model.z_transposed_times(half)) - integral.drift
-        adjoint = self.cholesky.inverse_times(pull)
+        through_modes = layout.multiply(turned, model.z_transposed_times(half)) - integral.drift
+        adjoint = self.cholesky.inverse_times(through_modes)
         # The last term is what the step that remains would do to log|C|.
         self.value = trial.value + self.cholesky.log_determinant - 2 * outcome.constant(alpha)
         self.value += integral.excess + 2 * (adjoint * modes.residual).sum(axis=1)
@@ -62,7 +61,7 @@ class Point:
         change = layout.multiply(lambdas, adjoint - integral.pending)
         moved = model.z_times(change, np.zeros_like(half))
         self.gradient = -2 * (integral.score - half + trial.terms.weight * moved) @ model.fixed.T
-        if isinstance(outcome, NegativeBinomial):
+        if outcome.dispersed:
             of_score, of_weight, information = outcome.slopes(trial.eta, alpha, trial.terms)
             slope = (leverage * of_weight + 2 * moved * of_score).sum(axis=1)
             slope -= 2 * (integral.alpha_slope + outcome.constant_slope(alpha))

@@ -64,7 +64,7 @@ def _matched(
     model: Model, linear: Linearised, alpha: float, mean: Floats, sd: Floats
 ) -> Linearised:
     """Put each row's likelihood in the place of its quadratic, and match the moments of that."""
-    slope, dispersion = linear.pull - linear.weight * mean, np.full((1, 1), alpha)
+    slope, dispersion = linear.weighted_response - linear.weight * mean, np.full((1, 1), alpha)
     at_mean, sums = model.outcome.terms(mean, dispersion).loglik, np.zeros((3, mean.size))
     for point, weight in zip(_POINTS, _WEIGHTS, strict=True):
         step = point * sd

@@ -16,7 +16,7 @@ from mlmshrink.engine.solution import Solution
 
 
 class GeneralizedSurface:
-    """The other parameters are the auxiliary, less their estimates and over their errors."""
+    """The other parameters are α and β, less their estimates and over their errors."""
 
     def __init__(self, solution: GeneralizedSolution, model: Model, near: Linearised) -> None:
         self.solution: Solution = solution
@@ -32,17 +32,17 @@ class GeneralizedSurface:
         self.rivals: Floats = np.zeros((0, len(self._estimate)))
         self.bounds[: self._first] = [(-alpha / step, None)] * self._first
 
-    def _extras(self, others: Floats) -> Floats:
+    def _auxiliary(self, others: Floats) -> Floats:
         return self._model.feasible(self._estimate + np.atleast_2d(others) @ self._units)
 
     def residual(self, others: Floats) -> Floats:
         """The latent residual variance, for a batch."""
-        alpha, _ = self._model.split(self._extras(others))
+        alpha, _ = self._model.split(self._auxiliary(others))
         return latent_variance(self._model.outcome, alpha[:, 0])
 
     def derivatives(self, root: Floats, others: Floats) -> tuple[float, Floats, Floats]:
         """At a root of the working covariance: the value, and its gradients in E and the others."""
-        point = Point(self._model, root[None], self._extras(others), self._near, 1e-10)
+        point = Point(self._model, root[None], self._auxiliary(others), self._near, 1e-10)
         if np.isfinite(point.value[0]):
             self._near = point.linear
         return point.value[0], point.gradient_in_e[0], self._units @ point.gradient[0]

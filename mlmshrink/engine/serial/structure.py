@@ -19,31 +19,31 @@ WIDEST = -np.log(1e-9) / 2
 class Band(NamedTuple):
     """D's diagonal, and each row's entry for the row before it."""
 
-    own: Floats
+    diagonal: Floats
     back: Floats
 
     def whiten(self, now: Floats, before: Floats | None = None) -> Floats:
         """D times columns × rows. ``before`` has what each row passes on, if not its own."""
         result = np.empty(now.shape)
-        _whiten(self.own, self.back, now, now if before is None else before, result)
+        _whiten(self.diagonal, self.back, now, now if before is None else before, result)
         return result
 
     def unwhiten(self, values: Floats) -> Floats:
         """D⁻¹ times columns × rows."""
-        return linalg.solve_banded((1, 0), [self.own, np.roll(self.back, -1)], values.T).T
+        return linalg.solve_banded((1, 0), [self.diagonal, np.roll(self.back, -1)], values.T).T
 
     def covariance_times(self, values: Floats) -> Floats:
         """V times columns × rows."""
-        return self.unwhiten(linalg.solve_banded((0, 1), [self.back, self.own], values.T).T)
+        return self.unwhiten(linalg.solve_banded((0, 1), [self.back, self.diagonal], values.T).T)
 
 
 @kernel
-def _whiten(own: Floats, back: Floats, now: Floats, before: Floats, out: Floats) -> None:
+def _whiten(diagonal: Floats, back: Floats, now: Floats, before: Floats, out: Floats) -> None:
     for column in range(len(out)):
         here, earlier, result = now[column, 1:], before[column], out[column, 1:]
-        out[column, 0] = own[0] * now[column, 0]
+        out[column, 0] = diagonal[0] * now[column, 0]
         for row in range(len(here)):
-            result[row] = own[row + 1] * here[row] + back[row + 1] * earlier[row]
+            result[row] = diagonal[row + 1] * here[row] + back[row + 1] * earlier[row]
 
 
 def shifted(values: Floats) -> Floats:
@@ -123,15 +123,15 @@ class Structure:
         stretch = 1 / np.sqrt(left)
         return Band(scales * stretch, -shifted(scales) * phi * stretch)
 
-    def gradient(self, psi: Floats, band: Band, in_own: Floats, in_back: Floats) -> Floats:
+    def gradient(self, psi: Floats, band: Band, in_diagonal: Floats, in_back: Floats) -> Floats:
         """That in ψ, of log|V| plus a function with these derivatives in D's entries."""
-        of_own, of_back = in_own * band.own - 2, in_back * band.back
-        in_sds = -np.bincount(self.strata, of_own + np.roll(of_back, -1), self.n_strata)
+        of_diagonal, of_back = in_diagonal * band.diagonal - 2, in_back * band.back
+        in_sds = -np.bincount(self.strata, of_diagonal + np.roll(of_back, -1), self.n_strata)
         if not self.correlated:
             return np.r_[0, in_sds]
         phi, left, slopes = self._correlations(psi[0])
-        earlier = shifted(band.own * np.sqrt(left))
-        in_phi = (phi * (of_own + of_back) / left) - in_back * earlier / np.sqrt(left)
+        earlier = shifted(band.diagonal * np.sqrt(left))
+        in_phi = (phi * (of_diagonal + of_back) / left) - in_back * earlier / np.sqrt(left)
         return np.r_[slopes @ in_phi, in_sds]
 
     @cached_property

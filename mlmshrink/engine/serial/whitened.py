@@ -33,38 +33,38 @@ class Whitened:
     ) -> None:
         self.problem, self.structure, layout = problem, structure, problem.layout
         columns = columns.take(structure.order, axis=1)
-        codes = [own[structure.order] for own in codes]
+        codes = [level[structure.order] for level in codes]
         count, follows = len(structure.order), np.isfinite(structure.gaps)
-        self._random = [columns[own] for own in layout.columns]
+        self._random = [columns[part] for part in layout.columns]
         self._fixed = columns[layout.n_columns :]
         # A touch is a factor, its levels, and what each row puts there and in the next row's.
         touches: list[tuple[Any, ...]] = []
-        for f, (own, now) in enumerate(zip(codes, self._random, strict=True)):
-            earlier = np.where(follows, np.roll(own, 1), own)
-            if np.array_equal(earlier, own):
-                touches.append((f, own, now, now))
+        for f, (level, now) in enumerate(zip(codes, self._random, strict=True)):
+            earlier = np.where(follows, np.roll(level, 1), level)
+            if np.array_equal(earlier, level):
+                touches.append((f, level, now, now))
                 continue
             # The lower level comes first, so that a pair of levels has one edge.
             touches.append(
                 (
                     f,
-                    np.minimum(own, earlier),
-                    now * (own <= earlier),
-                    now * np.roll(earlier <= own, -1),
+                    np.minimum(level, earlier),
+                    now * (level <= earlier),
+                    now * np.roll(earlier <= level, -1),
                 )
             )
             touches.append(
                 (
                     f,
-                    np.maximum(own, earlier),
-                    now * (own > earlier),
-                    now * np.roll(earlier > own, -1),
+                    np.maximum(level, earlier),
+                    now * (level > earlier),
+                    now * np.roll(earlier > level, -1),
                 )
             )
         factors, levels, self._now, self._passed = (
             [touch[i] for touch in touches] for i in range(4)
         )
-        self._before = [shifted(own) for own in self._passed]
+        self._before = [shifted(part) for part in self._passed]
         self._refill = Refill(layout, factors, levels, count)
         plain = len(touches) == len(codes)
         self._plain = self._refill if plain else Refill(layout, layout.factors, codes, count)
@@ -100,7 +100,7 @@ class Whitened:
         return replace(
             self.problem,
             products=products,
-            log_weights=2 * float(np.log(band.own).sum()),
+            log_weights=2 * float(np.log(band.diagonal).sum()),
             mean_inverse_weight=float(np.exp(2 * psi[1:]) @ self.structure.shares),
         ).with_plan(self._plan)
 
@@ -121,12 +121,12 @@ class Whitened:
         spread = Blocks(tuple(cholesky.inverse_blocks), between).sandwiched(
             layout, transposed(point.lambdas)
         )
-        in_own, in_back = (
-            self._refill.forms(spread, own, touches)[0] for own in (self._now, self._before)
+        in_diagonal, in_back = (
+            self._refill.forms(spread, side, touches)[0] for side in (self._now, self._before)
         )
-        in_own += np.einsum("cn,cn->n", low, white)
+        in_diagonal += np.einsum("cn,cn->n", low, white)
         in_back[1:] += np.einsum("cn,cn->n", low[:, :-1], white[:, 1:])
-        return self.structure.gradient(psi, band, 2 * in_own, 2 * in_back)
+        return self.structure.gradient(psi, band, 2 * in_diagonal, 2 * in_back)
 
     def random_products(self, vector: Floats) -> Floats:
         """ZEZ'v for each of the layout's directions E, in the sorted rows."""
