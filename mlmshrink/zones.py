@@ -6,6 +6,8 @@ import re
 import pandas as pd
 
 Zone = str | float
+# By column of dates, its zone, or None if it has none.
+Zones = dict[str, datetime.tzinfo | None]
 
 
 def plain_zone(zone: datetime.tzinfo) -> Zone:
@@ -16,6 +18,15 @@ def plain_zone(zone: datetime.tzinfo) -> Zone:
     if file := re.fullmatch(r"tzfile\('(?:.*zoneinfo/)?(\w[\w/+-]*)'\)", repr(zone)):
         return file[1]
     return (zone.utcoffset(None) or datetime.timedelta()).total_seconds()
+
+
+def plain_zones(zones: Zones) -> dict[str, Zone | None]:
+    """Columns' zones, leaving out any that has neither a name nor a fixed offset."""
+    return {
+        name: None if zone is None else plain_zone(zone)
+        for name, zone in zones.items()
+        if zone is None or plain_zone(zone) or zone.utcoffset(None) is not None
+    }
 
 
 def time_zone(zone: Zone) -> datetime.tzinfo:

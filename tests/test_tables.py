@@ -147,11 +147,11 @@ def test_ids_that_differ_only_in_type_are_noticed(data):
             "y ~ x + (1 | a)", data.assign(a=[a if i % 2 else str(a) for i, a in data["a"].items()])
         )
     days = pd.to_datetime(data["a"], unit="D")
-    for fitted, new in (
-        (data["a"].map("{:05}".format), data["a"]),
-        (days, days.dt.tz_localize("UTC")),
+    for fitted, new, message in (
+        (data["a"].map("{:05}".format), data["a"], "another type"),
+        (days, days.dt.tz_localize("UTC"), "with a zone here"),
     ):
-        with pytest.raises(ValueError, match="another type"):
+        with pytest.raises(ValueError, match=message):
             mlm.lmer("y ~ x + (1 | a)", data.assign(a=fitted)).predict(data.assign(a=new))
 
 
@@ -180,10 +180,18 @@ ARROW_TYPES = {
 }
 
 
+def in_arrow(values, arrow_type):
+    plain = pa.array(values)
+    if str(arrow_type).endswith("_view"):
+        # pyarrow 16 cannot cast to a view.
+        return pa.array(plain.to_pylist(), arrow_type)
+    return plain.cast(arrow_type)
+
+
 @pytest.mark.parametrize(("values", "arrow_type", "term"), ARROW_TYPES.values(), ids=ARROW_TYPES)
 def test_arrow_types_are_read_as_plain_pandas(data, values, arrow_type, term):
     data["v"] = pd.Series(values)[np.arange(300) * 7 % 6].set_axis(data.index).mask(data.index == 3)
-    column = pa.array(data["v"]).cast(arrow_type)
+    column = in_arrow(data["v"], arrow_type)
     arrow = pa.Table.from_pandas(data.drop(columns="v")).append_column("v", column)
     tables = [arrow, arrow.to_pandas(types_mapper=pd.ArrowDtype), pl.from_arrow(arrow)]
     for formula in (f"y ~ I({term}) + (1 | a)", "y ~ C(v) + (1 | a)", "y ~ x + (1 | v)"):
@@ -198,11 +206,11 @@ def test_arrow_types_are_read_as_plain_pandas(data, values, arrow_type, term):
 @pytest.mark.parametrize("name", ["zoned", "date32", "duration", "string_view", "float16"])
 def test_arrow_dictionaries_of_any_type(data, name):
     values, arrow_type, _ = ARROW_TYPES[name]
-    codes, labels = np.arange(300) * 7 % 6, pa.array(values).cast(arrow_type)
+    codes, labels = np.arange(300) * 7 % 6, in_arrow(values, arrow_type)
     data["v"] = pd.Series(values)[codes].set_axis(data.index).mask(data.index == 3)
     column = pa.DictionaryArray.from_arrays(pa.array(codes, pa.uint8(), data.index == 3), labels)
     later = pa.DictionaryArray.from_arrays(
-        pa.array(5 - codes, pa.uint8(), data.index == 3), pa.array(values[::-1]).cast(arrow_type)
+        pa.array(5 - codes, pa.uint8(), data.index == 3), in_arrow(values[::-1], arrow_type)
     )[2:]
     expected = mlm.lmer("y ~ C(v) + (1 | a)", data)
     for table in (

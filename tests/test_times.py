@@ -15,6 +15,7 @@ import mlmshrink as mlm
 
 BERLIN = "Europe/Berlin"
 MONTHS = pd.date_range("2023-11-01", periods=14, freq="MS")
+HALF_MONTHS_A_DAY = 24 / 365.2425
 
 
 def simulated(seed, rho, regular=True):
@@ -47,6 +48,16 @@ def own_start(step, tz=None):
     return times
 
 
+def stripped(freq, start="2024-03-26", tz=BERLIN):
+    """Local times as a database gives them: in UTC, without a zone."""
+    return lambda s: every(freq, start, tz=tz)(s).tz_convert(None)
+
+
+def midpoints(freq, short="0D"):
+    edges = pd.date_range("2023-01-01", periods=15, freq=freq)
+    return lambda s: edges[:-1] + (edges[1:] - edges[:-1] - pd.Timedelta(short)) / 2
+
+
 def objects(times, convert):
     return lambda s: pd.Index([convert(time) for time in times(s)], dtype=object)
 
@@ -60,6 +71,24 @@ SCHEDULES = {
     "zoned quarters": (every("QS", tz=BERLIN), "3 months", 1),
     "put in UTC": (lambda s: MONTHS.tz_localize("Europe/London").tz_convert("UTC"), "month", 1),
     "own day of the month": (own_start("months", BERLIN), "month", 1),
+    "stripped month starts": (stripped("MS"), "month", 1),
+    "stripped month ends": (stripped("ME"), "month", 1),
+    "stripped in London": (stripped("MS", tz="Europe/London"), "month", 1),
+    "stripped business months": (stripped("BMS", tz="Australia/Sydney"), "month", 1),
+    "stripped days": (stripped("D"), "day", 1),
+    "a clock change in the forecast": (stripped("D", "2024-03-20"), "day", 1),
+    "stripped weeks": (stripped("W", "2024-09-20", "America/New_York"), "day", 1 / 7),
+    "middles of months": (midpoints("MS"), "month", 1),
+    "middles of first and last days": (midpoints("MS", "1D"), "month", 1),
+    "middle dates": (lambda s: midpoints("MS")(s).normalize(), "month", 1),
+    "middles of quarters": (midpoints("QS"), "3 months", 1),
+    "middles of years": (midpoints("YS"), "year", 1),
+    "1st and 15th": (every("SMS", "2023-11-01"), "day", HALF_MONTHS_A_DAY),
+    "15th and last": (every("SME", "2022-11-01", tz=BERLIN), "day", HALF_MONTHS_A_DAY),
+    "stripped half months": (stripped("SMS", "2024-01-01"), "day", HALF_MONTHS_A_DAY),
+    "5th and 20th": (
+        lambda s: MONTHS.shift(4, "D").union(MONTHS.shift(19, "D")), "day", HALF_MONTHS_A_DAY
+    ),
     "years": (every("YE", unit="ms"), "year", 1),
     "35 years": (every("35YS", "1690", unit="ns"), "35 years", 1),
     "old dates": (objects(every("100YS", "1200", unit="s"), pd.Timestamp.date), "100 years", 1),
@@ -146,6 +175,23 @@ def test_irregular_times_count_as_elapsed(length, span):
     fit = run(data.assign(t=np.datetime64("2020-01-01") + elapsed))
     assert fit.residual_params["rho"] == pytest.approx(run(data).residual_params["rho"], rel=1e-4)
     assert f" per {span}, and " in line(fit)
+
+
+@pytest.mark.parametrize(
+    ("freq", "slip"), [("D", "1h"), ("14D", "1D"), ("SMS", "1D"), ("MS", "1D"), ("MS", "10D")]
+)
+def test_visits_near_a_calendar_stay_irregular(freq, slip):
+    data = dated(simulated(3, 0.6), every(freq))
+    data["t"] += pd.Timedelta(slip) * np.random.default_rng(0).integers(2, size=len(data))
+    days = (data["t"] - data["t"].min()) / pd.Timedelta(days=1)
+    assert run(data).llf == pytest.approx(run(data.assign(t=days)).llf, abs=1e-6)
+
+
+def test_the_summary_says_when_rho_stops_at_zero():
+    data = simulated(3, -0.7)
+    fit = run(data.assign(t=data["t"] + np.random.default_rng(0).uniform(0, 0.1, len(data))))
+    assert fit.residual_params["rho"] == 0
+    assert "rho is zero. It can be negative only if" in str(fit.summary())
 
 
 def test_a_weekend_is_a_gap_of_three_days(numbered):

@@ -16,7 +16,7 @@ from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.residuals import Residuals
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Column, Table
-from mlmshrink.formula.times import read_times
+from mlmshrink.formula.times import in_zone, read_times
 from mlmshrink.notices import examples
 
 
@@ -53,8 +53,8 @@ def new_rows(
 
     results, complete = _evaluate_complete(design, predictors, columns, len(table))
     values = {
-        code: _predictor(variable, result)
-        for code, variable, result in zip(needed, predictors, results, strict=False)
+        code: _predictor(variable, results[i]) if results else _no_rows(variable)
+        for i, (code, variable) in enumerate(zip(needed, predictors, strict=True))
     }
     codes = {
         group.name: _group_codes(design, group, variables, columns, len(table))[complete]
@@ -86,10 +86,17 @@ def _evaluate_complete(
         return [], complete
     if not complete.all():
         used = {name: column.take(complete) for name, column in used.items()}
+    for name in used.keys() & design.zones.keys():
+        used[name] = in_zone(name, used[name], design.zones[name])
     captured = dict(design.captured)
     for variable in variables:
         require_new_rows_allowed(variable.expression, used, captured, variable.states)
     return [evaluate(v.expression, used, captured, v.states) for v in variables], complete
+
+
+def _no_rows(variable: Variable) -> Any:
+    """What a predictor gives without rows, on which many transforms cannot be evaluated."""
+    return np.zeros((variable.width, 0)) if variable.levels is None else np.zeros(0, int)
 
 
 def _predictor(variable: Variable, value: Value) -> Any:
@@ -143,7 +150,10 @@ def column_codes(levels: pd.Index, table: Table) -> Ints:
         codes, levels.names, getattr(levels, "levels", [levels]), strict=True
     ):
         column = _named_column(table, name)
-        row[~column.missing] = _look_up(name, column.take(~column.missing), known)
+        present = column.take(~column.missing)
+        if isinstance(known, pd.DatetimeIndex):
+            present = in_zone(name, present, known.tz)
+        row[~column.missing] = _look_up(name, present, known)
     return _combined(levels, codes)
 
 

@@ -15,6 +15,7 @@ from mlmshrink.formula.residuals import Residuals, Serial
 from mlmshrink.formula.scope import Captured
 from mlmshrink.formula.summaries import TransformStates
 from mlmshrink.notices import examples
+from mlmshrink.zones import Zones
 
 # Values in a chunk of rows: small enough for the second-level cache.
 _CHUNK_VALUES = 100_000
@@ -97,6 +98,7 @@ class Design:
     ``variables`` is keyed by each expression's code, which is what the other fields hold. For a
     table in memory it also has each numeric column inside a predictor, though that is in no term.
     ``typical`` has the levels, or else the mean, of each column in the fixed part.
+    ``zones`` has the time zone of each column of dates, to which new rows are converted.
     """
 
     formula: str
@@ -107,6 +109,7 @@ class Design:
     offsets: list[str]
     fixed: Matrix
     groups: list[Group]
+    zones: Zones
     residuals: Residuals | None = None
 
     @property

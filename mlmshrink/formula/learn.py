@@ -93,6 +93,7 @@ def assemble(
         offsets=[offset.code for offset in formula.offsets],
         fixed=fixed,
         groups=_groups(formula, random, seen.groups),
+        zones=seen.zones,
     )
 
 

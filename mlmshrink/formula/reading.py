@@ -14,6 +14,8 @@ from mlmshrink.formula.frame import Frame, squarable
 from mlmshrink.formula.locality import learn_expression
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.summaries import TransformStates
+from mlmshrink.formula.times import zone_of
+from mlmshrink.zones import Zones
 
 Encoded = tuple[Ints, pd.Index]
 States = dict[Expression, TransformStates]
@@ -32,12 +34,15 @@ class ObservedLevels(NamedTuple):
         The levels of each grouping factor.
     text
         The predictors that are bare columns of text.
+    zones
+        The time zone of each column of dates.
     """
 
     shapes: dict[Expression, tuple[int | pd.Index, Any]]
     levels: dict[Expression, pd.Index]
     groups: dict[str, pd.Index]
     text: list[Expression]
+    zones: Zones
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,12 @@ def read(
         named = [(encoded[e][0], encoded[e][1].copy(name=e.name)) for e in parts]
         codes[name], groups[name] = labels.combinations(named)
     text = [e for e in categorical if e.column is not None and results[e].column.kind == "text"]
-    seen = ObservedLevels(shapes, {e: levels for e, (_, levels) in encoded.items()}, groups, text)
+    zones: Zones = {}
+    for name in frame.columns:
+        if frame.columns[name].dated:
+            zones |= zone_of(name, frame.columns[name])
+    each = {e: levels for e, (_, levels) in encoded.items()}
+    seen = ObservedLevels(shapes, each, groups, text, zones)
     factors = {e: encoded[e] for e in categorical}
     return Reading(results, {e.code: value for e, value in values.items()}, codes, factors, seen)
 

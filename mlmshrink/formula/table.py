@@ -37,10 +37,12 @@ class Column:
         a pandas array for integers or booleans with gaps; either for dates.
     kind
         "number", "boolean", "text", "category" or "date".
+    dated
+        Whether it is of the kind "date", or has timestamps as its categories.
     """
 
-    def __init__(self, values: Any, kind: str) -> None:
-        self.values, self.kind = values, kind
+    def __init__(self, values: Any, kind: str, dated: bool = False) -> None:
+        self.values, self.kind, self.dated = values, kind, dated or kind == "date"
 
     @classmethod
     def of(cls, values: Any) -> "Column":
@@ -48,9 +50,9 @@ class Column:
         dtype = values.dtype
         if isinstance(dtype, pd.CategoricalDtype):
             values = pd.Categorical(values).copy()
-            if isinstance(dtype.categories.dtype, pd.ArrowDtype):
+            if isinstance(label_type := dtype.categories.dtype, pd.ArrowDtype):
                 values = values.rename_categories(cls.of(dtype.categories.array).array)
-            return cls(values, "category")
+            return cls(values, "category", label_type.kind == "M")
         if isinstance(dtype, np.dtype) and dtype.kind in "fiub":
             wide = {"f": np.float64, "b": np.bool_}.get(dtype.kind, np.int64)
             wide = np.uint64 if dtype == np.uint64 else wide
@@ -107,13 +109,13 @@ class Column:
         values = self.values[rows]
         if self.kind in ("number", "boolean") and not isinstance(values, np.ndarray):
             return self._complete(values)
-        return Column(values, self.kind)
+        return Column(values, self.kind, self.dated)
 
 
 class _Text(Column):
     """A column of text. Its Categorical is made on demand, since pandas checks one slowly."""
 
-    kind = "text"
+    kind, dated = "text", False
 
     def __init__(self, values: Any) -> None:
         if isinstance(values.dtype, pd.StringDtype):
@@ -285,11 +287,17 @@ def _from_arrow(arrow: Any) -> Column:
         for part in arrow.chunks:
             ranks, codes = np.split(codes, [len(part.dictionary)])
             rows.append(np.r_[ranks, -1][part.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
-        return Column(pd.Categorical.from_codes(np.concatenate(rows), levels), "category")
+        values = pd.Categorical.from_codes(np.concatenate(rows), levels)
+        return Column(values, "category", levels.dtype.kind == "M")
     if pa.types.is_run_end_encoded(arrow.type):
         return _from_arrow(pa.compute.run_end_decode(arrow))
     if isinstance(arrow.type, pa.BaseExtensionType):
         return Column.of(plain_array(arrow.to_pandas()))
     if str(arrow.type) in ("string_view", "binary_view"):
-        arrow = arrow.cast(f"large_{str(arrow.type).removesuffix('_view')}")
+        plain = f"large_{str(arrow.type).removesuffix('_view')}"
+        try:
+            arrow = arrow.cast(plain)
+        except pa.ArrowNotImplementedError:
+            # Older releases of pyarrow, such as 16, can hold views but not cast them.
+            arrow = pa.chunked_array([pa.array(arrow.to_numpy(), plain)])
     return _from_narwhals(nw.from_native(arrow, series_only=True))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.formula.table import Column
-from mlmshrink.zones import Zone, plain_zone, time_zone
+from mlmshrink.zones import Zone, Zones, plain_zone, time_zone
 
 Dates = NDArray[np.datetime64]
 
@@ -33,6 +33,8 @@ _UNITS = {
 }
 # A clock change must be under half a step, so that elapsed time rounds to the right count.
 _SHORTEST_LOCAL_STEP = 2.5 * _HOUR
+# No clock changes twice within this many days. Morocco's come closest, around Ramadan.
+_BETWEEN_CLOCK_CHANGES = 21
 # With typical gaps from a day up to this many, a correlation per day reads well.
 _DAILY_UP_TO = 27.5
 # So does one per step, with typical gaps of up to this many steps.
@@ -60,7 +62,8 @@ class Clock:
     zone
         That of the dates, if they have one.
     counts
-        What the gaps are measured in: "elapsed" time, "local" time, or a key of `_MONTHLY`.
+        What the gaps are measured in: "elapsed" time, "local" time, the months between
+        "midpoints", or a key of `_MONTHLY`.
     unit
         The days over which a positive correlation is reported.
     """
@@ -75,19 +78,22 @@ class Clock:
         """The days between pairs of times, with all calendar days and all months equally long."""
         if self.counts == "elapsed":
             return later - earlier
-        (start, before), (_, after) = self._local(earlier), self._local(later)
+        (start, before), (end, after) = self._local(earlier), self._local(later)
         gaps = later - earlier + (after - before) / _SECONDS
         days = np.rint(gaps)
-        if self.zone is not None:
-            # Local days that were converted to UTC are an hour off where the clocks changed.
-            gaps = np.where((days > 0) & _near(np.abs(gaps - days), _HOUR), days, gaps)
-        if self.counts in _MONTHLY:
+        # Local days that were converted to UTC are an hour off where the clocks changed.
+        gaps = np.where(_an_hour_off(gaps), days, gaps)
+        if self.counts == "local":
+            return gaps
+        if self.counts == "midpoints":
+            on_grid = _both_midpoints(np.array([start, end]))
+        else:
             dates = (start // _SECONDS + np.outer([0, 1], days).astype(int)).astype("M8[D]")
-            months = dates.astype("M8[M]")
-            first, last = months.astype("M8[D]"), (months + 1).astype("M8[D]") - 1
-            monthly = _near(gaps, days) & _MONTHLY[self.counts](dates, first, last)
-            gaps = np.where(monthly, np.rint(days / _MONTH) * _MONTH, gaps)
-        return gaps
+            # They may also have moved to the day before or after.
+            moved = ((before == 0) & (start % _SECONDS != 0)).astype(int)
+            alike = [_in_months(self.counts, dates + sign * moved) for sign in (-1, 0, 1)]
+            on_grid = _near(gaps, days) & np.any(alike, axis=0)
+        return np.where(on_grid, _whole_steps(self.counts, gaps), gaps)
 
     def _local(self, times: Floats) -> tuple[Ints, Ints]:
         """The local time in seconds since 1970, and the seconds by which it is ahead of UTC."""
@@ -101,6 +107,31 @@ class Clock:
 
 def _near(days: Floats, others: Floats | float) -> Flags:
     return np.abs(days - others) < 1e-3 / _SECONDS
+
+
+def _an_hour_off(gaps: Floats) -> Flags:
+    days = np.rint(gaps)
+    return (days > 0) & _near(np.abs(gaps - days), _HOUR)
+
+
+def _whole_steps(counts: str, gaps: Floats) -> Floats:
+    step = _MONTH / 2 if counts == "half months" else _MONTH
+    return np.rint(gaps / step) * step
+
+
+def _both_midpoints(seconds: Ints) -> Flags:
+    """Whether 2 × pairs of times are the middles of months or years, perhaps cut to their dates."""
+    times, found = seconds.astype("M8[s]"), []
+    for unit in ("M8[M]", "M8[Y]"):
+        spans = times.astype(unit)
+        off = ((times - spans) - (spans + 1 - times)).astype(np.int64) / (2 * _SECONDS)
+        found.append((np.abs(off) <= 1).all(axis=0) & (np.abs(off[1] - off[0]) <= 0.5))
+    return np.asarray(np.any(found, axis=0))
+
+
+def _in_months(counts: str, dates: Dates) -> Flags:
+    months = dates.astype("M8[M]")
+    return _MONTHLY[counts](dates, months.astype("M8[D]"), (months + 1).astype("M8[D]") - 1)
 
 
 def _same_day(dates: Dates, first: Dates, last: Dates) -> Flags:
@@ -122,11 +153,19 @@ def _same_weekday(dates: Dates, first: Dates, last: Dates) -> Flags:
     return np.asarray(same_week & ((dates[1] - dates[0]).astype(int) % 7 == 0))
 
 
+def _same_day_of_half(dates: Dates, first: Dates, last: Dates) -> Flags:
+    """Such as the 5th and the 20th. The 15th goes with the 1st, and with the last day."""
+    day = np.where(dates == last, 30, (dates - first).astype(int) + 1)
+    halves = (np.abs(day[1] - day[0]) == 15) | np.isin(day, (1, 15)).all(axis=0)
+    return np.asarray(halves | _same_day(dates, first, last))
+
+
 # Whether 2 × pairs of dates have one place in their months, given those months' ends.
 _MONTHLY = {
     "months": _same_day,
     "months by business day": _same_business_day,
     "months by weekday": _same_weekday,
+    "half months": _same_day_of_half,
 }
 
 
@@ -139,16 +178,21 @@ class Grid(NamedTuple):
 
 
 def learn_grid(clock: Clock | None, earlier: Floats, later: Floats, noise: float) -> Grid:
-    """The grid of some pairs of successive times, each of which is rounded by ``noise``."""
+    """The grid of some pairs of successive times, each of which is rounded by ``noise``.
+
+    Calendars must fit exactly. A tolerance wide enough for half months, of 13 to 17 days, would
+    also move irregular visits onto a grid.
+    """
     gaps: Floats = later - earlier
     regular = _is_regular(gaps, noise)
     if clock is None:
         return Grid(float(gaps.min()), regular, None)
-    for counts in _calendars(clock, gaps, regular):
+    wanders = clock.zone is None and _hour_wanders(earlier, later)
+    for counts in [] if wanders else _calendars(clock, gaps, regular):
         calendar = replace(clock, counts=counts)
         counted = calendar.gaps(earlier, later)
-        if counts in _MONTHLY:
-            fits = bool(_near(counted, np.rint(counted / _MONTH) * _MONTH).all())
+        if counts != "local":
+            fits = bool(_near(counted, _whole_steps(counts, counted)).all())
         else:
             # Steps of 25 hours are not days.
             fits = not regular or bool(_near(counted, gaps).all())
@@ -160,11 +204,26 @@ def learn_grid(clock: Clock | None, earlier: Floats, later: Floats, noise: float
 
 def _calendars(clock: Clock, gaps: Floats, regular: bool) -> list[str]:
     """The ways of counting to try, in order, before elapsed time."""
-    local = ["local"] * (clock.zone is not None)
-    if clock.kind == "durations" or gaps.min() < 3 * 7:
+    shortest = float(gaps.min())
+    # Without a zone, a clock change shows only in steps of whole days.
+    daily = clock.kind == "dates without a zone" and shortest > 1 - 1.5 * _HOUR
+    local = ["local"] * (clock.zone is not None or daily)
+    if clock.kind == "durations" or shortest < 12:
         return local
-    # For a few visits, every fourth Monday is also the same Monday of each month.
-    return ["months", "months by business day", *local] + ["months by weekday"] * (not regular)
+    # For a few visits, every fourth Monday is also the same Monday of each month, and every
+    # 15th day the same day of each half month.
+    if shortest < 3 * 7:
+        return local + ["half months"] * (not regular)
+    monthly = ["months", "months by business day", "midpoints"]
+    return monthly + local + ["months by weekday"] * (not regular)
+
+
+def _hour_wanders(earlier: Floats, later: Floats) -> bool:
+    """Whether a series' time of day moves by an hour more often than clocks change."""
+    series = np.cumsum(np.r_[False, earlier[1:] != later[:-1]])
+    moves = np.flatnonzero(_an_hour_off(later - earlier))
+    soon = later[moves[1:]] - earlier[moves[:-1]] < _BETWEEN_CLOCK_CHANGES
+    return bool((soon & (np.diff(series[moves]) == 0)).any())
 
 
 def _is_regular(gaps: Floats, noise: float) -> bool:
@@ -214,15 +273,55 @@ def read_times(name: str, column: Column, clock: Clock | None) -> Floats:
         return times
     ticks, tick, kind, _ = _ticks(name, column)
     if clock.kind is not None and kind != clock.kind:
-        zone = repr(clock.zone) if isinstance(clock.zone, str) else ""
-        raise ValueError(
-            f"The time {name!r} holds {kind} here, but held {clock.kind} in the fit. "
-            f"{_REMEDIES[clock.kind].format(zone=zone)}."
-        )
+        raise _other_kind(f"The time {name!r}", kind, clock.kind, clock.zone)
     # Whole days are kept apart, since 64 bits of nanoseconds span only 292 years.
     days, rest = np.divmod(ticks, _NANOSECONDS // tick)
     carried, rest = np.divmod(rest * tick - clock.origin % _NANOSECONDS, _NANOSECONDS)
     return np.asarray(days + carried - clock.origin // _NANOSECONDS + rest / _NANOSECONDS)
+
+
+def _other_kind(what: str, kind: str, fitted: str, zone: Zone | None) -> ValueError:
+    remedy = _REMEDIES[fitted].format(zone=repr(zone) if isinstance(zone, str) else "")
+    return ValueError(f"{what} holds {kind} here, but held {fitted} in the fit. {remedy}.")
+
+
+def zone_of(name: str, column: Column) -> Zones:
+    """The zone of a column without gaps, by name, unless it has several or holds no dates."""
+    values = _dates_or_categories(column)
+    if values.dtype.kind == "M":
+        return {name: values.tz}
+    naive = values.dtype == object and all(
+        isinstance(value, datetime.date) and getattr(value, "tzinfo", None) is None
+        for value in values.unique()
+    )
+    return {name: None} if naive else {}
+
+
+def in_zone(name: str, column: Column, zone: datetime.tzinfo | None) -> Column:
+    """A column without gaps in the fit's zone, on which its days and hours depend."""
+    if not column.dated or not len(column.values):
+        return column
+    values = _dates_or_categories(column)
+    if values.dtype == object and isinstance(values[0], datetime.date):
+        values = _from_objects(name, values)
+    if values.dtype.kind != "M":
+        return column
+    if (values.tz is None) != (zone is None):
+        kinds = ["dates with a zone", "dates without a zone"]
+        here, fitted = kinds if zone is None else kinds[::-1]
+        raise _other_kind(
+            f"Column {name!r}", here, fitted, None if zone is None else plain_zone(zone)
+        )
+    if zone is None:
+        return column
+    values = values.tz_convert(zone)
+    if column.kind == "category":
+        return Column(column.values.rename_categories(values), "category", dated=True)
+    return Column(values.array, "date")
+
+
+def _dates_or_categories(column: Column) -> pd.Index:
+    return column.values.categories if column.kind == "category" else pd.Index(column.values)
 
 
 def _ticks(name: str, column: Column) -> tuple[Ints, int, str, Zone | None]:
@@ -251,7 +350,7 @@ def _from_objects(name: str, values: pd.Index) -> pd.Index:
         raise ValueError(f"The time {name!r} cannot be read ({error}). Give numbers.") from None
     if len(zoned := {stamp.tz is not None for stamp in stamps}) > 1:
         raise ValueError(
-            f"The time {name!r} has dates with a zone and dates without. Give all of them one."
+            f"Column {name!r} has dates with a zone and dates without. Give all of them one."
         )
     utc = np.array([stamp.asm8 for stamp in stamps], "M8[us]")
     return pd.DatetimeIndex(utc[codes], tz="UTC" if zoned.pop() else None)

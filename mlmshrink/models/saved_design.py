@@ -8,6 +8,7 @@ from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.residuals import Residuals, Serial
 from mlmshrink.formula.times import Clock
 from mlmshrink.models.saved_variables import SavedVariables, portable
+from mlmshrink.zones import plain_zones, time_zone
 
 State = dict[str, Any]
 
@@ -51,6 +52,7 @@ def design_state(design: Design) -> State:
         "captured": portable(design.captured),
         "fixed": fields_of(design.fixed, _MATRIX),
         "groups": groups,
+        "zones": plain_zones(design.zones),
         "residuals": design.residuals and _residuals_state(design.residuals),
     }
 
@@ -67,6 +69,8 @@ def design_of(state: State) -> Design:
         Group(g["name"], g["parts"], g["levels"], [(Matrix(**m), c) for m, c in g["terms"]])
         for g in state["groups"]
     ]
+    # Formats 1 and 2 have no zones.
+    zones = state.get("zones", {})
     return Design(
         formula=state["formula"],
         variables=variables,
@@ -76,6 +80,7 @@ def design_of(state: State) -> Design:
         offsets=state["offsets"],
         fixed=Matrix(**state["fixed"]),
         groups=groups,
+        zones={name: None if zone is None else time_zone(zone) for name, zone in zones.items()},
         residuals=state["residuals"] and _residuals(state["residuals"]),
     )
 

@@ -13,6 +13,7 @@ from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.reading import ObservedLevels, States, read
 from mlmshrink.formula.typical import Typical, merged_typical, partial_typical
 from mlmshrink.partitioned.passes import Recipe
+from mlmshrink.zones import Zones, plain_zones
 
 
 class Survey(NamedTuple):
@@ -67,6 +68,7 @@ def merged(formula: Formula, surveys: Sequence[Survey]) -> Survey:
                 f"{expression.name!r} is numeric in some partitions and not in others. "
                 "Give the column one type, for instance with read_csv's dtype=."
             )
+    zones = _common_zones([part.zones for part in seen])
     categories = {
         e: _union([part.categories[e] for part in full if e in part.categories])
         for e in full[0].categories
@@ -87,7 +89,21 @@ def merged(formula: Formula, surveys: Sequence[Survey]) -> Survey:
     typical = {
         name: merged_typical([part.typical[name] for part in full]) for name in full[0].typical
     }
-    return Survey(tally, ObservedLevels(shapes, levels, groups, seen[0].text), categories, typical)
+    whole = ObservedLevels(shapes, levels, groups, seen[0].text, zones)
+    return Survey(tally, whole, categories, typical)
+
+
+def _common_zones(each: list[Zones]) -> Zones:
+    first, *others = map(plain_zones, each)
+    for other in others:
+        for name in first.keys() & other.keys():
+            # UTC goes by its name in some libraries, and by its offset in others.
+            if first[name] != other[name] and {first[name], other[name]} != {"UTC", 0}:
+                raise ValueError(
+                    f"Column {name!r} is in different time zones in different partitions. "
+                    "Put them in one with .dt.tz_convert or .dt.tz_localize."
+                )
+    return each[0]
 
 
 def _union(kinds: list[pd.CategoricalDtype]) -> pd.CategoricalDtype:
