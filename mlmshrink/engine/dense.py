@@ -39,22 +39,24 @@ def row_products(left: Floats, right: Floats) -> Floats:
     if left.shape[1] * right.shape[1] > _FEW_PRODUCTS:
         return left @ right.swapaxes(1, 2)
     result = np.zeros((len(left), left.shape[1], right.shape[1]))
-    _row_products(left, right, result)
+    _row_products(left, right, left is right, result)
     return result
 
 
 @kernel
-def _row_products(left: Floats, right: Floats, result: Floats) -> None:
+def _row_products(left: Floats, right: Floats, symmetric: bool, result: Floats) -> None:
     length = left.shape[2]
     for member in range(len(left)):
         for first in range(0, length, TILE):
             tile = range(np.uint64(first), np.uint64(min(first + TILE, length)))
             for i in range(left.shape[1]):
-                for j in range(right.shape[1]):
+                for j in range(i + 1 if symmetric else right.shape[1]):
                     total = 0.0
                     for column in tile:
                         total += left[member, i, column] * right[member, j, column]
                     result[member, i, j] += total
+                    if symmetric:
+                        result[member, j, i] = result[member, i, j]
 
 
 @kernel(vectorised=False)

@@ -100,17 +100,20 @@ class Cholesky:
 
     def _squares(self, inverse: Floats | None, share: float) -> Floats:
         """With B a leaf's coupling, its block is L⁻ᵀ(I + B'SB)L⁻¹."""
-        plan, values, (_, k, levels) = self._plan, self._values, self._plan.leaves
+        plan, values, (start, k, levels) = self._plan, self._values, self._plan.leaves
         squares = np.zeros((len(values), plan.layout.n_squares))
         if not squares.size:
             return squares
         offset, stacked = plan.layout.squares[plan.leaf].start, squares[:, None]
-        for i in range(k):
-            squares[:, offset + i * (k + 1) * levels :][:, :levels] = 1
         if inverse is not None:
             leaves.add_forms(values, plan.leaves, plan.leaf_of, inverse, share, squares, offset)
         for i in range(k):
-            leaves.multiply(values, plan.leaves, stacked, offset + i * k * levels, levels, True)
+            row, lower = i * k * levels, (i + 1) * levels
+            if inverse is None:
+                squares[:, row : row + lower] = values[:, start + row : start + row + lower]
+            else:
+                squares[:, offset + row + i * levels : offset + row + lower] += 1
+                leaves.multiply(values, plan.leaves, stacked, offset + row, levels, True)
         for i in range(k):
             leaves.multiply(values, plan.leaves, stacked, offset + i * levels, k * levels, True)
         if inverse is not None and plan.core is not None:
