@@ -179,6 +179,33 @@ def test_files_in_format_2_open_whole():
             assert_allclose(part(saved_fit), part(fit), rtol=1e-3, atol=1e-4)
 
 
+def fits_of_format_3():
+    days = pd.date_range("2024-03-26", periods=12, tz="Europe/Berlin")
+    dated = visits(subjects=6).assign(day=lambda d: days[d["t"]])
+    counts, slopes = counted("negative_binomial", n=60), crossed(4, n=60, levels=(8, 4))
+    serial = mlm.AR1(time="day", within="s")
+    return {
+        "linear": (
+            mlm.lmer("y ~ I(x - x.mean()) + group_mean(z, a) + (1 | a) + (1 | b)", slopes),
+            slopes,
+        ),
+        "generalized": (mlm.glmer("y ~ x + (1 | b)", counts, "negative_binomial"), counts),
+        "serial": (
+            mlm.lmer("y ~ x + day.dt.dayofweek + (1 | b)", dated, correlation=serial),
+            dated,
+        ),
+    }
+
+
+def test_files_in_format_3_open_whole():
+    """They were saved without their rows, and are never rewritten."""
+    for name, (fit, data) in fits_of_format_3().items():
+        saved_fit = mlm.load(Path(__file__).parent / "data" / f"format3_{name}.pkl")
+        assert_allclose(saved_fit.predict(data), fit.predict(data), atol=1e-4)
+        for part in (lambda f: f.coef_table(), lambda f: f.shrinkage("b"), lambda f: f.llf):
+            assert_allclose(part(saved_fit), part(fit), rtol=1e-3, atol=1e-4)
+
+
 def test_format_2_with_the_zones_of_pandas_2():
     """Its labels, index and ``start`` name pytz, which pandas 3 does not install."""
     days = pd.date_range("2024-03-26", periods=12, tz="Europe/Berlin")
