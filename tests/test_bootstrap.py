@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
 from mlmshrink.engine import minimise
-from mlmshrink.inference import replicates
+from mlmshrink.fitting import replicates
 
 FORMULA = "y ~ x + offset(z) + (1 + x | a) + (1 | b)"
 

@@ -13,7 +13,7 @@ from scipy import optimize, special
 
 import mlmshrink as mlm
 from mlmshrink.engine.generalized.point import Point
-from mlmshrink.fitting.generalized import linearised, model_of
+from mlmshrink.fitting.generalized_rows import model_of
 
 KINDS = sorted(set(FAMILIES))
 HERDS = "cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)"
@@ -63,7 +63,7 @@ def test_quadrature_with_a_slope():
 def test_the_gradient_follows_few_nodes_as_they_move(family, nodes):
     fit = mlm.glmer(f"{left(family)} ~ x + (x | a)", counted(family), family)._fit
     model = model_of(fit, nodes)
-    near, size = linearised(model, fit.generalized), 2 + (family != "binomial")
+    near, size = fit.linearised(model), 2 + (family != "binomial")
     centre = np.r_[0.9, 0.2, -0.3, 0.6, np.full(size, 0.3)]
     steps = 1e-5 * np.r_[np.eye(len(centre)), -np.eye(len(centre)), 0 * centre[None]]
     lambdas = (centre + steps)[:, :4].reshape(-1, 2, 2)

@@ -17,7 +17,6 @@ from mlmshrink.confidence import percentiles
 from mlmshrink.effects import parameters, variance
 from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.serial import require_independent
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.limits import require_count, require_memory
 from mlmshrink.notices import level_text
@@ -38,7 +37,7 @@ class Posterior(Draws):
     ) -> None:
         require_count("draws", draws)
         require_count("chains", chains)
-        require_independent(fit, "sample()", "Use profile() or bootstrap() for intervals.")
+        fit.require_independent("sample()", "Use profile() or bootstrap() for intervals.")
         width = 10 * fit.n_parameters + 5 * fit.problem.layout.n_columns**2
         require_memory(8 * draws * chains * width, f"A sample of {draws:,} draws", "Take fewer.")
         generator = np.random.default_rng(seed)

@@ -136,8 +136,7 @@ def telling_rows(fit: Fitted) -> Ints:
     Rows taken at random from a large table would share no group. So each factor in turn keeps its
     commonest levels among the rows that remain, within each group that it is nested in.
     """
-    order, serial = coarse_to_fine(fit), fit.rows.serial
-    by_time = np.arange(len(fit.rows)) if serial is None else serial.sorted_gaps()[0]
+    order, by_time = coarse_to_fine(fit), fit.residual_cov.series(fit.rows).sorted_gaps()[0]
     if not order:
         return by_time[: _SOME_ROWS if len(by_time) > _ALL_ROWS else None]
     table = pd.DataFrame({f: fit.rows.codes[fit.design.groups[f].name] for f in order}).iloc[

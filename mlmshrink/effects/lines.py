@@ -5,10 +5,9 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints, scattered
 from mlmshrink.effects.choice import columns_behind, level_values
-from mlmshrink.effects.predict import mean_response
 from mlmshrink.effects.shrinkage import own_effects
 from mlmshrink.effects.sweep import Sweep
-from mlmshrink.fitting.serial import whitened
+from mlmshrink.fitting.generalized import GeneralizedFit
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows, Variable
 from mlmshrink.formula.group_means import in_average_group
@@ -33,7 +32,7 @@ def predictor(fit: Fitted, f: int, x: str | None) -> Variable:
         for variable in (design.variables[code], *columns_behind(fit, code))
         if variable.width == 1 and (code in varying or level_values(fit, f, variable) is not None)
     }
-    named = {name: own for name, own in variables.items() if level_values(fit, f, own[0]) is None}
+    named = {name: v for name, v in variables.items() if level_values(fit, f, v[0]) is None}
     if x in list(variables) and x not in named:
         raise ValueError(
             f"{x!r} is constant within each {group.name!r}, so no group has a line along it. "
@@ -87,15 +86,15 @@ def group_lines(
 
     points, lines, own_estimates = [], [], _table_estimates(fit, f)
     for level in levels:
-        own = rows.take(np.flatnonzero(codes == level))
-        some = own.take(scattered(len(own), _MOST_ROWS))
+        inside = rows.take(np.flatnonzero(codes == level))
+        some = inside.take(scattered(len(inside), _MOST_ROWS))
         y = fit.observed(some)
         points.append(pd.DataFrame({"x": np.ravel(some.values[code]), "y": y}))
         steps, swept = sweep.of(some)
         table = pd.DataFrame(
-            _lines(fit, f, level, own, swept, len(steps), own_estimates[:, level]), steps
+            _lines(fit, f, level, inside, swept, len(steps), own_estimates[:, level]), steps
         )
-        lines.append(table if fit.family is None else table.apply(fit.link.mean))
+        lines.append(table.apply(fit.family.link.mean))
     if sweep.held:
         warn(
             f"The lines hold {examples(list(sweep.held))} fixed while {x.expression.name!r} moves. "
@@ -107,54 +106,47 @@ def group_lines(
 def _table_estimates(fit: Fitted, f: int) -> Floats:
     """Each level's own effects as in its shrinkage table, or NaN where a line cannot use them.
 
-    Those of a level inside another factor's leave that one's effects out, and a generalized
-    model's are only a first step towards the level's own fit.
+    Those of a level inside another factor's leave that one's effects out.
     """
     layout = fit.problem.layout
-    if fit.family is not None or fit.problem.nesting[f].sum() > 1:
+    if fit.problem.nesting[f].sum() > 1:
         return np.full((layout.widths[f], layout.levels[f]), np.nan)
     return np.array([own_effects(fit, f, c, fit.solution.beta) for c in range(layout.widths[f])])
 
 
 def _lines(
-    fit: Fitted, f: int, level: int, own: Rows, swept: Rows, steps: int, estimates: Floats
+    fit: Fitted, f: int, level: int, rows: Rows, swept: Rows, steps: int, estimates: Floats
 ) -> dict[str, Floats]:
     """The mean over the level's rows at each step of x. ``swept`` repeats them for each step."""
     group = fit.design.groups[f]
     # The effects of the groups inside this one are part of its own scatter.
     others = np.flatnonzero(~fit.problem.nesting[:, f]).tolist()
-    pooled = mean_response(fit, swept, others).reshape(steps, -1).mean(axis=1)
+    pooled = fit.linear_predictor(swept, others).reshape(steps, -1).mean(axis=1)
     along = swept.build(group, slice(0, len(swept)))
     along = along.reshape(len(along), steps, -1).mean(axis=2).T
 
-    columns, base = own.build(group, slice(0, len(own))).T, mean_response(fit, own, others)
-    if np.isfinite(estimates).all():
+    columns, base = rows.build(group, slice(0, len(rows))).T, fit.linear_predictor(rows, others)
+    blups = fit.solution.effects[f][:, level]
+    if isinstance(fit, GeneralizedFit):
+        # The table's estimates are only a first step towards the level's own fit.
+        unpooled = _maximum_likelihood(fit, rows, columns, base, blups, along)
+    elif np.isfinite(estimates).all():
         unpooled = along @ estimates
-    elif fit.family is None:
-        white = whitened(fit, own, np.vstack([columns.T, fit.observed(own) - base]))
-        unpooled = _least_squares(white[:-1].T, white[-1], along)
     else:
-        unpooled = _maximum_likelihood(
-            fit, own, columns, base, fit.solution.effects[f][:, level], along
-        )
-    return {
-        "unpooled": pooled + unpooled,
-        "pooled": pooled,
-        "shrunk": pooled + along @ fit.solution.effects[f][:, level],
-    }
+        white = fit.residual_cov.whitened(rows, np.vstack([columns.T, fit.observed(rows) - base]))
+        unpooled = _least_squares(white[:-1].T, white[-1], along)
+    return {"unpooled": pooled + unpooled, "pooled": pooled, "shrunk": pooled + along @ blups}
 
 
 def _maximum_likelihood(
-    fit: Fitted, rows: Rows, columns: Floats, base: Floats, start: Floats, at: Floats
+    fit: GeneralizedFit, rows: Rows, columns: Floats, base: Floats, start: Floats, at: Floats
 ) -> Floats:
     """Reweighted least squares. Under separation the line just gets steep, as it should."""
-    assert fit.family is not None
     outcome, eta = fit.family.outcome(fit.design, rows), base + columns @ start
     for _ in range(_NEWTON_STEPS):
-        terms = outcome.terms(eta[None], np.full((1, 1), fit.generalized.alpha))
+        terms = outcome.terms(eta[None], np.full((1, 1), fit.solution.alpha))
         root = np.sqrt(terms.weight[0] + 1e-12)
-        weighted, pull = columns * root[:, None], terms.score[0] / root
-        change = _least_squares(weighted, pull, columns)
+        change = _least_squares(columns * root[:, None], terms.score[0] / root, columns)
         eta = eta + change / max(np.abs(change).max() / 2, 1)
     return _least_squares(columns, eta - base, at)
 

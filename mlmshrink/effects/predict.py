@@ -9,9 +9,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.forecast import Neighbours, neighbours
-from mlmshrink.effects.strata import mean_inverse_weight, strata_of, stratum_ratios
-from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.serial import whitened
+from mlmshrink.effects.strata import strata_of, stratum_ratios
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.apply import new_rows, own_codes
 from mlmshrink.formula.design import Rows
@@ -46,10 +44,10 @@ class Target:
 
     def mean(self, fit: Fitted) -> Floats:
         """The mean response of the complete rows, with NaN where it cannot be estimated."""
-        values = mean_response(fit, self.rows, self.factors)
+        values = fit.linear_predictor(self.rows, self.factors)
         for chunk in self.rows.chunks(len(fit.names)) if fit.separated else ():
             contrasts = self.rows.build(fit.design.fixed, chunk)[fit.problem.kept].T
-            values[chunk] = fit.generalized.limits.applied(contrasts, values[chunk])
+            values[chunk] = fit.solution.in_the_limit(contrasts, values[chunk])
         if (
             fit.aliased
             and self.rows is not fit.kept_rows
@@ -77,7 +75,7 @@ class Target:
                 return ratios / precision_weights(self.table, weights)[self.complete]
         if self.rows.weights is not None:
             return ratios / self.rows.weights
-        return np.full(len(self.rows), ratios * mean_inverse_weight(fit))
+        return np.full(len(self.rows), ratios * fit.residual_cov.shares.sum())
 
     def forecast(self, fit: Fitted, weights: Any) -> Neighbours:
         """The fitted rows whose residuals say something of these rows'."""
@@ -92,10 +90,10 @@ class Target:
         group = fit.design.groups[f]
         known = self.rows.codes[group.name] if f in self.factors else np.full(len(self.rows), -1)
         if self.rows is fit.kept_rows:
-            own = self.rows.codes[group.name]
+            codes = self.rows.codes[group.name]
         else:
-            own = own_codes(fit.design, group, self.table)[self.complete]
-        return np.where(known < 0, len(group.levels) + own, known)
+            codes = own_codes(fit.design, group, self.table)[self.complete]
+        return np.where(known < 0, len(group.levels) + codes, known)
 
     def spread(self, values: Floats) -> pd.Series:
         """Values of the complete rows on the table's index, with NaN for the other rows."""
@@ -119,37 +117,21 @@ def carried_over(fit: Fitted, near: Neighbours) -> Floats:
 
 def residuals(fit: Fitted) -> pd.Series:
     """The response less the fitted values."""
-    fitted = mean_response(fit, fit.rows, fit.solution.layout.factors)
+    fitted = fit.linear_predictor(fit.rows, fit.solution.layout.factors)
     return pd.Series(fit.rows.values[fit.design.response][0] - fitted, fit.rows.index, copy=False)
 
 
 def pearson_residuals(fit: Fitted) -> pd.Series:
     """The residuals over their standard deviations in units of σ."""
-    return residuals(fit) / np.sqrt(fit.residual_variances(fit.rows))
+    return residuals(fit) / np.sqrt(fit.residual_cov.variances(fit.rows))
 
 
 def normalized_residuals(fit: Fitted) -> pd.Series:
     """The residuals with their variances and their serial correlation taken out."""
-    values = whitened(fit, fit.rows, residuals(fit).to_numpy()) / fit.solution.scale**0.5
+    values = (
+        fit.residual_cov.whitened(fit.rows, residuals(fit).to_numpy()) / fit.solution.scale**0.5
+    )
     return pd.Series(values, fit.rows.index, copy=False)
-
-
-@single_threaded_blas()
-def mean_response(fit: Fitted, rows: Rows, factors: Sequence[int]) -> Floats:
-    """Xβ, the offsets, and the BLUPs of some factors."""
-    design = fit.design
-    beta = np.zeros(len(design.fixed.names))
-    beta[fit.problem.kept] = fit.solution.beta
-    # The code -1, of a level that was not seen, picks the column of zeros at the end.
-    effects = {f: np.pad(fit.solution.effects[f], ((0, 0), (0, 1))) for f in factors}
-    result = rows.offset(fit.design)
-    for chunk in rows.chunks(len(beta) + fit.solution.layout.n_columns):
-        result[chunk] += beta @ rows.build(design.fixed, chunk)
-        for f, padded in effects.items():
-            group = design.groups[f]
-            own = padded.take(rows.codes[group.name][chunk], axis=1)
-            result[chunk] += np.einsum("kr,kr->r", own, rows.build(group, chunk))
-    return result
 
 
 def chosen_factors(fit: Fitted, random: Random) -> list[int]:

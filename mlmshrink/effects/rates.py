@@ -4,10 +4,9 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
-from mlmshrink.effects.predict import mean_response
 from mlmshrink.effects.uncertainty import level_errors
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.generalized import GeneralizedFit
 
 _MAX_ITERATIONS = 200
 # A row with less than this share of its level's slope is separated, and has no say.
@@ -17,8 +16,8 @@ _NO_SAY = 1e-9
 class _Levels:
     """Averages over each level's rows: for each trial, or for each unit of exposure."""
 
-    def __init__(self, fit: Fitted, factor: str) -> None:
-        self.codes, self.link, outcome = fit.rows.codes[factor], fit.link, fit.outcome
+    def __init__(self, fit: GeneralizedFit, factor: str) -> None:
+        self.codes, self.link, outcome = fit.rows.codes[factor], fit.family.link, fit.outcome
         exposure = 1 if outcome.bounded else np.exp(fit.rows.offset(fit.design))
         totals = np.bincount(self.codes, outcome.weights * outcome.trials * exposure)
         self.shares = outcome.weights * outcome.trials / totals[self.codes]
@@ -53,18 +52,18 @@ class _Levels:
 
 @single_threaded_blas()
 @np.errstate(all="ignore")
-def rate_shrinkage(fit: Fitted, factor: str, alpha: float) -> pd.DataFrame:
+def rate_shrinkage(fit: GeneralizedFit, factor: str, alpha: float) -> pd.DataFrame:
     """The shrinkage table of each level's mean, with its own effects, none, or its BLUPs.
 
     The interval is that of the linear predictor, averaged with the weights that the mean gives it.
     """
     f, rows, levels = fit.design.group_number(factor), fit.rows, _Levels(fit, factor)
     group, none = fit.design.groups[f], np.zeros(len(levels.raw))
-    fixed, eta = mean_response(fit, rows, []), mean_response(fit, rows, [f])
+    fixed, eta = fit.linear_predictor(rows, []), fit.linear_predictor(rows, [f])
     # The effects of the groups inside a level are part of its own, and the others are not.
-    others = mean_response(fit, rows, np.flatnonzero(~fit.problem.nesting[:, f]).tolist()) - fixed
+    others = fit.linear_predictor(rows, np.flatnonzero(~fit.problem.nesting[:, f]).tolist()) - fixed
 
-    slopes = np.maximum(fit.link.slope(eta), 1e-300)
+    slopes = np.maximum(fit.family.link.slope(eta), 1e-300)
     steepness = levels.average(slopes)
     slopes /= steepness[levels.codes]
     slopes *= (

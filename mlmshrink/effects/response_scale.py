@@ -44,13 +44,13 @@ def predict(fit: Fitted, new: Any, random: Random, which: str, average: bool) ->
     if not on_response_scale(which):
         return target.spread(eta)
     if not average:
-        return target.spread(fit.link.mean(eta))
+        return target.spread(fit.family.link.mean(eta))
     variance, whole = np.zeros(len(eta)), slice(0, len(eta))
     for f, group in enumerate(fit.design.groups):
         loads = fit.problem.layout.corner(fit.solution.root, f).T @ target.rows.build(group, whole)
         lacking = target.rows.codes[group.name] < 0 if f in target.factors else True
         variance += (loads**2).sum(axis=0) * lacking
-    return target.spread(_averaged(fit.link, eta, variance))
+    return target.spread(_averaged(fit.family.link, eta, variance))
 
 
 def _averaged(link: Link, eta: Floats, variance: Floats) -> Floats:
@@ -76,5 +76,5 @@ def slope_shrinkage(fit: Fitted, table: pd.DataFrame) -> pd.DataFrame:
 
 def require_ratios(fit: Fitted) -> None:
     """Refuse a link on whose scale a difference is not the logarithm of a ratio."""
-    if fit.link not in (LINKS["logit"], LINKS["log"], LINKS["cloglog"]):
+    if fit.family.link not in (LINKS["logit"], LINKS["log"], LINKS["cloglog"]):
         raise ValueError("A difference of probits is no ratio of anything. Use which='linear'.")

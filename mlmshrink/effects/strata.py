@@ -25,13 +25,5 @@ def strata_of(fit: Fitted, table: Table) -> Ints | None:
 
 def stratum_ratios(fit: Fitted, strata: Ints | None) -> Floats:
     """Their variances over σ². A row without a stratum gets the mean of the fitted rows'."""
-    if fit.design.residuals is None:
-        return np.ones(1)
-    ratios, shares = fit.serial.ratios, fit.serial.shares
+    ratios, shares = fit.residual_cov.ratios, fit.residual_cov.shares
     return np.append(ratios, ratios @ shares / shares.sum())[[-1] if strata is None else strata]
-
-
-def mean_inverse_weight(fit: Fitted) -> float:
-    """The mean of 1/w in the fitted rows."""
-    plain = fit.design.residuals is None
-    return fit.problem.mean_inverse_weight if plain else float(fit.serial.shares.sum())

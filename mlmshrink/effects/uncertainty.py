@@ -11,7 +11,7 @@ import numpy as np
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.effects.errors import Combination, RandomPart, errors_at
 from mlmshrink.engine.solution import Nodes
-from mlmshrink.fitting.lasting import KNOWN_DF, nodes_of, skewed, variance_df
+from mlmshrink.fitting.lasting import KNOWN_DF, nodes_of, variance_df
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.mixtures import NormalMixture
 
@@ -39,7 +39,7 @@ def level_errors(
         variance_df(fit, f, reliability.mean()),
         min(layout.levels) / (through_fixed**2 or 1e-9),
     )
-    if (min(few_df) < KNOWN_DF or skewed(fit)) and (nodes := nodes_of(fit)) is not None:
+    if (min(few_df) < KNOWN_DF or solution.skewed) and (nodes := nodes_of(fit)) is not None:
         return averaged(fit, nodes, estimates, {}), reliability
     return NormalMixture(np.ones(1), np.zeros((1, 1)), variances, _scale_df(fit)), reliability
 

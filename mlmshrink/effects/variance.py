@@ -8,9 +8,8 @@ import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.parameters import Component, components, correlation
-from mlmshrink.effects.strata import mean_inverse_weight, strata_of, stratum_ratios
+from mlmshrink.effects.strata import strata_of, stratum_ratios
 from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.serial.structure import correlations
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.apply import new_rows
@@ -44,7 +43,7 @@ def component_table(
     labels += [("Residual", stratum, None) for stratum, _ in residuals.values()]
     names = [*(component.name for component in listed), *residuals]
     i, j = np.array([component.columns for component in listed], int).reshape(-1, 2).T
-    variance = np.column_stack([covariances[:, i, j], *(own for _, own in residuals.values())])
+    variance = np.column_stack([covariances[:, i, j], *(value for _, value in residuals.values())])
     paired, corr = np.r_[i != j, np.zeros(len(residuals), bool)], np.full(variance.shape, np.nan)
     corr[:, paired] = correlation(covariances)[:, i[i != j], j[i != j]]
     sd = np.sqrt(np.where(paired, np.nan, variance))
@@ -57,10 +56,10 @@ def residual_variances(fit: Fitted) -> dict[str, tuple[str | None, float]]:
     """By name, each stratum, if any, and its variance. A generalized model has none."""
     strata, scale = fit.design.strata, fit.solution.scale
     if strata is None:
-        return {} if fit.family else {"sigma": (None, scale)}
+        return {} if fit.family.latent else {"sigma": (None, scale)}
     return {
-        f"sigma({level}|{strata.name})": (str(level), own)
-        for level, own in zip(strata, scale * fit.serial.ratios, strict=True)
+        f"sigma({level}|{strata.name})": (str(level), variance)
+        for level, variance in zip(strata, scale * fit.residual_cov.ratios, strict=True)
     }
 
 
@@ -69,7 +68,7 @@ def icc(fit: Fitted, at: Any) -> pd.DataFrame:
     (squares, strata), scale = rows_at(fit, at), fit.solution.scale
     residual = fit.problem.mean_inverse_weight
     if strata is not None:
-        residual = float(stratum_ratios(fit, strata).mean()) * mean_inverse_weight(fit)
+        residual = float(stratum_ratios(fit, strata).mean()) * fit.residual_cov.shares.sum()
     root = fit.solution.optimum.exact * scale**0.5
     columns = icc_columns(
         fit.problem, fit.problem.nesting, squares, root, np.array(scale * residual)
@@ -127,9 +126,7 @@ def rows_at(fit: Fitted, at: Any) -> tuple[Floats, Ints | None]:
 
 
 def _has_slope(fit: Fitted, column: str) -> bool:
-    terms = (
-        own for g in fit.design.groups for matrix, _ in g.terms for own in matrix.terms.values()
-    )
+    terms = (t for g in fit.design.groups for matrix, _ in g.terms for t in matrix.terms.values())
     variables = (fit.design.variables[code] for codes, _ in terms for code in codes)
     return any(column in variable.expression.columns.values() for variable in variables)
 
@@ -174,17 +171,9 @@ def marginal_cov(fit: Fitted, positions: Any) -> pd.DataFrame:
         50 * len(chosen) ** 2, f"The covariance of {len(chosen):,} rows", "Ask for fewer rows."
     )
     rows = fit.rows.take(chosen)
-    sds = np.sqrt(fit.solution.scale * fit.residual_variances(rows))
-    covariance = _residual_correlations(fit, rows, chosen) * sds * sds[:, None]
+    sds = np.sqrt(fit.solution.scale * fit.residual_cov.variances(rows))
+    covariance = fit.residual_cov.correlations(fit.rows, chosen) * sds * sds[:, None]
     for group, loads in zip(fit.design.groups, _loads(fit, rows), strict=True):
         codes = rows.codes[group.name]
         covariance += loads.T @ loads * (codes[:, None] == codes)
     return pd.DataFrame(covariance, rows.index, rows.index, copy=False)
-
-
-def _residual_correlations(fit: Fitted, rows: Rows, positions: Ints) -> Floats:
-    if rows.serial is None or fit.design.residuals is None:
-        return 1.0 * (positions[:, None] == positions)
-    times, series, _ = rows.serial
-    gaps = np.where(series[:, None] == series, np.abs(times[:, None] - times), np.inf)
-    return correlations(fit.serial.psi[0], fit.design.residuals.steps(gaps))[0]

@@ -42,7 +42,11 @@ class Solution:
     nodes, plain_products
         The posterior of the variances, and the unweighted rows' cross-products. They may need the
         rows, and so are kept once they have been computed.
+    nagq
+        The nodes of the integral over the random effects. One is exact for a linear model.
     """
+
+    nagq = 1
 
     def __init__(self, problem: Problem, optimum: Optimum, final: Evaluation) -> None:
         self.problem, self.optimum, self.final = problem, optimum, final
@@ -60,7 +64,21 @@ class Solution:
 
     def estimate(self, contrasts: Floats) -> Floats:
         """Contrasts of β."""
-        return contrasts @ self.beta
+        return self.in_the_limit(contrasts, contrasts @ self.beta)
+
+    def in_the_limit(self, contrasts: Floats, estimates: Floats) -> Floats:
+        """Estimates that hold these contrasts of β, as they are where the likelihood is highest."""
+        return estimates
+
+    @property
+    def fixed_gram(self) -> Floats | None:
+        """X'WX for the working columns, if it is known."""
+        return self.problem.products.fixed[:-1, :-1]
+
+    @property
+    def skewed(self) -> bool:
+        """Whether some factor's levels have posteriors that are far from normal."""
+        return False
 
     @property
     def singular(self) -> bool:

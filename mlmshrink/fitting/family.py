@@ -1,4 +1,4 @@
-"""A generalized model's family, and its response checked against that family's range."""
+"""A model's family, and its response checked against that family's range."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -8,15 +8,49 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.generalized.families import FAMILIES, Outcome
-from mlmshrink.engine.generalized.links import LINKS, Link
+from mlmshrink.engine.generalized.links import LINKS, Link, Terms
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.limits import MAX_COUNT, MAX_GRID, MAX_NODES
 from mlmshrink.notices import examples, warn
 
 
+def _normal_terms(eta: Floats, weighted_response: Floats, weights: Floats) -> Terms:
+    score = weighted_response - weights * eta
+    return Terms((weighted_response + score) * eta / 2, score, weights + 0 * eta, 0 * eta)
+
+
+IDENTITY = Link(np.positive, np.positive, np.ones_like, _normal_terms, np.nan)
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """A linear model's family. It has what is asked of every family, and `Family` has it too.
+
+    Attributes
+    ----------
+    latent
+        Whether the residual variance is only that of a latent scale, and no parameter.
+    labels, parameters
+        What tells the family from others in a table, and the names of what it estimates beside σ.
+    response_rtol
+        How far rounding may take two statements of one response apart.
+    """
+
+    latent, labels, parameters, response_rtol = False, (), (), 0.0
+    link = IDENTITY
+
+    nagq: int = 1
+
+    def response(self, design: Design, rows: Rows) -> Floats:
+        """What two models must share for their likelihoods to compare."""
+        return rows.values[design.response]
+
+
 @dataclass(frozen=True)
 class Family:
-    """What the user chose. ``nagq`` is None for as many nodes as are needed."""
+    """What the user of glmer chose. ``nagq`` is None for as many nodes as are needed."""
+
+    latent, response_rtol = True, 1e-12
 
     name: str
     link_name: str
@@ -31,8 +65,8 @@ class Family:
                 _plain(family) in ("gaussian", "normal")
             )
             raise ValueError(f"family must be one of {list(FAMILIES)}, not {family!r:.60}.{linear}")
-        links, own = FAMILIES[name].links, getattr(family, "link", None)
-        link = own if link is None and not isinstance(own, property) else link
+        links, attached = FAMILIES[name].links, getattr(family, "link", None)
+        link = attached if link is None and not isinstance(attached, property) else link
         if (link_name := links[0] if link is None else _plain(link)) not in links:
             raise ValueError(
                 f"The {name} family takes link= from {list(links)}, not {link_name!r}."
@@ -53,6 +87,22 @@ class Family:
     def link(self) -> Link:
         """The link function."""
         return LINKS[self.link_name]
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the family and the link."""
+        return self.name, self.link_name
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The name of the dispersion, if there is one."""
+        return ("theta",) * self.kind.dispersed
+
+    def response(self, design: Design, rows: Rows) -> Floats:
+        """The counts, trials and weights, however the formula gave them."""
+        return np.vstack(
+            [(found := self.outcome(design, rows)).counts, found.trials, found.weights]
+        )
 
     def outcome(self, design: Design, rows: Rows) -> Outcome:
         """The response of these rows. Whole weights of one binomial column are its trials."""

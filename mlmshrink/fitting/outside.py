@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mlmshrink.fitting import generalized
 from mlmshrink.fitting.family import Family
-from mlmshrink.fitting.solve import prepare_linear, solve
+from mlmshrink.fitting.generalized_rows import prepare
+from mlmshrink.fitting.linear import prepare_linear
+from mlmshrink.fitting.solve import solve
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.learn import learn
 
@@ -24,7 +25,7 @@ def fit_again(model: Any, like: Fitted, *, reml: bool) -> Fitted:
         ours = like.observed(like.rows)
         if family.link_name in ("logit", "probit") and np.array_equal(1 - model.endog, ours):
             table |= {"_y": ours, "_offset": -table["_offset"]}
-        prepared = generalized.prepare(f"{formula} + offset(_offset)", table, weights, {}, family)
+        prepared = prepare(f"{formula} + offset(_offset)", table, weights, {}, family)
     else:
         prepared = prepare_linear(*learn(formula, table, model.weights, {}), reml, None)
     name = getattr(model, "formula", type(model).__name__)

@@ -55,7 +55,7 @@ class Responses:
         """The same where each member has only some rows, and zeros for its values in the others."""
         whole, layout = self.criterion(values), self.model.problem.layout
         weights = np.ascontiguousarray(present.T * self.weights)
-        random = [self.columns[own] for own in layout.columns]
+        random = [self.columns[columns] for columns in layout.columns]
         fixed = self.columns[layout.n_columns :]
         gram, border = whole.products.fixed, whole.products.random_fixed
         gram[:, :-1, :-1] = fixed * weights[:, None] @ fixed.T

@@ -1,35 +1,33 @@
-"""Fitting a linear model whose residuals have a structure."""
+"""The estimator of a linear model whose residuals have a structure, which whitens the rows."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
-from mlmshrink.engine.minimise import Report
+from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.faults import PerfectFit, Unidentified
+from mlmshrink.engine.minimise import Optimum, Report
 from mlmshrink.engine.serial.identify import is_identified
-from mlmshrink.engine.serial.search import Estimate, Profiled, rescaled, search
+from mlmshrink.engine.serial.likelihood import SerialLikelihood
+from mlmshrink.engine.serial.search import Estimate, Profiled, rank, rescaled, search
 from mlmshrink.engine.serial.solution import ResidualErrors, SerialSolution, residual_errors
-from mlmshrink.engine.serial.structure import Structure
+from mlmshrink.engine.serial.surface import SerialSurface
 from mlmshrink.engine.serial.whitened import Whitened
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.engine.variance_posterior import VariancePosterior
 from mlmshrink.fitting import working
+from mlmshrink.fitting.linear import LinearFit, LinearSimulator
+from mlmshrink.fitting.replicates import Refits, Simulator
+from mlmshrink.fitting.residual_cov import SerialCov, structure_of
 from mlmshrink.fitting.state import Fitted, Prepared
-from mlmshrink.formula.design import Rows
 from mlmshrink.limits import require_memory
 from mlmshrink.notices import examples, warn
 
-
-def structure_of(model: Prepared, rows: Rows) -> Structure:
-    """The structure of the fitted rows, or of some of them."""
-    learnt = model.design.residuals
-    assert learnt is not None
-    assert rows.serial is not None
-    order, gaps = rows.serial.sorted_gaps()
-    count = 1 if learnt.strata is None else len(learnt.strata)
-    roots = np.sqrt(rows.precisions[order])
-    return Structure(
-        order, learnt.steps(gaps), learnt.regular, rows.serial.strata[order], count, roots
-    )
+# Enough to pay for sending the rows to a worker, and few enough to share out evenly.
+_BATCH = 20
 
 
 def profiled_of(model: Prepared) -> Profiled:
@@ -38,92 +36,154 @@ def profiled_of(model: Prepared) -> Profiled:
     what = f"Whitening {len(rows):,} rows of {width:,} columns"
     require_memory(8 * len(rows) * (20 + 7 * width), what, "Fit a subset, or fewer terms.")
     codes = [rows.codes[group.name] for group in model.design.groups]
-    whitened = Whitened(
-        model.problem, structure_of(model, rows), working.all_columns(model, rows), codes
-    )
+    structure, columns = structure_of(model.design, rows), working.all_columns(model, rows)
+    whitened = Whitened(model.problem, structure, columns, codes)
     return Profiled(whitened, model.reml, model.known_scale)
 
 
-def solve(model: Prepared, report: Report) -> SerialSolution:
-    """Find the optimum."""
-    profiled = profiled_of(model)
-    if not is_identified(profiled):
-        raise ValueError(
-            "The data cannot tell the residual structure from the other effects, as with two "
-            "visits of each subject, AR1 and a random intercept, or with a level of variance_by= "
-            "whose rows the fixed effects fit exactly. Remove a term, or merge that level."
-        )
-    found, gaps = search(profiled, report), profiled.rows.structure.gaps
-    if (strata := model.design.strata) is not None and (past := profiled.past_limit(found)).any():
-        raise ValueError(
-            f"The residual variance of {examples(strata[past])} in {strata.name!r} differs from "
-            "another level's by a factor of more than 1e9. If the levels have different units, "
-            "rescale the response. If a level's rows are fitted exactly, merge or drop it."
-        )
-    if found.psi[0] < 0 and (odd := (gaps := gaps[np.isfinite(gaps)]) % 2 == 1).mean() < 0.2:
-        warn(
-            f"rho is negative, but its sign rests on only {odd.sum():,} of the {len(gaps):,} gaps: "
-            "those that are an odd multiple of the smallest. Check the times of the closest visits."
-        )
-    return solution_of(model, profiled, found)
+class SerialFit(LinearFit):
+    """A fit whose cross-products are those of the rows as its own ψ whitens them."""
 
+    needs_rows = True
+    solution: SerialSolution
 
-def solution_of(model: Prepared, profiled: Profiled, found: Estimate) -> SerialSolution:
-    """State an optimum relative to the first stratum."""
-    psi, lambdas = rescaled(found.psi, found.optimum.lambdas, found.psi[1])
-    problem = profiled.rows.at(psi) if found.psi[1] else found.problem
-    optimum = replace(found.optimum, lambdas=lambdas)
-    free = ~profiled.at_bounds(found.psi)
-    options, shares = (model.reml, model.known_scale), profiled.rows.structure.shares
-    return named(model, SerialSolution(problem, optimum, *options, psi, free, shares))
-
-
-def named(model: Prepared, solution: SerialSolution) -> SerialSolution:
-    """Give a solution its ``residual_params``."""
-    assert model.design.residuals is not None
-    values = model.design.residuals.values(solution.psi)
-    solution.residual_params = dict(zip(model.residual_names, values, strict=True))
-    return solution
-
-
-def at_bounds(fit: Fitted) -> list[str]:
-    """What there is to say of the residual parameters that have reached their bounds."""
-    if (learnt := fit.design.residuals) is None:
-        return []
-    solution, findings = fit.serial, []
-    if learnt.time is not None and not solution.free[0] and solution.psi[0]:
-        findings.append("the correlation of the residuals tends to ±1")
-    if learnt.strata is not None:
-        held = np.arange(len(learnt.strata)) < (fit.known_scale is not None)
-        for level in np.flatnonzero(~solution.free[1:] & ~held):
-            end = "zero" if solution.ratios[level] < solution.ratios.max() else "infinity"
-            findings.append(
-                f"the residual variance of {learnt.strata.tolist()[level]!r} tends to {end}"
+    @classmethod
+    def solve(cls, model: Prepared, report: Report) -> Self:
+        """Search over ψ, with Λ at its best at each point."""
+        profiled = profiled_of(model)
+        if not is_identified(profiled):
+            raise ValueError(
+                "The data cannot tell the residual structure from the other effects, as with two "
+                "visits of each subject, AR1 and a random intercept, or with a level of "
+                "variance_by= whose rows the fixed effects fit exactly. Remove a term, or merge "
+                "that level."
             )
-    return findings
+        found, gaps = search(profiled, report), profiled.rows.structure.gaps
+        strata = model.design.strata
+        if strata is not None and (past := profiled.past_limit(found)).any():
+            raise ValueError(
+                f"The residual variance of {examples(strata[past])} in {strata.name!r} differs "
+                "from another level's by a factor of more than 1e9. If the levels have different "
+                "units, rescale the response. If a level's rows are fitted exactly, merge or "
+                "drop it."
+            )
+        if found.psi[0] < 0 and (odd := (gaps := gaps[np.isfinite(gaps)]) % 2 == 1).mean() < 0.2:
+            warn(
+                f"rho is negative, but its sign rests on only {odd.sum():,} of the {len(gaps):,} "
+                "gaps: those that are an odd multiple of the smallest. Check the times of the "
+                "closest visits."
+            )
+        return cls.at_estimate(model, profiled, found)
+
+    @classmethod
+    def at_estimate(cls, model: Prepared, profiled: Profiled, found: Estimate) -> Self:
+        """State an optimum relative to the first stratum."""
+        psi, lambdas = rescaled(found.psi, found.optimum.lambdas, found.psi[1])
+        problem = profiled.rows.at(psi) if found.psi[1] else found.problem
+        optimum = replace(found.optimum, lambdas=lambdas)
+        free = ~profiled.at_bounds(found.psi)
+        options, shares = (model.reml, model.known_scale), profiled.rows.structure.shares
+        return cls._named(model, SerialSolution(problem, optimum, *options, psi, free, shares))
+
+    @classmethod
+    def restore(cls, model: Prepared, optimum: Optimum, state: dict[str, Any]) -> Self:
+        """The saved cross-products are whitened already."""
+        saved, options = state["serial"], (model.reml, model.known_scale)
+        saved = saved | {"errors": saved["errors"] and ResidualErrors(*saved["errors"])}
+        return cls._named(model, SerialSolution(model.problem, optimum, *options, **saved))
+
+    @classmethod
+    def _named(cls, model: Prepared, solution: SerialSolution) -> Self:
+        values = (fit := cls.of(model, solution)).residual_cov.learnt.values(solution.psi)
+        solution.residual_params = dict(zip(model.residual_names, values, strict=True))
+        return fit
+
+    def saved(self) -> dict[str, Any]:
+        """ψ, and its errors if they have been computed."""
+        state = {name: getattr(self.solution, name) for name in ("psi", "free", "shares")}
+        return {"serial": state | {"errors": self.solution.errors and tuple(self.solution.errors)}}
+
+    def simulator(self) -> Simulator:
+        """Replicates are fitted one by one."""
+        return SerialSimulator(self)
+
+    def surface(self, strata: Ints | None = None) -> SerialSurface:
+        """The criterion in the covariances, σ and ψ."""
+        surface = SerialSurface(self.solution, profiled_of(self).rows, self.residual_cov.learnt.rho)
+        if strata is not None:
+            surface.choose_strata(strata)
+        return surface
+
+    def variance_posterior(self, varied: Flags) -> VariancePosterior:
+        """The joint posterior of those variances and ψ."""
+        likelihood = SerialLikelihood(profiled_of(self), self.solution)
+        return VariancePosterior(self.solution, likelihood, varied)
+
+    @single_threaded_blas()
+    def residual_errors(self) -> ResidualErrors:
+        """What the errors of ψ add. They are kept, since they need the rows."""
+        if self.solution.errors is None:
+            self.solution.errors = residual_errors(profiled_of(self), self.solution)
+        return self.solution.errors
+
+    @cached_property
+    def residual_cov(self) -> SerialCov:
+        """The residuals' variances and correlations at ψ."""
+        return SerialCov(self.design, self.solution)
 
 
-@single_threaded_blas()
-def errors(fit: Fitted) -> ResidualErrors | None:
-    """What the errors of ψ add, if the model has one. They are kept, since they need the rows."""
-    if fit.design.residuals is None:
-        return None
-    if fit.serial.errors is None:
-        fit.serial.errors = residual_errors(profiled_of(fit), fit.serial)
-    return fit.serial.errors
+class SerialSimulator(LinearSimulator):
+    """Each replicate has its own ψ and so its own cross-products, and is fitted alone."""
 
+    fit: SerialFit
 
-def whitened(fit: Fitted, rows: Rows, values: Floats) -> Floats:
-    """Columns × rows of some fitted rows, transformed so that their errors are alike."""
-    if fit.design.residuals is None:
-        return values * np.sqrt(rows.precisions)
-    structure, result = structure_of(fit, rows), np.empty_like(values)
-    ordered = np.atleast_2d(values).take(structure.order, axis=1)
-    result[..., structure.order] = structure.band(fit.serial.psi).whiten(ordered)
-    return result
+    def __init__(self, fit: SerialFit) -> None:
+        super().__init__(fit, _BATCH)
+        self._profiled = profiled_of(fit)
 
+    def _errors(self, normal: Floats) -> Floats:
+        structure, errors = self._profiled.rows.structure, np.empty_like(normal)
+        errors[:, structure.order] = structure.band(self.fit.solution.psi).unwhiten(normal)
+        return errors
 
-def require_independent(fit: Fitted, what: str, instead: str) -> None:
-    """Refuse a method that would ignore the residual structure."""
-    if fit.design.residuals is not None:
-        raise ValueError(f"{what} cannot allow for correlation= or variance_by=. {instead}")
+    @np.errstate(all="ignore")
+    def refit(self, draws: Floats) -> Refits:
+        """From the fit's own estimates, or where a bound or a second peak is near, from afar."""
+        fit, truth, ends = self.fit, self.fit.solution, []
+        # The search has no first stratum, and keeps the sds around one.
+        psi, lambdas = rescaled(
+            truth.psi,
+            truth.optimum.lambdas,
+            float(truth.psi[1:].min() + truth.psi[1:].max()) / 2 * (fit.known_scale is None),
+        )
+        psi, held = np.clip(psi, *self._profiled.bounds), np.equal(*self._profiled.bounds)
+        for draw in draws.T:
+            profiled = replace(self._profiled, rows=self._profiled.rows.with_response(draw))
+            end = profiled.minimise(profiled.at(psi, lambdas))
+            if (
+                not (truth.free | held).all()
+                or end.optimum.zero.any()
+                or not end.optimum.converged
+                or profiled.extremes(end.psi).any()
+            ):
+                with suppress(PerfectFit, Unidentified):
+                    end = min(end, search(profiled, lambda _: None), key=rank)
+            ends.append(end)
+        scales = np.array([end.final.scale[0] for end in ends])
+
+        def whole(member: int) -> Fitted:
+            prepared = fit.with_response(self.responses(draws[:, [member]])[:, 0])
+            profiled, end = profiled_of(prepared), ends[member]
+            moved = end._replace(problem=profiled.rows.at(end.psi))
+            return SerialFit.at_estimate(prepared, profiled, moved)
+
+        return Refits(
+            beta=truth.beta + np.array([end.final.beta[0] for end in ends]) @ truth.fixed_map.T,
+            roots=np.array([end.optimum.exact for end in ends]) * np.sqrt(scales)[:, None, None],
+            scales=scales * np.exp([2 * end.psi[1] for end in ends]),
+            residual_params=np.array([fit.residual_cov.learnt.values(end.psi) for end in ends]),
+            residual=scales * [end.problem.mean_inverse_weight for end in ends],
+            values=np.array([end.value for end in ends]),
+            converged=np.array([end.optimum.converged for end in ends]),
+            whole=whole,
+        )

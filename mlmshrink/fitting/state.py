@@ -1,31 +1,39 @@
 """The state of a model before and after its fit. Every table and test is a function of these."""
 
 import math
-from dataclasses import dataclass, fields
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.criterion import Criterion
-from mlmshrink.engine.generalized.families import Outcome
-from mlmshrink.engine.generalized.links import Link
-from mlmshrink.engine.generalized.solution import GeneralizedSolution
+from mlmshrink.engine.generalized.surface import GeneralizedSurface
+from mlmshrink.engine.minimise import Optimum, Report
 from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.serial.solution import SerialSolution
+from mlmshrink.engine.serial.solution import ResidualErrors
 from mlmshrink.engine.solution import Solution
-from mlmshrink.fitting.family import Family
+from mlmshrink.engine.surfaces import LinearSurface
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.engine.variance_posterior import Likelihood, VariancePosterior
+from mlmshrink.fitting.family import Family, Gaussian
+from mlmshrink.fitting.residual_cov import Independent
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped
+
+if TYPE_CHECKING:
+    from mlmshrink.fitting.replicates import Simulator
 
 
 @dataclass(frozen=True)
 class Prepared:
     """A design, its cross-products, the options and, unless they were removed, its rows.
 
-    A generalized model has a ``family``, and the cross-products of a linear model like it. A fit
-    from a Dask DataFrame has its ``partitions`` instead of rows.
+    A generalized model has the cross-products of a linear model like it. A fit from a Dask
+    DataFrame has its ``partitions`` instead of rows.
     """
 
     design: Design
@@ -34,7 +42,7 @@ class Prepared:
     kept_rows: Rows | None
     reml: bool
     known_scale: float | None
-    family: Family | None = None
+    family: Gaussian | Family = Gaussian()  # noqa: RUF009
     partitions: Any = None
 
     @property
@@ -72,26 +80,21 @@ class Prepared:
     @property
     def residual_names(self) -> list[str]:
         """The names of the ``residual_params``."""
-        if self.design.residuals is not None:
-            return self.design.residuals.names
-        return ["theta"] if self.family is not None and self.family.kind.dispersed else []
-
-    @property
-    def link(self) -> Link:
-        """A generalized model's link."""
-        assert self.family is not None
-        return self.family.link
-
-    @property
-    def outcome(self) -> Outcome:
-        """A generalized model's response."""
-        assert self.family is not None
-        return self.family.outcome(self.design, self.rows)
+        return [
+            *self.family.parameters,
+            *(self.design.residuals.names if self.design.residuals else ()),
+        ]
 
     def observed(self, rows: Rows) -> Floats:
         """The response of some rows, with two binomial columns as proportions."""
         values = rows.values[self.design.response]
         return values[0] / values.sum(axis=0) if len(values) == 2 else values[0]
+
+    def rows_with(self, response: Floats) -> Rows:
+        """The rows with other values of the response. Of two columns, they are the successes."""
+        old = self.rows.values[self.design.response]
+        new = np.array([response, old.sum(axis=0) - response]) if len(old) == 2 else response[None]
+        return replace(self.rows, values=self.rows.values | {self.design.response: new})
 
     def criterion(self) -> Criterion:
         """What the fit minimises."""
@@ -101,44 +104,112 @@ class Prepared:
         """A copy with some fields changed, and without a solution."""
         return Prepared(**self.fields() | changes)
 
-    def with_solution(self, solution: Solution) -> "Fitted":
-        """The fitted state."""
-        changes: dict[str, Any] = {"problem": solution.problem, "solution": solution}
-        return Fitted(**self.fields() | changes)
-
     def fields(self) -> dict[str, Any]:
         """What the model is made of, by name."""
-        return {field.name: getattr(self, field.name) for field in fields(Prepared)}
+        return {name: getattr(self, name) for name in Prepared.__dataclass_fields__}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fitted(Prepared):
-    """A prepared model and its solution."""
+class Fitted(Prepared, ABC):
+    """A prepared model and its solution. Each estimator is a subclass.
+
+    Attributes
+    ----------
+    title
+        The kind of mixed model, in a word or two.
+    has_reml, use_t
+        Whether there is a restricted likelihood, and whether tests have finite degrees of freedom.
+    needs_rows
+        Whether the cross-products hold only at the estimated variances.
+    """
+
+    title: ClassVar[str] = "Linear"
+    has_reml: ClassVar[bool] = True
+    use_t: ClassVar[bool] = True
+    needs_rows: ClassVar[bool] = False
 
     solution: Solution
 
-    @property
-    def generalized(self) -> GeneralizedSolution:
-        """A generalized model's solution."""
-        assert isinstance(self.solution, GeneralizedSolution)
-        return self.solution
+    @classmethod
+    def of(cls, model: Prepared, solution: Solution) -> Self:
+        """Join a model and its solution."""
+        changes: dict[str, Any] = {"problem": solution.problem, "solution": solution}
+        return cls(**model.fields() | changes)
 
-    @property
-    def serial(self) -> SerialSolution:
-        """The solution of a model with a residual structure."""
-        assert isinstance(self.solution, SerialSolution)
-        return self.solution
+    @classmethod
+    @abstractmethod
+    def solve(cls, model: Prepared, report: Report) -> Self:
+        """Find the optimum."""
 
-    def residual_variances(self, rows: Rows) -> Floats:
-        """Those of some fitted rows, over σ²."""
-        ratios = 1 if rows.serial is None else self.serial.ratios[rows.serial.strata]
-        return ratios / rows.precisions
+    @classmethod
+    @abstractmethod
+    def restore(cls, model: Prepared, optimum: Optimum, state: dict[str, Any]) -> Self:
+        """The fit at a known optimum. ``state`` has what `saved` gave."""
+
+    @abstractmethod
+    def with_response(self, response: Floats) -> Prepared:
+        """The same design and rows with other values of the response, ready to be solved."""
+
+    @abstractmethod
+    def simulator(self) -> "Simulator":
+        """What draws new responses and fits them."""
+
+    @abstractmethod
+    def surface(self, strata: Ints | None = None) -> LinearSurface | GeneralizedSurface:
+        """The criterion for profiles. ICCs are for rows of these strata, or for the fitted rows."""
+
+    @abstractmethod
+    def heading(self) -> list[str]:
+        """The summary's first lines: the kind of model, and how it was fitted."""
+
+    def saved(self) -> dict[str, Any]:
+        """The entries of a saved file that only this estimator fills."""
+        return {}
+
+    def separation(self) -> list[str]:
+        """What there is to say of estimates that are infinite, or as good as."""
+        return []
+
+    def residual_errors(self) -> ResidualErrors | None:
+        """What the errors of a residual structure's parameters add to those of the variances."""
+        return None
+
+    def variance_posterior(self, varied: Flags) -> VariancePosterior:
+        """The posterior of the variances of some random columns."""
+        likelihood = Likelihood(replace(self.solution.criterion, reml=True))
+        return VariancePosterior(self.solution, likelihood, varied)
+
+    @cached_property
+    def residual_cov(self) -> Independent:
+        """The residuals' variances and correlations."""
+        return Independent(self.solution)
+
+    def require_independent(self, what: str, instead: str) -> None:
+        """Refuse a method that would ignore a residual structure."""
+        if self.design.residuals is not None:
+            raise ValueError(f"{what} cannot allow for correlation= or variance_by=. {instead}")
+
+    @single_threaded_blas()
+    def linear_predictor(self, rows: Rows, factors: Sequence[int]) -> Floats:
+        """Xβ, the offsets, and the BLUPs of some factors."""
+        design = self.design
+        beta = np.zeros(len(design.fixed.names))
+        beta[self.problem.kept] = self.solution.beta
+        # The code -1, of a level that was not seen, picks the column of zeros at the end.
+        effects = {f: np.pad(self.solution.effects[f], ((0, 0), (0, 1))) for f in factors}
+        result = rows.offset(self.design)
+        for chunk in rows.chunks(len(beta) + self.solution.layout.n_columns):
+            result[chunk] += beta @ rows.build(design.fixed, chunk)
+            for f, padded in effects.items():
+                group = design.groups[f]
+                blups = padded.take(rows.codes[group.name][chunk], axis=1)
+                result[chunk] += np.einsum("kr,kr->r", blups, rows.build(group, chunk))
+        return result
 
     @cached_property
     def beta(self) -> Floats:
         """The fixed effects as they are reported: not finite where there is separation."""
-        solution = self.solution
-        return solution.beta if self.family is None else solution.estimate(np.eye(len(self.names)))
+        return self.solution.beta
 
     @property
     def separated(self) -> list[str]:

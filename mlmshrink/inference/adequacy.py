@@ -8,21 +8,20 @@ import pandas as pd
 from scipy import special
 
 from mlmshrink.arrays import Floats
-from mlmshrink.effects.predict import mean_response
 from mlmshrink.engine.generalized.effects import draw_eta
 from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.generalized import model_of
-from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference.generalized_replicates import GeneralizedSimulator
-from mlmshrink.inference.replicates import Batch, bootstrap_p
+from mlmshrink.fitting.generalized import GeneralizedFit, GeneralizedSimulator
+from mlmshrink.fitting.generalized_rows import model_of
+from mlmshrink.fitting.replicates import Batch
+from mlmshrink.inference.simulation import bootstrap_p
 from mlmshrink.progress import in_parallel
 
 
-def residuals(fit: Fitted, kind: str) -> pd.Series:
+def residuals(fit: GeneralizedFit, kind: str) -> pd.Series:
     """The "response", "pearson" or "deviance" residuals, given the random effects."""
-    outcome, alpha = fit.outcome, fit.generalized.alpha
-    mean = outcome.link.mean(mean_response(fit, fit.rows, fit.problem.layout.factors))
+    outcome, alpha = fit.outcome, fit.solution.alpha
+    mean = outcome.link.mean(fit.linear_predictor(fit.rows, fit.problem.layout.factors))
     values = outcome.counts[0] / outcome.trials - mean
     if kind == "pearson":
         values = _pearson(outcome, mean, alpha)[0]
@@ -49,22 +48,22 @@ def _deviances(outcome: Outcome, mean: Floats, alpha: float) -> Floats:
 
 
 @single_threaded_blas()
-def quantile_residuals(fit: Fitted, seed: Any) -> pd.Series:
+def quantile_residuals(fit: GeneralizedFit, seed: Any) -> pd.Series:
     """Randomised quantiles (Dunn and Smyth 1996), given one draw of the random effects.
 
     If the model is right, such a draw is as good as the true effects, so the residuals are
     independent and uniform (Waagepetersen 2006). At the BLUPs they would be too narrow.
     """
-    solution, generator, model = fit.generalized, np.random.default_rng(seed), model_of(fit, 1)
+    solution, generator, model = fit.solution, np.random.default_rng(seed), model_of(fit, 1)
     outcome, eta = model.outcome, draw_eta(model, solution, generator)
     distribution = outcome.distribution(outcome.link.mean(eta), solution.alpha)
     below, upto = distribution.cdf(outcome.counts.round() - [[1], [0]])
     return pd.Series(below + generator.random(len(eta)) * (upto - below), fit.rows.index)
 
 
-def overdispersion(fit: Fitted, count: int, seed: Any, n_jobs: int) -> pd.Series:
+def overdispersion(fit: GeneralizedFit, count: int, seed: Any, n_jobs: int) -> pd.Series:
     """Pearson's statistic against its values in a parametric bootstrap."""
-    simulator = GeneralizedSimulator(fit)
+    simulator = fit.simulator()
     if (outcome := simulator.model.outcome).bounded and outcome.trials.max() == 1:
         raise ValueError(
             "A response of 0 and 1 cannot be overdispersed. Add up the rows that share their "

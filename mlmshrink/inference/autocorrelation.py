@@ -7,7 +7,6 @@ from mlmshrink.arrays import Floats, Ints, scattered
 from mlmshrink.confidence import normal_quantile
 from mlmshrink.effects.errors import Combination, errors_at
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.serial import structure_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.residuals import Serial
 from mlmshrink.limits import require_count
@@ -46,14 +45,7 @@ class _WhitenedFits:
     """The fitted values of the rows, transformed as their residuals are normalised."""
 
     def __init__(self, fit: Fitted) -> None:
-        self._fit, rows = fit, fit.rows
-        self._terms: list[tuple[Ints, Floats]] = [(np.arange(len(rows)), np.sqrt(rows.precisions))]
-        if fit.design.residuals is not None:
-            structure = structure_of(fit, rows)
-            places, (own, back) = np.argsort(structure.order), structure.band(fit.serial.psi)
-            self._terms = [
-                (structure.order[places - k], w[places]) for k, w in enumerate((own, back))
-            ]
+        self._fit, self._terms = fit, fit.residual_cov.whitening(fit.rows)
 
     def variance(self, *sets: Ints) -> float:
         """The mean error variance, over σ², of their sum over some equally long sets of rows."""
@@ -69,9 +61,8 @@ class _WhitenedFits:
 
 def _series(fit: Fitted, time: str | None, within: str | None) -> Serial:
     design, rows = fit.design, fit.rows
-    correlated = design.residuals is not None and design.residuals.time is not None
-    if time is None and within is None and correlated and rows.serial is not None:
-        return rows.serial
+    if time is None and within is None and fit.residual_cov.correlated:
+        return fit.residual_cov.series(rows)
     clocks = {
         variable.expression.name: rows.values[code]
         for code, variable in design.variables.items()

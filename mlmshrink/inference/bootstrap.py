@@ -14,9 +14,9 @@ from mlmshrink.confidence import percentiles
 from mlmshrink.display import Tabular
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.replicates import Batch, Simulator
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference.replicates import Batch, Simulator, report_failures
-from mlmshrink.inference.simulation import simulator_of
+from mlmshrink.inference.simulation import report_failures
 from mlmshrink.progress import in_parallel
 
 _PART = 25
@@ -84,7 +84,7 @@ def bootstrap(
     fit: Fitted, count: int, statistic: Statistic | None, seed: Any, n_jobs: int
 ) -> Bootstrap:
     """Simulate ``count`` responses with new random effects, and fit each."""
-    simulator = simulator_of(fit)
+    simulator = fit.simulator()
     batches = simulator.batches(count, seed)
     estimate = parameters.estimates(fit) if statistic is None else _as_series(statistic(fit))
     task = partial(_run, simulator, statistic, estimate.index)

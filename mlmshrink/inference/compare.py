@@ -13,11 +13,11 @@ from mlmshrink.arrays import Floats
 from mlmshrink.engine.minimise import SAME_CRITERION
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import refusal_of_nodes
+from mlmshrink.fitting.replicates import Batch, Simulator, streams
 from mlmshrink.fitting.solve import by_method, with_nodes
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import nesting
-from mlmshrink.inference.replicates import Batch, Simulator, bootstrap_p, streams
-from mlmshrink.inference.simulation import simulator_of
+from mlmshrink.inference.simulation import bootstrap_p
 from mlmshrink.notices import warn
 from mlmshrink.progress import in_parallel
 
@@ -50,26 +50,22 @@ def compare_fits(
 
 def _labels(fits: Sequence[Fitted]) -> list[str]:
     """The formulas, and whatever else the models differ in."""
-    others = [
-        ", ".join([fit.family.name, fit.family.link_name] if fit.family else fit.design.structure)
-        for fit in fits
-    ]
+    kinds = [", ".join([*fit.family.labels, *fit.design.structure]) for fit in fits]
     return [
-        " ".join(fit.design.formula.split()) + f" [{own}]" * (len(set(others)) > 1 and bool(own))
-        for fit, own in zip(fits, others, strict=True)
+        " ".join(fit.design.formula.split()) + f" [{kind}]" * (len(set(kinds)) > 1 and bool(kind))
+        for fit, kind in zip(fits, kinds, strict=True)
     ]
 
 
 def _on_one_footing(fits: Sequence[Fitted]) -> list[Fitted]:
-    """The fits by one method, or with one number of nodes."""
-    if fits[0].family is None:
-        reml = all(fit.reml and _same_fixed_effects(fits[0], fit) for fit in fits)
-        if not reml and any(fit.reml for fit in fits):
-            warn("Refitted by maximum likelihood, since REML compares only equal fixed effects.")
-        return [by_method(fit, reml=reml) for fit in fits]
+    """The fits by one method, and with one number of nodes."""
+    reml = all(fit.reml and _same_fixed_effects(fits[0], fit) for fit in fits)
+    if not reml and any(fit.reml for fit in fits):
+        warn("Refitted by maximum likelihood, since REML compares only equal fixed effects.")
+    fits = [by_method(fit, reml=reml) for fit in fits]
     mixed = [fit for fit in fits if fit.design.groups]
-    used = [fit.generalized.estimates.nodes for fit in mixed]
-    nodes = max(n for n in {1, *used} if not any(refusal_of_nodes(fit.design, n) for fit in mixed))
+    used = {1, *(fit.solution.nagq for fit in mixed)}
+    nodes = max(n for n in used if not any(refusal_of_nodes(fit.design, n) for fit in mixed))
     if max(used) > nodes:
         warn(f"Refitted with nagq={nodes}, since not all of the models can take {max(used)} nodes.")
     return [with_nodes(fit, nodes) if fit.design.groups else fit for fit in fits]
@@ -89,20 +85,14 @@ def _require_same_rows(a: Fitted, b: Fitted) -> None:
             f"{names} were fitted to different rows, to rows in another order, or to other values "
             f"of {changed[0]!r}. {remedy}"
         )
-    if (a.family is None) != (b.family is None):
+    if type(a.family) is not type(b.family):
         raise ValueError(
             f"{names} do not compare: one has a density, and one has probabilities. "
             "Compare lmer with OLS or WLS, and glmer with GLM."
         )
-    ours, theirs = _response(a), _response(b)
-    if not np.allclose(ours, theirs, rtol=0 if a.family is None else 1e-12, atol=0):
+    ours, theirs = (fit.family.response(fit.design, fit.rows) for fit in (a, b))
+    if not np.allclose(ours, theirs, rtol=a.family.response_rtol, atol=0):
         raise ValueError(f"{names} have different responses, so their likelihoods do not compare.")
-
-
-def _response(fit: Fitted) -> Floats:
-    if fit.family is None:
-        return fit.rows.values[fit.design.response]
-    return np.vstack([(outcome := fit.outcome).counts, outcome.trials, outcome.weights])
 
 
 def _by_name(fit: Fitted) -> dict[str, Floats]:
@@ -125,11 +115,11 @@ def _same_fixed_effects(a: Fitted, b: Fitted) -> bool:
 
 def _on_boundary(small: Fitted, large: Fitted) -> int | None:
     """The parameters that the smaller model puts at zero, or None if it is not nested."""
-    own = nesting.residual_zeros(small, large)
-    if own is None or not nesting.spans_mean(large, nesting.random_mean(small)):
+    residual = nesting.residual_zeros(small, large)
+    if residual is None or not nesting.spans_mean(large, nesting.random_mean(small)):
         return None
     zeros = nesting.zero_variances(small, large)
-    return None if zeros is None else zeros + own
+    return None if zeros is None else zeros + residual
 
 
 def _test(
@@ -156,7 +146,7 @@ def _test(
 def _simulated_test(
     small: Fitted, large: Fitted, observed: float, count: int, seed: Any, n_jobs: int
 ) -> tuple[float, str]:
-    null, alternative = simulator_of(small), simulator_of(large)
+    null, alternative = small.simulator(), large.simulator()
     batches = alternative.batches(count, seed)
     task = partial(_ratios, null, alternative)
     ratios = in_parallel("Bootstrap", task, batches, [batch.size for batch in batches], n_jobs)

@@ -16,7 +16,6 @@ from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.newton import descend
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting import working
-from mlmshrink.fitting.serial import require_independent
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.notices import examples, warn
 from mlmshrink.progress import in_parallel
@@ -29,7 +28,7 @@ _GROUPS_PER_TASK = 20
 @single_threaded_blas()
 def leverage(fit: Fitted) -> pd.Series:
     """The diagonal of the matrix that takes y to the fitted values."""
-    require_independent(fit, "leverage()", "Look at resid_normalized instead.")
+    fit.require_independent("leverage()", "Look at resid_normalized instead.")
     rows, values = fit.rows, np.empty(len(fit.rows))
     whole = [(rows, np.ones(len(rows)))]
     for chunk in rows.chunks((len(fit.names) + 1) * max(fit.problem.layout.widths)):
@@ -40,7 +39,7 @@ def leverage(fit: Fitted) -> pd.Series:
 
 def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: int) -> pd.DataFrame:
     """Cook's distance and each coefficient's standardised change, for leaving out each level."""
-    require_independent(fit, "influence()", "Fit again without the levels in question.")
+    fit.require_independent("influence()", "Fit again without the levels in question.")
     f = fit.design.group_number(factor)
     index, counts = fit.design.groups[f].levels, fit.problem.counts[f]
     chosen = fit.design.groups[f].positions(levels)

@@ -89,7 +89,7 @@ class MeanPrediction(Tabular):
     """A generalized model's predictions, with intervals from the scale of the link."""
 
     _linear: Prediction
-    _link: Link | None
+    _link: Link
 
     @property
     def predicted_mean(self) -> pd.Series:
@@ -108,8 +108,6 @@ class MeanPrediction(Tabular):
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """``mean, mean_se, mean_ci_lower, mean_ci_upper``."""
         table = self._linear.summary_frame(alpha).iloc[:, :4]
-        if self._link is None:
-            return table
         plain = table.set_axis(["mean", "se", "lower", "upper"], axis=1)
         return back_transformed(plain, self._link, "mean", []).set_axis(table.columns, axis=1)
 
@@ -160,7 +158,7 @@ class _AveragedMeans:
         return {f: random_columns(fit, rows, chunk, f) * new[f] for f in new if new[f].any()}
 
 
-class _Own(NamedTuple):
+class _NewResiduals(NamedTuple):
     """The new rows' own residuals: their variances over σ², and their strata or -1."""
 
     variances: Floats
@@ -186,8 +184,8 @@ def get_prediction(
     errors = np.empty((4, len(rows)))
     for chunk in rows.chunks((len(fit.names) + 2) * (len(uncertainty.slopes) + 1)):
         found = Combination.of_rows(fit, parts, chunk, target.factors)
-        own = _Own(variances[chunk], strata[chunk])
-        errors[:, chunk] = _errors(fit, target, chunk, found, own, uncertainty)
+        residuals = _NewResiduals(variances[chunk], strata[chunk])
+        errors[:, chunk] = _errors(fit, target, chunk, found, residuals, uncertainty)
     over_variances = None
     if target.factors and (nodes := nodes_of(fit)) is not None:
         over_variances = _AveragedMeans(fit, nodes, target, parts)
@@ -197,19 +195,12 @@ def get_prediction(
     return Prediction(predicted, se_mean, df_mean, se_obs, df_obs, over_variances)
 
 
-def get_mean_prediction(
-    fit: Fitted, new: Any, random: predict.Random, uncertainty: Normal, link: Link | None
-) -> MeanPrediction:
-    """The same for a generalized model, through a link or without one."""
-    return MeanPrediction(get_prediction(fit, new, random, None, uncertainty), link)
-
-
 def _errors(
     fit: Fitted,
     target: predict.Target,
     chunk: slice,
     found: Combination,
-    own: _Own,
+    residuals: _NewResiduals,
     uncertainty: Satterthwaite | Normal,
 ) -> list[Floats]:
     """The se and df of the mean and of an observation.
@@ -223,8 +214,8 @@ def _errors(
     with_scale = np.append(1, uncertainty.scale_slopes)[:, None]
     of_fixed = np.concatenate([np.eye(len(fit.names))[None], uncertainty.slopes])
     mean = (of_fixed @ through_fixed * through_fixed).sum(axis=1) + with_scale * conditional
-    by_stratum = np.c_[uncertainty.strata_slopes, uncertainty.scale_slopes][:, own.strata]
-    extra = np.r_[np.ones((1, len(own.strata))), by_stratum] * solution.scale * own.variances
+    by_stratum = np.c_[uncertainty.strata_slopes, uncertainty.scale_slopes][:, residuals.strata]
+    extra = np.insert(by_stratum, 0, 1, axis=0) * solution.scale * residuals.variances
 
     of_random = np.concatenate([(solution.root @ solution.root.T)[None], uncertainty.random_slopes])
     for f, group in enumerate(fit.design.groups):

@@ -8,7 +8,7 @@ from mlmshrink.arrays import Floats, probe_generator
 from mlmshrink.engine.dense import inverse_cholesky, stacked_root
 from mlmshrink.engine.serial.structure import Structure
 from mlmshrink.fitting import working
-from mlmshrink.fitting.serial import structure_of
+from mlmshrink.fitting.residual_cov import structure_of
 from mlmshrink.fitting.state import Fitted
 
 # The share of a column that may lie outside a span, by rounding.
@@ -53,16 +53,13 @@ def random_mean(fit: Fitted) -> Floats:
 
 def residual_zeros(small: Fitted, large: Fitted) -> int | None:
     """The larger model's residual parameters that are at a bound in the smaller, or None."""
-    if small.family is not None and large.family is not None:
-        added = large.family.kind.dispersed - small.family.kind.dispersed
-        return added if added >= 0 and small.link is large.link else None
+    if large.family.latent:
+        added = len(large.family.parameters) - len(small.family.parameters)
+        return added if added >= 0 and small.family.link is large.family.link else None
     # Any variances of the smaller model must be the larger one's, up to a factor a stratum.
-    strata = (
-        np.zeros(len(large.rows), int) if large.rows.serial is None else large.rows.serial.strata
-    )
-    ratio, factors = small.rows.precisions / large.rows.precisions, np.empty(strata.max() + 1)
-    if small.rows.serial is not None:
-        ratio = ratio * np.sqrt(1 + small.rows.serial.strata * np.pi)
+    inner_strata, strata = (fit.residual_cov.series(fit.rows).strata for fit in (small, large))
+    ratio = small.rows.precisions / large.rows.precisions * np.sqrt(1 + inner_strata * np.pi)
+    factors = np.empty(strata.max() + 1)
     factors[strata] = ratio
     same = np.allclose(ratio, factors[strata], rtol=1e-10, atol=0) and (
         large.known_scale is None
@@ -72,13 +69,9 @@ def residual_zeros(small: Fitted, large: Fitted) -> int | None:
     if inner is None:
         # On an irregular grid the correlation cannot be negative.
         return int(outer is not None and not outer.regular) if same else None
-    return (
-        0
-        if same
-        and outer is not None
-        and np.allclose(_links(inner), _links(outer), rtol=1e-12, atol=1e-5)
-        else None
-    )
+    if not same or outer is None:
+        return None
+    return 0 if np.allclose(_links(inner), _links(outer), rtol=1e-12, atol=1e-5) else None
 
 
 def _links(structure: Structure) -> Floats:
@@ -89,8 +82,7 @@ def _links(structure: Structure) -> Floats:
 
 
 def _series(fit: Fitted) -> Structure | None:
-    correlated = fit.design.residuals is not None and fit.design.residuals.time is not None
-    return structure_of(fit, fit.rows) if correlated else None
+    return structure_of(fit.design, fit.rows) if fit.residual_cov.correlated else None
 
 
 def zero_variances(small: Fitted, large: Fitted) -> int | None:

@@ -12,12 +12,8 @@ from mlmshrink.confidence import normal_quantile
 from mlmshrink.display import Tabular
 from mlmshrink.effects import parameters, variance
 from mlmshrink.engine import constrained
-from mlmshrink.engine.generalized.surface import GeneralizedSurface
-from mlmshrink.engine.serial.surface import SerialSurface
 from mlmshrink.engine.starts import affords_many
-from mlmshrink.engine.surfaces import LinearSurface
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting import generalized, serial
 from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.plots.profile import plot_profile
@@ -164,20 +160,9 @@ class Profile(Tabular):
         return self._curves[number]
 
 
-def _surface(fit: Fitted) -> LinearSurface | GeneralizedSurface:
-    if fit.design.residuals is not None:
-        return SerialSurface(fit.serial, serial.profiled_of(fit).rows, fit.design.residuals.rho)
-    if fit.family is None:
-        return LinearSurface(fit.solution)
-    model = generalized.model_of(fit, fit.generalized.estimates.nodes)
-    return GeneralizedSurface(
-        fit.generalized, model, generalized.linearised(model, fit.generalized)
-    )
-
-
 def _held(fit: Fitted, position: int, estimate: float) -> constrained.Held:
     solution, components, p = fit.solution, parameters.components(fit), len(fit.names)
-    surface = _surface(fit)
+    surface = fit.surface()
     if position < p:
         section, beta = surface.hold_fixed_effect(position), solution.beta[position]
         if np.isfinite(estimate):
@@ -204,11 +189,9 @@ def _held(fit: Fitted, position: int, estimate: float) -> constrained.Held:
 @single_threaded_blas()
 def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
     """``lower, upper`` for each ICC. The REML profile covers better than ML's with few groups."""
-    fit, layout = by_method(fit, reml=fit.family is None), fit.problem.layout
+    fit, layout = by_method(fit, reml=fit.has_reml), fit.problem.layout
     (squares, strata), table, ends = variance.rows_at(fit, at), variance.icc(fit, at), []
-    surface = _surface(fit)
-    if strata is not None and isinstance(surface, SerialSurface):
-        surface.choose_strata(strata)
+    surface = fit.surface(strata)
     for f, icc in enumerate(table["icc"]):
         inside = np.repeat(fit.problem.nesting[f], layout.widths)
         if np.isnan(icc) or not squares[inside].any():

@@ -1,5 +1,6 @@
-"""New responses: drawn from a fit, or given by the user."""
+"""New responses, drawn from a fit or given by the user, and what their replicates say."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,8 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula import labels
 from mlmshrink.formula.table import Table
-from mlmshrink.inference.generalized_replicates import GeneralizedSimulator
-from mlmshrink.inference.linear_replicates import LinearSimulator
-from mlmshrink.inference.replicates import Simulator
-from mlmshrink.inference.serial_replicates import SerialSimulator
 from mlmshrink.limits import require_count, require_memory
-
-
-def simulator_of(fit: Fitted) -> Simulator:
-    """The simulator for this kind of model."""
-    if fit.design.residuals is not None:
-        return SerialSimulator(fit)
-    return LinearSimulator(fit) if fit.family is None else GeneralizedSimulator(fit)
+from mlmshrink.notices import warn
 
 
 @single_threaded_blas()
@@ -30,7 +21,7 @@ def simulate(fit: Fitted, count: int, seed: Any) -> pd.DataFrame:
     require_count("The number of replicates", count)
     what = f"Simulating {count:,} responses of {len(fit.rows):,} rows"
     require_memory(16 * count * len(fit.rows), what, "Draw fewer at a time, or use bootstrap().")
-    simulator = simulator_of(fit)
+    simulator = fit.simulator()
     parts = [simulator.responses(simulator.draw(batch)) for batch in simulator.batches(count, seed)]
     return pd.DataFrame(np.hstack(parts), fit.rows.index, copy=False)
 
@@ -60,3 +51,20 @@ def new_response(fit: Fitted, values: Any) -> Floats:
             "To drop rows, fit the model to the new column instead."
         )
     return np.asarray(column.values, dtype=float)
+
+
+def report_failures(reasons: list[str], count: int) -> None:
+    """Warn of replicates that are left out."""
+    if reasons:
+        reason, times = Counter(reasons).most_common(1)[0]
+        warn(
+            f"{len(reasons):,} of {count:,} replicates failed and are left out; "
+            f"{times:,} with: {reason}"
+        )
+
+
+def bootstrap_p(simulated: Floats, observed: float) -> tuple[float, int]:
+    """The one-sided p-value, and the replicates behind it. Those that did not converge are NaN."""
+    kept = simulated[~np.isnan(simulated)]
+    report_failures(["no convergence"] * (len(simulated) - len(kept)), len(simulated))
+    return (1 + np.count_nonzero(kept >= observed)) / (1 + len(kept)), len(kept)

@@ -13,9 +13,10 @@ from mlmshrink.arrays import Floats, probe_generator
 from mlmshrink.engine.identify import require_identified, require_replicates
 from mlmshrink.engine.starts import Starts
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.linear import prepare_linear
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.responses import Responses
-from mlmshrink.fitting.solve import prepare_linear, solve
+from mlmshrink.fitting.solve import solve
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.locality import learns_from_rows

@@ -145,11 +145,10 @@ class Diagnostics:
         if not len(matrix):
             raise ValueError("rows selects nothing. Give some positions, or leave it out.")
         groups = [fit.design.groups[f] for f in choice.coarse_to_fine(fit)]
-        series = None if fit.design.residuals is None else fit.design.residuals.series
         if groups:
             codes, levels, name = fit.rows.codes[groups[0].name], groups[0].levels, groups[0].name
-        elif series is not None and fit.rows.serial is not None:
-            codes, levels, name = fit.rows.serial.series, series, ":".join(series.names)
+        elif (levels := fit.residual_cov.series_levels) is not None:
+            codes, name = fit.residual_cov.series(fit.rows).series, ":".join(levels.names)
         else:
             codes, levels, name = np.zeros(len(fit.rows), int), pd.Index([""]), ""
         outer = levels[np.atleast_1d(codes[positions])].to_flat_index().rename(name)

@@ -9,8 +9,7 @@ from statsmodels.base.model import LikelihoodModelResults
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import variance
-from mlmshrink.engine.solution import Solution
-from mlmshrink.fitting.serial import at_bounds
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.models.base import PreparedModel
 from mlmshrink.readonly import ReadOnly
 
@@ -29,13 +28,13 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
     })  # fmt: skip
     _labelled = True
 
-    def __init__(self, model: PreparedModel, solution: Solution) -> None:
-        self._model, self._fit = model, model.prepared.with_solution(solution)
+    def __init__(self, model: PreparedModel, fit: Fitted) -> None:
+        self._model, self._fit = model, fit
 
     @property
     def _results(self) -> Self:
         """The fit with arrays for tables, which statsmodels' MICE takes out of a wrapper."""
-        bare = type(self)(self._model, self._fit.solution)
+        bare = type(self)(self._model, self._fit)
         bare._labelled = False
         return bare
 
@@ -152,7 +151,7 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
     @property
     def use_t(self) -> bool:
         """Whether the tests are t and F tests, and not z and chi-squared tests."""
-        return self._fit.family is None
+        return self._fit.use_t
 
     @property
     def converged(self) -> bool:
@@ -162,7 +161,7 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
     @property
     def singular(self) -> bool:
         """Whether a variance is zero, a covariance matrix lacks full rank, or rho runs to ±1."""
-        return self._fit.solution.singular or bool(at_bounds(self._fit))
+        return self._fit.solution.singular or bool(self._fit.residual_cov.at_bounds)
 
     @property
     def aliased(self) -> list[str]:

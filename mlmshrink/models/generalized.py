@@ -4,7 +4,7 @@ from typing import Any
 
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import Family
-from mlmshrink.fitting.generalized import prepare
+from mlmshrink.fitting.generalized_rows import prepare
 from mlmshrink.fitting.refusals import require_random_term
 from mlmshrink.fitting.solve import solve
 from mlmshrink.formula.scope import environment
@@ -41,7 +41,7 @@ class GeneralizedMixedModel(PreparedModel):
 
         ``start_params`` is not used. statsmodels' MICE passes it.
         """
-        return GeneralizedMixedResults(self, solve(self.prepared).solution)
+        return GeneralizedMixedResults(self, solve(self.prepared))
 
 
 @explained

@@ -14,10 +14,11 @@ from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.effects.rates import rate_shrinkage
 from mlmshrink.effects.response_scale import back_transformed, on_response_scale
 from mlmshrink.engine.generalized.links import LINKS
-from mlmshrink.fitting.family import Family
+from mlmshrink.fitting.family import IDENTITY
+from mlmshrink.fitting.generalized import GeneralizedFit
 from mlmshrink.inference import adequacy, means
 from mlmshrink.inference.denominator import Denominator, Normal
-from mlmshrink.inference.intervals import MeanPrediction, get_mean_prediction
+from mlmshrink.inference.intervals import MeanPrediction, get_prediction
 from mlmshrink.models.results import MixedResults
 from mlmshrink.models.rowwise import detached, new_table, of_rows
 
@@ -28,25 +29,22 @@ class GeneralizedMixedResults(MixedResults):
     Tests of the fixed effects are Wald's, with infinite degrees of freedom.
     """
 
-    @property
-    def _family(self) -> Family:
-        assert self._fit.family is not None
-        return self._fit.family
+    _fit: GeneralizedFit
 
     @property
     def family(self) -> str:
         """The family's name, as `glmer` takes it."""
-        return self._family.name
+        return self._fit.family.name
 
     @property
     def link(self) -> str:
         """The link's name, as `glmer` takes it."""
-        return self._family.link_name
+        return self._fit.family.link_name
 
     @property
     def nagq(self) -> int:
         """The number of quadrature nodes that were used. 1 is Laplace's approximation."""
-        return self._fit.generalized.estimates.nodes
+        return self._fit.solution.nagq
 
     @property
     def separated(self) -> list[str]:
@@ -137,8 +135,9 @@ class GeneralizedMixedResults(MixedResults):
         They carry the uncertainty of the fixed and random effects, and the whole variance of a
         level that was not seen.
         """
-        link = self._fit.link if on_response_scale(which) else None
-        return get_mean_prediction(self._fit, new_table(new, exog), random, self._usual, link)
+        link = self._fit.family.link if on_response_scale(which) else IDENTITY
+        linear = get_prediction(self._fit, new_table(new, exog), random, None, self._usual)
+        return MeanPrediction(linear, link)
 
     def shrinkage(
         self, factor: str, term: str = "Intercept", alpha: float = 0.05, *, which: str = "linear"
@@ -174,7 +173,7 @@ class GeneralizedMixedResults(MixedResults):
         """As in a linear model, on the link's scale. ``which="mean"`` transforms them back."""
         table = super().marginal_means(factors, by, at=at, ddf=ddf, alpha=alpha)
         if on_response_scale(which):
-            return back_transformed(table, self._fit.link, "estimate", [])
+            return back_transformed(table, self._fit.family.link, "estimate", [])
         return table
 
     def pairwise(

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.linear import prepare_linear
 from mlmshrink.fitting.refusals import require_random_term
-from mlmshrink.fitting.solve import prepare_linear, solve
+from mlmshrink.fitting.solve import solve
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.residuals import AR1, ResidualSpec
 from mlmshrink.formula.scope import environment
@@ -63,7 +64,7 @@ class LinearMixedModel(PreparedModel):
         model = (
             self if reml is None else self.of(self.prepared.with_options(reml=checked_reml(reml)))
         )
-        return LinearMixedResults(model, solve(model.prepared).solution)
+        return LinearMixedResults(model, solve(model.prepared))
 
 
 def checked_scale(scale: Any) -> float | None:

@@ -9,7 +9,6 @@ import pandas as pd
 from mlmshrink.bayes.posterior import Posterior
 from mlmshrink.effects import predict
 from mlmshrink.effects.predict import Random
-from mlmshrink.fitting import serial
 from mlmshrink.inference.denominator import Denominator
 from mlmshrink.inference.intervals import Prediction, get_prediction
 from mlmshrink.inference.kenward_roger import KenwardRoger
@@ -28,11 +27,11 @@ class LinearMixedResults(Diagnostics, MixedResults):
 
     @cached_property
     def _usual(self) -> Satterthwaite:
-        return Satterthwaite(self._fit.solution, serial.errors(self._fit))
+        return Satterthwaite(self._fit.solution, self._fit.residual_errors())
 
     @cached_property
     def _kenward_roger(self) -> KenwardRoger:
-        serial.require_independent(self._fit, "Kenward-Roger's method", "Satterthwaite's does.")
+        self._fit.require_independent("Kenward-Roger's method", "Satterthwaite's does.")
         return KenwardRoger(self._fit.solution)
 
     def _denominator(self, ddf: str | None) -> Denominator:

@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import IO, cast
 
+from mlmshrink.fitting.generalized import GeneralizedFit
 from mlmshrink.keywords import explained
 from mlmshrink.models import files
 from mlmshrink.models.generalized import GeneralizedMixedModel
@@ -22,10 +23,9 @@ def restore(state: State) -> Results:
     """Rebuild a fit from its plain state. Every saved or pickled fit calls this by name."""
     if "checksum" in state:
         return cast(Results, files.unsealed(state, "The file"))
-    prepared, solution = from_state(state)
-    if prepared.family is None:
-        return LinearMixedResults(LinearMixedModel.of(prepared), solution)
-    return GeneralizedMixedResults(GeneralizedMixedModel.of(prepared), solution)
+    if isinstance(fit := from_state(state), GeneralizedFit):
+        return GeneralizedMixedResults(GeneralizedMixedModel.of(fit.with_options()), fit)
+    return LinearMixedResults(LinearMixedModel.of(fit.with_options()), fit)
 
 
 # Pickles then name the package, which stays, instead of this module, which may move.

@@ -9,7 +9,8 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import blups, shrinkage, variance
-from mlmshrink.fitting.solve import solve, with_response, without_rows
+from mlmshrink.fitting.lasting import without_rows
+from mlmshrink.fitting.solve import solve
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import simulation
 from mlmshrink.inference.bootstrap import Bootstrap, bootstrap
@@ -146,7 +147,7 @@ class MixedResults(TermTests, Pictures):
         y : array_like
             On the scale of the formula's left side, for the fitted rows or for all of the table's.
         """
-        fit = solve(with_response(self._fit, simulation.new_response(self._fit, y)))
+        fit = solve(self._fit.with_response(simulation.new_response(self._fit, y)))
         return _results_of(type(self), type(self.model), fit)
 
     def bootstrap(
@@ -186,7 +187,7 @@ class MixedResults(TermTests, Pictures):
 
         ``alpha`` adds the fixed effects' confidence intervals of the level ``1 - alpha``.
         """
-        return summarise(self._fit, self.coef_table, alpha)
+        return summarise(self._fit, self.coef_table, lambda: self.resid_pearson, alpha)
 
     def remove_data(self) -> None:
         """Forget the rows. Only their sums by level and by pair of levels remain."""
@@ -212,9 +213,8 @@ class MixedResults(TermTests, Pictures):
         return self.summary().as_html()
 
     def __repr__(self) -> str:
-        kind = "Linear" if self._fit.family is None else "Generalized linear"
-        return f"<{kind} mixed model {self.model.formula!r}, fitted by {self.method}>"
+        return f"<{self._fit.title} mixed model {self.model.formula!r}, fitted by {self.method}>"
 
 
 def _results_of(results: type[Results], model: type[PreparedModel], fit: Fitted) -> Results:
-    return results(model.of(fit.with_options()), fit.solution)
+    return results(model.of(fit.with_options()), fit)

@@ -7,17 +7,13 @@ import pkgutil
 from typing import Any
 
 from mlmshrink.engine.crossproducts import CrossProducts
-from mlmshrink.engine.generalized.limits import Limits
-from mlmshrink.engine.generalized.solution import Estimates, GeneralizedSolution
 from mlmshrink.engine.minimise import Optimum
 from mlmshrink.engine.problem import Problem, Spread
-from mlmshrink.engine.serial.solution import ResidualErrors, SerialSolution
-from mlmshrink.engine.solution import Nodes, Solution
+from mlmshrink.engine.solution import Nodes
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.family import Family
-from mlmshrink.fitting.lasting import needs_rows
+from mlmshrink.fitting.family import Family, Gaussian
 from mlmshrink.fitting.reduce import layout_of
-from mlmshrink.fitting.serial import named
+from mlmshrink.fitting.solve import estimator_of
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.formula.frame import Dropped
 from mlmshrink.models.files import LOADER
@@ -40,9 +36,6 @@ _PROBLEM = (
     "mean_squares", "fixed_means", "fixed_squares", "nobs", "log_weights", "mean_inverse_weight",
 )  # fmt: skip
 _OPTIMUM = ("lambdas", "zero", "converged", "gain", "iterations")
-_SERIAL = ("psi", "free", "shares")
-_FAMILY = ("name", "link_name", "nagq")
-_ESTIMATES = ("value", "alpha", "nodes", "fixed_gram")
 
 
 class Pickled:
@@ -66,10 +59,7 @@ def to_state(fit: Fitted) -> State:
         "spread": fit.problem.spread and tuple(fit.problem.spread),
         "optimum": fields_of(fit.solution.optimum, _OPTIMUM),
         "criterion": float(fit.solution.final.value[0]),
-        "family": fit.family and fields_of(fit.family, _FAMILY),
-        "estimates": fit.family and fields_of(fit.generalized.estimates, _ESTIMATES),
-        "limits": fit.family and tuple(fit.generalized.limits),
-        "serial": fit.design.residuals and _serial_state(fit.serial),
+        **dict.fromkeys(("family", "estimates", "limits", "serial")) | fit.saved(),
         "lasting": _lasting_state(fit),
         "dropped": (fit.dropped.missing, fit.dropped.zero_weight),
         "rows": None if fit.kept_rows is None else rows_state(fit.kept_rows),
@@ -77,7 +67,7 @@ def to_state(fit: Fitted) -> State:
     return {key: plain(part) for key, part in state.items()}
 
 
-def from_state(state: State) -> tuple[Prepared, Solution]:
+def from_state(state: State) -> Fitted:
     """Rebuild a fit, and check that it still gives its criterion."""
     if state["format"] > FORMAT:
         raise ValueError(
@@ -92,49 +82,30 @@ def from_state(state: State) -> tuple[Prepared, Solution]:
         layout_of(design), products, **state["problem"], spread=spread and Spread(*spread)
     )
     dropped, optimum = Dropped(*state["dropped"]), Optimum(**state["optimum"])
-    family = state["family"] and Family(**state["family"])
+    family = Family(**state["family"]) if state["family"] else Gaussian()
     prepared = Prepared(design, problem, dropped, rows, options["reml"], options["scale"], family)
     with single_threaded_blas():
-        solution = _solution(state, prepared, optimum)
-    if (
-        not abs(solution.final.value[0] - state["criterion"])
-        <= 1e-6 + 100 * solution.final.rounding[0]
-    ):
+        fit = estimator_of(prepared).restore(prepared, optimum, state)
+    final = (solution := fit.solution).final
+    if not abs(final.value[0] - state["criterion"]) <= 1e-6 + 100 * final.rounding[0]:
         raise ValueError(
             "This saved fit is damaged: it no longer gives its criterion. Fit it again."
         )
     if (lasting := state["lasting"]) is not None:
-        parts = [(CrossProducts(**own), lambdas) for own, lambdas in lasting["nodes"]]
+        parts = [(CrossProducts(**sums), lambdas) for sums, lambdas in lasting["nodes"]]
         solution.nodes = Nodes(parts, lasting["weights"]) if parts else None
         solution.plain_products = lasting["products"] and CrossProducts(**lasting["products"])
-    return prepared, solution
-
-
-def _solution(state: State, model: Prepared, optimum: Optimum) -> Solution:
-    if model.family is not None:
-        return GeneralizedSolution(
-            model.problem, optimum, Estimates(**state["estimates"]), Limits(*state["limits"])
-        )
-    if (own := state["serial"]) is None:
-        return Solution(model.problem, optimum, model.criterion().at(optimum.exact[None]))
-    own = own | {"errors": own["errors"] and ResidualErrors(*own["errors"])}
-    return named(
-        model, SerialSolution(model.problem, optimum, model.reml, model.known_scale, **own)
-    )
+    return fit
 
 
 def _lasting_state(fit: Fitted) -> State | None:
     """What the groups' tables need in place of the rows, where those are gone."""
-    if fit.kept_rows is not None or not needs_rows(fit):
+    if fit.kept_rows is not None or not fit.needs_rows:
         return None
     parts, weights = fit.solution.nodes or ([], None)
     products = fit.solution.plain_products
     return {
-        "nodes": [(fields_of(own, _PRODUCTS), lambdas) for own, lambdas in parts],
+        "nodes": [(fields_of(sums, _PRODUCTS), lambdas) for sums, lambdas in parts],
         "weights": weights,
         "products": products and fields_of(products, _PRODUCTS),
     }
-
-
-def _serial_state(solution: SerialSolution) -> State:
-    return fields_of(solution, _SERIAL) | {"errors": solution.errors and tuple(solution.errors)}

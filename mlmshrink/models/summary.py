@@ -7,13 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import consecutive
-from mlmshrink.effects import predict, variance
+from mlmshrink.effects import variance
 from mlmshrink.effects.parameters import correlation
-from mlmshrink.fitting.family import Family
-from mlmshrink.fitting.generalized import separation
-from mlmshrink.fitting.serial import at_bounds
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.inference import adequacy
 from mlmshrink.models.report import Section, Summary, figures
 from mlmshrink.notices import examples
 
@@ -21,14 +17,19 @@ from mlmshrink.notices import examples
 _MAX_CORRELATED = 12
 
 
-def summarise(fit: Fitted, coef_table: Callable[..., pd.DataFrame], alpha: float | None) -> Summary:
-    """The summary of a fit with this ``coef_table``. An ``alpha`` shows its intervals too."""
+def summarise(
+    fit: Fitted,
+    coef_table: Callable[..., pd.DataFrame],
+    pearson: Callable[[], pd.Series],
+    alpha: float | None,
+) -> Summary:
+    """The summary of a fit with these tests and residuals. An ``alpha`` shows intervals too."""
     level = 0.05 if alpha is None else alpha
-    coefficients, wald = coef_table(alpha=level), fit.family is not None
+    coefficients, wald = coef_table(alpha=level), not fit.use_t
     ends = [f"[{level / 2:g}", f"{1 - level / 2:g}]"]
     sections = [
         _heading(fit),
-        _residuals(fit),
+        _residuals(fit, pearson),
         _random_effects(fit),
         _iccs(fit),
         _fixed_effects(coefficients, [] if alpha is None else ends, wald=wald),
@@ -63,48 +64,20 @@ def _numbered(
 
 
 def _heading(fit: Fitted) -> Section:
-    method = "REML" if fit.reml else "maximum likelihood"
     values = {
         "REML criterion" if fit.reml else "Deviance": fit.solution.value,
         "AIC": fit.aic,
         "BIC": fit.bic,
     }
-    model = "Linear mixed model" if fit.design.groups else "Generalized least squares"
-    kind = [f"{model} fit by {method}; t-tests use Satterthwaite's method"]
-    return Section(
-        lines=[
-            *(kind if fit.family is None else _family(fit, fit.family)),
-            f"Formula: {' '.join(fit.design.formula.split())}",
-            ", ".join(f"{name}: {value:.3f}" for name, value in values.items()),
-        ]
-    )
+    formula = " ".join(fit.design.formula.split())
+    criteria = ", ".join(f"{name}: {value:.3f}" for name, value in values.items())
+    return Section(lines=[*fit.heading(), f"Formula: {formula}", criteria])
 
 
-def _family(fit: Fitted, family: Family) -> list[str]:
-    nodes = fit.generalized.estimates.nodes
-    levels = fit.design.variables[fit.design.response].levels
-    method = (
-        f"adaptive Gauss-Hermite quadrature, {nodes} nodes"
-        if nodes > 1
-        else "Laplace approximation"
-    )
-    details = [f"Family: {family.name.replace('_', ' ')} ({family.link_name})"]
-    details += [f"{name} = {value:.4g}" for name, value in fit.solution.residual_params.items()]
-    if levels is not None:
-        details.append("success is {1!r}, not {0!r}".format(*levels.tolist()))
-    return [
-        f"Generalized linear mixed model fit by maximum likelihood ({method})",
-        ", ".join(details),
-    ]
-
-
-def _residuals(fit: Fitted) -> Section:
+def _residuals(fit: Fitted, pearson: Callable[[], pd.Series]) -> Section:
     if fit.kept_rows is None:
         return Section()
-    pearson = (
-        predict.pearson_residuals(fit) if fit.family is None else adequacy.residuals(fit, "pearson")
-    )
-    scaled = pearson.to_numpy() / fit.solution.scale**0.5
+    scaled = pearson().to_numpy() / fit.solution.scale**0.5
     quantiles = [f"{value:.4f}" for value in np.quantile(scaled, [0, 0.25, 0.5, 0.75, 1])]
     return Section("Scaled residuals", ["Min", "1Q", "Median", "3Q", "Max"], [quantiles], labels=0)
 
@@ -133,7 +106,7 @@ def _random_effects(fit: Fitted) -> Section:
     header = ["Groups", "Name", "Variance", "Std.Dev.", *["Corr", *[""] * width][:width]]
     groups = "; ".join(f"{group.name}, {len(group.levels)}" for group in fit.design.groups)
     lines = [
-        *_correlation(fit),
+        *fit.residual_cov.description(),
         f"Number of obs: {fit.problem.nobs}" + f", groups: {groups}" * bool(groups),
     ]
     counts = [len(positions) for positions in fit.dropped]
@@ -143,28 +116,18 @@ def _random_effects(fit: Fitted) -> Section:
     return Section("Random effects" if groups else "Variances", header, rows, labels=2, lines=lines)
 
 
-def _correlation(fit: Fitted) -> list[str]:
-    if (learnt := fit.design.residuals) is None or learnt.time is None:
-        return []
-    return [learnt.correlation_text(fit.serial.psi[0])]
-
-
 def _iccs(fit: Fitted) -> Section:
-    table = variance.icc(fit, None)
+    table, residual = variance.icc(fit, None), fit.problem.mean_inverse_weight
     rows = [
         [name, f"{share:.4f}", "" if np.isnan(icc) else f"{icc:.4f}"]
         for name, _, share, icc in table.itertuples()
     ]
     varies = any(group.columns != ["Intercept"] for group in fit.design.groups)
-    varies |= fit.family is None and not np.isclose(fit.problem.mean_inverse_weight, 1, rtol=1e-12)
+    varies |= not fit.family.latent and not np.isclose(residual, 1, rtol=1e-12)
     title = "Intraclass correlations" + " (variances averaged over the rows)" * varies
-    latent = (
-        f"On the latent scale, where the residual variance is {fit.problem.mean_inverse_weight:.4g}"
-    )
-    lines = [latent] * (fit.family is not None)
-    lines += ["For rows too far apart in time to share their residuals"] * bool(
-        rows and _correlation(fit)
-    )
+    latent = f"On the latent scale, where the residual variance is {residual:.4g}"
+    apart = "For rows too far apart in time to share their residuals"
+    lines = [latent] * fit.family.latent + [apart] * bool(rows and fit.residual_cov.correlated)
     return Section(title, ["Groups", "Share", "ICC"], rows, lines=lines)
 
 
@@ -207,20 +170,17 @@ def _notes(fit: Fitted) -> list[str]:
     notes, optimum = [], fit.solution.optimum
     if fit.aliased:
         notes.append(f"Aliased columns dropped: {examples(fit.aliased, 20)}")
-    notes += separation(fit) if fit.family is not None else []
+    notes += fit.separation()
     if fit.solution.residual_params.get("theta") == np.inf:
         notes.append("theta is infinite: the counts vary no more than Poisson counts do.")
     columns = zip(fit.design.groups, fit.solution.layout.columns, strict=True)
-    if singular := [group.name for group, own in columns if optimum.zero[own].any()]:
+    if singular := [group.name for group, place in columns if optimum.zero[place].any()]:
         notes.append(
             f"Singular fit: for {', '.join(singular)}, the estimate of a variance, or of that of "
             "a combination of effects, is exactly zero."
         )
-    notes += [f"Singular fit: {finding}." for finding in at_bounds(fit)]
-    if fit.solution.residual_params.get("rho") == 0 and not fit.serial.psi[0]:
-        notes.append(
-            "rho is zero. It can be negative only if all gaps are multiples of the smallest."
-        )
+    notes += [f"Singular fit: {finding}." for finding in fit.residual_cov.at_bounds]
+    notes += fit.residual_cov.notes
     if fit.solution.no_residual:
         notes.append("Singular fit: the estimate of the residual variance tends to zero.")
     if not optimum.converged:

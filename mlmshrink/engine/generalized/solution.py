@@ -21,6 +21,9 @@ from mlmshrink.engine.sparse.cholesky import Cholesky
 
 # On the link's scale, this stands for infinity. Such a β gets this share of the others' precision.
 _FAR, _NO_PRECISION = 30.0, 1e-10
+# A level's posterior has about its sd times its reliability for a skewness. Up to this, a normal
+# interval around the mode covers 93.5% or more.
+_NEARLY_NORMAL = 0.55
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class GeneralizedSolution(Solution):
         final = problem.criterion(reml=False, scale=1.0).at(optimum.exact[None])
         super().__init__(problem, optimum, final)
         self.estimates, self.value, self.limits = estimates, estimates.value, limits
-        self.alpha = estimates.alpha or 0.0
+        self.alpha, self.nagq = estimates.alpha or 0.0, estimates.nodes
         if estimates.alpha is not None:
             self.residual_params = {"theta": 1 / self.alpha if self.alpha else np.inf}
 
@@ -129,6 +132,23 @@ class GeneralizedSolution(Solution):
         """β for the working columns."""
         return np.linalg.solve(self.fixed_map, self.beta)
 
-    def estimate(self, contrasts: Floats) -> Floats:
-        """Contrasts of β, which separation can make infinite or undefined."""
-        return self.limits.applied(contrasts, contrasts @ self.beta)
+    def in_the_limit(self, contrasts: Floats, estimates: Floats) -> Floats:
+        """Separation can make them infinite or undefined."""
+        return self.limits.applied(contrasts, estimates)
+
+    @property
+    def fixed_gram(self) -> Floats | None:
+        """X'WX at the fit, which the matching linear model's cross-products do not hold."""
+        return self.estimates.fixed_gram
+
+    @property
+    def skewed(self) -> bool:
+        """Whether some factor's levels have posteriors that are far from normal."""
+        layout, root = self.layout, self.optimum.exact
+        whole = root.T @ self.problem.mean_squares @ root
+        left = layout.level_sums(self.final.cholesky.inverse_blocks, 1)[0] / layout.column_levels
+        prior, conditional = (
+            np.array([layout.corner(matrix, f).trace() for f in layout.factors])
+            for matrix in (whole, whole @ left)
+        )
+        return any(np.abs(conditional) ** 0.5 * (prior - conditional) > _NEARLY_NORMAL * prior)

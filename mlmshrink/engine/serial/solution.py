@@ -90,4 +90,4 @@ def residual_errors(profiled: Profiled, solution: SerialSolution) -> ResidualErr
             out[row] = (ahead - behind) * units[entry] / (2 * steps[entry])
     curvatures, axes = np.linalg.eigh(np.nan_to_num(hessian + hessian.T) / 2)
     independent = axes[:, curvatures > _FLAT] / np.sqrt(curvatures[curvatures > _FLAT])
-    return ResidualErrors(*(np.tensordot(independent, own, (0, 0)) for own in slopes))
+    return ResidualErrors(*(np.tensordot(independent, slope, (0, 0)) for slope in slopes))

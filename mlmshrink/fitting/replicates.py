@@ -1,7 +1,6 @@
 """Drawing responses from a fit and fitting them in batches: what every kind of model offers."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ import numpy as np
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.limits import require_count
-from mlmshrink.notices import warn
 
 # The most replicates, and simulated values, in one batch.
 _REPLICATES, _VALUES = 500, 1_000_000
@@ -47,15 +45,13 @@ class Refits(NamedTuple):
 
 
 class Simulator(ABC):
-    """Simulates a fit. Its draws are rows × replicates, in the form that `refit` takes."""
+    """Simulates a fit. Its draws are rows × replicates, in the form that `refit` takes.
 
-    def __init__(self, fit: Fitted) -> None:
-        self.fit = fit
+    ``batch_size`` is how many replicates it pays to fit at once.
+    """
 
-    @property
-    @abstractmethod
-    def batch_size(self) -> int:
-        """How many replicates it pays to fit at once."""
+    def __init__(self, fit: Fitted, batch_size: int) -> None:
+        self.fit, self.batch_size = fit, batch_size
 
     @abstractmethod
     def draw(self, batch: Batch) -> Floats:
@@ -80,20 +76,3 @@ class Simulator(ABC):
 def streams(seed: Any, count: int) -> list[np.random.Generator]:
     """Independent generators, also from a seed that cannot spawn them itself."""
     return np.random.default_rng(np.random.default_rng(seed).integers(2**62, size=2)).spawn(count)
-
-
-def report_failures(reasons: list[str], count: int) -> None:
-    """Warn of replicates that are left out."""
-    if reasons:
-        reason, times = Counter(reasons).most_common(1)[0]
-        warn(
-            f"{len(reasons):,} of {count:,} replicates failed and are left out; "
-            f"{times:,} with: {reason}"
-        )
-
-
-def bootstrap_p(simulated: Floats, observed: float) -> tuple[float, int]:
-    """The one-sided p-value, and the replicates behind it. Those that did not converge are NaN."""
-    kept = simulated[~np.isnan(simulated)]
-    report_failures(["no convergence"] * (len(simulated) - len(kept)), len(simulated))
-    return (1 + np.count_nonzero(kept >= observed)) / (1 + len(kept)), len(kept)

@@ -1,0 +1,112 @@
+"""The estimator of a linear model with independent residuals, which needs only cross-products."""
+
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, Ints
+from mlmshrink.engine.minimise import Optimum, Report
+from mlmshrink.engine.search import search, search_replicates
+from mlmshrink.engine.solution import Solution
+from mlmshrink.engine.surfaces import LinearSurface
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.pilot import pilot_estimate
+from mlmshrink.fitting.reduce import reduce_design
+from mlmshrink.fitting.refusals import named_refusals
+from mlmshrink.fitting.replicates import Batch, Refits, Simulator
+from mlmshrink.fitting.responses import Responses
+from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.formula.design import Design, Rows
+from mlmshrink.formula.frame import Dropped
+
+
+@single_threaded_blas()
+def prepare_linear(
+    design: Design, rows: Rows, dropped: Dropped, reml: bool, scale: float | None
+) -> Prepared:
+    """Form the cross-products, unless the rows show that the model has no answer."""
+    with named_refusals(design, rows):
+        return Prepared(design, reduce_design(design, rows), dropped, rows, reml, scale)
+
+
+class LinearFit(Fitted):
+    """A fit by REML or by maximum likelihood."""
+
+    @classmethod
+    def solve(cls, model: Prepared, report: Report) -> Self:
+        """Search over Λ, with β and σ profiled out."""
+        found = search(model.problem, model.criterion(), report, pilot_estimate(model))
+        return cls.of(model, Solution(model.problem, *found))
+
+    @classmethod
+    def restore(cls, model: Prepared, optimum: Optimum, state: dict[str, Any]) -> Self:
+        """All estimates follow from Λ."""
+        final = model.criterion().at(optimum.exact[None])
+        return cls.of(model, Solution(model.problem, optimum, final))
+
+    def with_response(self, response: Floats) -> Prepared:
+        """Form the cross-products again."""
+        rows = self.rows_with(response)
+        return prepare_linear(self.design, rows, self.dropped, self.reml, self.known_scale)
+
+    def simulator(self) -> Simulator:
+        """Replicates share X and Z, and are fitted together."""
+        return LinearSimulator(self, self.solution.criterion.batch_size)
+
+    def surface(self, strata: Ints | None = None) -> LinearSurface:
+        """The criterion in the covariances and σ."""
+        return LinearSurface(self.solution)
+
+    def heading(self) -> list[str]:
+        """The criterion, and the tests' method."""
+        model = "Linear mixed model" if self.design.groups else "Generalized least squares"
+        method = "REML" if self.reml else "maximum likelihood"
+        return [f"{model} fit by {method}; t-tests use Satterthwaite's method"]
+
+
+class LinearSimulator(Simulator):
+    """Draws deviations from Xβ. Adding Xβ to a response moves only the estimate of β."""
+
+    def __init__(self, fit: Fitted, batch_size: int) -> None:
+        super().__init__(fit, batch_size)
+        self._responses = Responses(fit)
+
+    def draw(self, batch: Batch) -> Floats:
+        """Zb + ε."""
+        solution, layout = self.fit.solution, self.fit.solution.layout
+        draws = batch.generator.standard_normal((batch.size, layout.n_effects + len(self.fit.rows)))
+        effects = layout.multiply(solution.optimum.exact, draws[:, : layout.n_effects])
+        errors = self._errors(draws[:, layout.n_effects :])
+        return (self._responses.z @ effects.T + errors.T) * solution.scale**0.5
+
+    def _errors(self, normal: Floats) -> Floats:
+        return normal / np.sqrt(self._responses.weights)
+
+    @cached_property
+    def _mean(self) -> Floats:
+        return self.fit.linear_predictor(self.fit.rows, [])
+
+    def responses(self, draws: Floats) -> Floats:
+        """Add Xβ and the offsets."""
+        return draws + self._mean[:, None]
+
+    def refit(self, draws: Floats) -> Refits:
+        """All at once, on one pattern."""
+        fit, solution, criterion = self.fit, self.fit.solution, self._responses.criterion(draws)
+        descent, final = search_replicates(fit.problem, criterion, solution.optimum.lambdas)
+
+        def whole(member: int) -> Fitted:
+            prepared = fit.with_response(self._mean + draws[:, member])
+            return LinearFit.restore(prepared, descent.optimum(member), {})
+
+        return Refits(
+            beta=solution.beta + final.beta @ solution.fixed_map.T,
+            roots=final.lambdas * np.sqrt(final.scale)[:, None, None],
+            scales=final.scale,
+            residual_params=np.zeros((len(final.scale), 0)),
+            residual=final.scale * fit.problem.mean_inverse_weight,
+            values=final.value,
+            converged=descent.converged & np.isfinite(final.value),
+            whole=whole,
+        )
