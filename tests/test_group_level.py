@@ -1,5 +1,7 @@
 """Groups shrink towards what the fixed effects say of them."""
 
+import pickle
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -148,6 +150,20 @@ def test_a_separated_sector_leaves_the_others_their_intervals(schools):
     assert_allclose(table[~west], rest.shrinkage("g"), atol=0.05)
     assert_allclose(fit.shrinkage("g", which="mean")["shrunk"][west], 0, atol=1e-9)
     assert drawn(fit.plot_shrinkage(fig=canvas()).axes[0], SHRUNK).shape == (2, 20)
+
+
+def test_a_level_without_working_weight_keeps_its_group_level_predictor():
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(30), 12)
+    w, a = rng.normal(size=(2, 30))
+    x = rng.normal(size=len(g)) + 60 * (g == 0)
+    data = {"k": x + (w + a / 2)[g] + rng.normal(size=len(g)) > 0, "x": x, "w": w[g], "g": g}
+    fit = mlm.glmer("k ~ x + w + (1 | g)", data, "binomial", link="probit")
+    bare = pickle.loads(pickle.dumps(fit))
+    bare.remove_data()
+    for each in (fit, bare):
+        assert_allclose(
+            each.shrinkage("g")["pooled"], fit.params["Intercept"] + fit.params["w"] * w
+        )
 
 
 @pytest.mark.parametrize("fixed", ["w", "poly(w, 2)", "w + I(w^2)"])

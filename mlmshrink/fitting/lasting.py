@@ -67,7 +67,9 @@ def level_products(fit: Fitted) -> tuple[CrossProducts, Floats]:
     """Cross-products in which every row counts and each keeps to its own levels, and their X'X."""
     solution, products, rows = fit.solution, fit.problem.products, fit.kept_rows
     gram = solution.fixed_gram
-    unfit = gram is None or fit.separated or any(f == g for f, g in products.edges)
+    # Far out on a latent scale, the working weights of all of a level's rows can underflow.
+    lost = fit.family.latent and not all(sums.any(axis=(0, 1)).all() for sums in products.within)
+    unfit = gram is None or lost or fit.separated or any(f == g for f, g in products.edges)
     if unfit and solution.plain_products is None and rows is not None:
         incidence = Incidence([rows.codes[group.name] for group in fit.design.groups], {}, {})
         chunks, width = [(slice(None), working.all_columns(fit, rows))], len(fit.names) + 1
