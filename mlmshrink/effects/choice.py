@@ -29,7 +29,7 @@ def terms(fit: Fitted, factor: str | None, term: Any) -> dict[str, list[str]]:
     if term is None:
         return available
     wanted = list(term) if pd.api.types.is_list_like(term) else [term]
-    found = {name: wanted for name, own in available.items() if all(t in own for t in wanted)}
+    found = {name: wanted for name, has in available.items() if all(t in has for t in wanted)}
     if not found or not wanted or len(set(wanted)) < len(wanted):
         raise ValueError(
             f"term={term!r} must name random effects of one factor, each once. "
@@ -47,8 +47,8 @@ def constant_within(
         return chosen
     named = [variables[code] for code in fit.rows.values if variables[code].expression.name == x]
     return {
-        name: own
-        for name, own in chosen.items()
+        name: columns
+        for name, columns in chosen.items()
         if any(level_values(fit, fit.design.group_number(name), v) is not None for v in named)
     } or chosen
 
@@ -69,10 +69,10 @@ def columns_behind(fit: Fitted, code: str) -> list[Variable]:
 def level_values(fit: Fitted, f: int, variable: Variable) -> Floats | None:
     """Each level's numbers or code of a predictor, unless it varies within some level."""
     values, group = np.atleast_2d(fit.rows.values[variable.expression.code]), fit.design.groups[f]
-    own = np.empty((len(values), len(group.levels)), values.dtype)
-    own[:, fit.rows.codes[group.name]] = values
-    gaps = np.abs(own[:, fit.rows.codes[group.name]] - values).max(axis=1)
-    return own if (gaps <= 1e-6 * np.ptp(values, axis=1)).all() else None
+    by_level = np.empty((len(values), len(group.levels)), values.dtype)
+    by_level[:, fit.rows.codes[group.name]] = values
+    gaps = np.abs(by_level[:, fit.rows.codes[group.name]] - values).max(axis=1)
+    return by_level if (gaps <= 1e-6 * np.ptp(values, axis=1)).all() else None
 
 
 def level_predictor(fit: Fitted, factor: str, term: str, x: str | None) -> pd.Series | None:
@@ -89,14 +89,14 @@ def level_predictor(fit: Fitted, factor: str, term: str, x: str | None) -> pd.Se
         for code in design.fixed.terms[name][0]
     ]
     found = {c: design.variables[c] for c in codes}
-    found = {c: own for c, own in found.items() if level_values(fit, f, own) is not None}
-    if x is not None or len(found) > 1 or any(own.width > 1 for own in found.values()):
+    found = {c: v for c, v in found.items() if level_values(fit, f, v) is not None}
+    if x is not None or len(found) > 1 or any(v.width > 1 for v in found.values()):
         behind = {c: columns_behind(fit, c) for c in found}
-        single = {c: own[0] for c, own in behind.items() if len(own) == 1}
+        single = {c: v[0] for c, v in behind.items() if len(v) == 1}
         options = [*(found | single).values(), *(found.values() if x is not None else ())]
     else:
         options = list(found.values())
-    named = {own.expression.name: own for own in options if own.width == 1}
+    named = {v.expression.name: v for v in options if v.width == 1}
     if x is not None and x not in list(named):
         raise ValueError(
             f"x={x!r} must be a predictor that is constant within each {factor!r}. "

@@ -80,10 +80,8 @@ class Prepared:
     @property
     def residual_names(self) -> list[str]:
         """The names of the ``residual_params``."""
-        return [
-            *self.family.parameters,
-            *(self.design.residuals.names if self.design.residuals else ()),
-        ]
+        structure = self.design.residuals
+        return [*self.family.parameters, *(structure.names if structure else ())]
 
     def observed(self, rows: Rows) -> Floats:
         """The response of some rows, with two binomial columns as proportions."""

@@ -90,17 +90,17 @@ def _without(fit: Fitted, positions: Ints) -> Criterion:
     codes = [rows.codes[group.name] for group in fit.design.groups]
     edges = {(f, g): problem.edge_numbers(f, g, codes[f], codes[g]) for f, g in whole.edges}
     columns = working.all_columns(fit, rows) * np.sqrt(rows.precisions)
-    own = cross_products(
+    part = cross_products(
         [(slice(None), columns)],
         Incidence(codes, whole.edges, edges),
         problem.layout,
         len(whole.fixed),
     )
     rest = CrossProducts(
-        whole.fixed - own.fixed,
-        whole.random_fixed - own.random_fixed,
-        tuple(a - b for a, b in zip(whole.within, own.within, strict=True)),
+        whole.fixed - part.fixed,
+        whole.random_fixed - part.random_fixed,
+        tuple(a - b for a, b in zip(whole.within, part.within, strict=True)),
         whole.edges,
-        {pair: blocks - own.between[pair] for pair, blocks in whole.between.items()},
+        {pair: blocks - part.between[pair] for pair, blocks in whole.between.items()},
     )
     return replace(fit.solution.criterion, products=rest, nobs=problem.nobs - len(positions))

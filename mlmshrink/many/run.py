@@ -70,7 +70,7 @@ def run(
     count, rows = len(source.names), model.dropped.others(len(request.table))
     size = max(min(_RESPONSES, model.criterion().batch_size, _VALUES // len(rows)), 1)
     batches = np.split(np.arange(count), range(size, count, size))
-    learns = any(learns_from_rows(own.states) for own in model.design.variables.values())
+    learns = any(learns_from_rows(v.states) for v in model.design.variables.values())
 
     def values(chosen: Any) -> Floats:
         block = source.block(chosen)[rows]
@@ -103,7 +103,7 @@ def _fit_alone(
     return f"Its rows cannot estimate {examples(absent)}." if absent else ""
 
 
-def _lacking(model: Prepared, own: Prepared) -> str:
+def _lacking(model: Prepared, alone: Prepared) -> str:
     """Why a response's own coefficients do not fit into the tables, if they do not."""
     shared = {
         (code, len(c) == c.shape[1]): c
@@ -111,20 +111,20 @@ def _lacking(model: Prepared, own: Prepared) -> str:
         for code, c in p
         if c is not None
     }
-    for code, contrast in (part for product in own.design.fixed.products for part in product):
+    for code, contrast in (part for product in alone.design.fixed.products for part in product):
         if contrast is None:
             continue
-        levels, left = (pd.Index(fit.design.variables[code].levels) for fit in (model, own))
+        levels, left = (pd.Index(fit.design.variables[code].levels) for fit in (model, alone))
         coding = shared.get((code, len(contrast) == contrast.shape[1]), np.zeros((0, len(levels))))
         coding = coding[:, levels.get_indexer(left)]
         if not np.array_equal(coding[coding.any(axis=1)], contrast):
             gone = levels.difference(left).tolist()
-            name = own.design.variables[code].expression.name
+            name = alone.design.variables[code].expression.name
             return (
                 f"It has no rows in {examples(gone)}, which changes the baseline or the coding of "
                 f"{name!r}. Fit it with lmer."
             )
-    same = [g.columns for g in model.design.groups] == [g.columns for g in own.design.groups]
-    if not same or not set(own.names) <= set(model.names):
+    same = [g.columns for g in model.design.groups] == [g.columns for g in alone.design.groups]
+    if not same or not set(alone.names) <= set(model.names):
         return "Its rows give the model other columns. Fit it with lmer."
     return ""
