@@ -16,7 +16,6 @@ from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.newton import descend
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting import working
-from mlmshrink.fitting.serial import require_independent
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.notices import examples, warn
 from mlmshrink.progress import in_parallel
@@ -29,7 +28,7 @@ _GROUPS_PER_TASK = 20
 @single_threaded_blas()
 def leverage(fit: Fitted) -> pd.Series:
     """The diagonal of the matrix that takes y to the fitted values."""
-    require_independent(fit, "leverage()", "Look at resid_normalized instead.")
+    fit.require_independent("leverage()", "Look at resid_normalized instead.")
     rows, values = fit.rows, np.empty(len(fit.rows))
     whole = [(rows, np.ones(len(rows)))]
     for chunk in rows.chunks((len(fit.names) + 1) * max(fit.problem.layout.widths)):
@@ -40,7 +39,7 @@ def leverage(fit: Fitted) -> pd.Series:
 
 def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: int) -> pd.DataFrame:
     """Cook's distance and each coefficient's standardised change, for leaving out each level."""
-    require_independent(fit, "influence()", "Fit again without the levels in question.")
+    fit.require_independent("influence()", "Fit again without the levels in question.")
     f = fit.design.group_number(factor)
     index, counts = fit.design.groups[f].levels, fit.problem.counts[f]
     chosen = fit.design.groups[f].positions(levels)
@@ -91,17 +90,17 @@ def _without(fit: Fitted, positions: Ints) -> Criterion:
     codes = [rows.codes[group.name] for group in fit.design.groups]
     edges = {(f, g): problem.edge_numbers(f, g, codes[f], codes[g]) for f, g in whole.edges}
     columns = working.all_columns(fit, rows) * np.sqrt(rows.precisions)
-    own = cross_products(
+    part = cross_products(
         [(slice(None), columns)],
         Incidence(codes, whole.edges, edges),
         problem.layout,
         len(whole.fixed),
     )
     rest = CrossProducts(
-        whole.fixed - own.fixed,
-        whole.random_fixed - own.random_fixed,
-        tuple(a - b for a, b in zip(whole.within, own.within, strict=True)),
+        whole.fixed - part.fixed,
+        whole.random_fixed - part.random_fixed,
+        tuple(a - b for a, b in zip(whole.within, part.within, strict=True)),
         whole.edges,
-        {pair: blocks - own.between[pair] for pair, blocks in whole.between.items()},
+        {pair: blocks - part.between[pair] for pair, blocks in whole.between.items()},
     )
     return replace(fit.solution.criterion, products=rest, nobs=problem.nobs - len(positions))
