@@ -7,7 +7,7 @@ from designs import crossed
 from numpy.testing import assert_allclose
 
 import mlmshrink as mlm
-from mlmshrink.engine import minimise
+from mlmshrink.engine.optimiser import minimise
 from mlmshrink.fitting import replicates
 
 FORMULA = "y ~ x + offset(z) + (1 + x | a) + (1 | b)"

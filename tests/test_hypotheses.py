@@ -11,7 +11,7 @@ from scipy import stats
 from statsmodels.base.model import LikelihoodModelResults
 
 import mlmshrink as mlm
-from mlmshrink.engine import criterion
+from mlmshrink.engine.linear import criterion
 
 
 def test_df_match_the_dense_hessian(pair):

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mlmshrink.arrays import rank_keys
-from mlmshrink.engine.problem import reduce_rows
+from mlmshrink.engine.rows.problem import reduce_rows
 from mlmshrink.engine.sparse.buckets import bucketed
 from mlmshrink.fitting.reduce import row_source
 from mlmshrink.formula.learn import learn

@@ -11,7 +11,8 @@ from threadpoolctl import threadpool_info
 
 import mlmshrink as mlm
 from mlmshrink import progress
-from mlmshrink.engine import minimise, newton
+from mlmshrink.engine.linear import newton
+from mlmshrink.engine.optimiser import minimise
 from mlmshrink.fitting import solve
 
 FORMULA = "y ~ x + (x | a) + (1 | b)"

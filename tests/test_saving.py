@@ -191,7 +191,7 @@ def fits_of_format_3():
         ),
         "generalized": (mlm.glmer("y ~ x + (1 | b)", counts, "negative_binomial"), counts),
         "serial": (
-            mlm.lmer("y ~ x + day.dt.dayofweek + (1 | b)", dated, correlation=serial),
+            mlm.lmer("y ~ x + day.dt.day + (1 | b)", dated, correlation=serial),
             dated,
         ),
     }

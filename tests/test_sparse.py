@@ -8,8 +8,8 @@ from scipy import linalg
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from mlmshrink.engine import threads
-from mlmshrink.engine.crossproducts import Incidence, cross_products
 from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.rows.crossproducts import Incidence, cross_products
 from mlmshrink.engine.sparse import cholesky, ordering, schedule, supernodes
 from mlmshrink.engine.sparse.pattern import analyse
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.bayes.marginal import Marginal
-from mlmshrink.engine.criterion import Evaluation
+from mlmshrink.engine.linear.criterion import Evaluation
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.progress import progress
 

@@ -11,10 +11,10 @@ from mlmshrink.arrays import Floats, transposed
 from mlmshrink.bayes.priors import Priors
 from mlmshrink.bayes.sampler.state import State
 from mlmshrink.bayes.variances import Sds
-from mlmshrink.engine.correlations import Correlations
-from mlmshrink.engine.criterion import Evaluation
 from mlmshrink.engine.dense import triangular_root
-from mlmshrink.engine.starts import Starts
+from mlmshrink.engine.linear.criterion import Evaluation
+from mlmshrink.engine.linear.starts import Starts
+from mlmshrink.engine.variances.correlations import Correlations
 from mlmshrink.fitting.state import Fitted
 
 # Beyond this share of r², rounding error could pass for a high density.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, transposed
-from mlmshrink.engine.criterion import Evaluation
-from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.linear.criterion import Evaluation
+from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows

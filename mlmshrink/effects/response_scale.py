@@ -7,7 +7,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.predict import Random, Target
-from mlmshrink.engine.generalized.families.links import LINKS, Link
+from mlmshrink.engine.families.links import LINKS, Link
 from mlmshrink.fitting.state import Fitted
 
 # In standard deviations. The normal tails beyond hold 3e-12.

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.effects.errors import Combination, RandomPart, errors_at
-from mlmshrink.engine.solution import Nodes
+from mlmshrink.engine.linear.solution import Nodes
 from mlmshrink.fitting.lasting import KNOWN_DF, nodes_of, variance_df
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.mixtures import NormalMixture

@@ -9,7 +9,7 @@ import pandas as pd
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.parameters import Component, components, correlation
 from mlmshrink.effects.strata import strata_of, stratum_ratios
-from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.apply import new_rows

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlmshrink.arrays import Flags, Floats, Ints, transposed
-from mlmshrink.engine.cone import cone_of
 from mlmshrink.engine.jit import TILE, kernel
+from mlmshrink.engine.optimiser.cone import cone_of
 
 
 class Layout:

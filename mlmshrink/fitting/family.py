@@ -7,19 +7,13 @@ from typing import Any
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.generalized.families import FAMILIES, Outcome
-from mlmshrink.engine.generalized.families.links import LINKS, Link, Terms
+from mlmshrink.engine.families import FAMILIES, Outcome
+from mlmshrink.engine.families.links import LINKS, Link
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.limits import MAX_COUNT, MAX_GRID, MAX_NODES
 from mlmshrink.notices import examples, warn
 
-
-def _normal_terms(eta: Floats, weighted_response: Floats, weights: Floats) -> Terms:
-    score = weighted_response - weights * eta
-    return Terms((weighted_response + score) * eta / 2, score, weights + 0 * eta, 0 * eta)
-
-
-IDENTITY = Link(np.positive, np.positive, np.ones_like, _normal_terms, np.nan)
+IDENTITY = Link(np.positive, np.positive, np.ones_like, np.nan)
 
 
 @dataclass(frozen=True)

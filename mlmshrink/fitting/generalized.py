@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.families import Outcome
 from mlmshrink.engine.generalized.descent import Ends
-from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.generalized.limits import Limits
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.propagation import match_moments
@@ -26,10 +26,10 @@ from mlmshrink.engine.generalized.solution import (
     limiting_model,
 )
 from mlmshrink.engine.generalized.surface import GeneralizedSurface
-from mlmshrink.engine.minimise import Optimum, Report
-from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.starts import Starts
-from mlmshrink.engine.variance_posterior import VariancePosterior
+from mlmshrink.engine.linear.starts import Starts
+from mlmshrink.engine.optimiser.minimise import Optimum, Report
+from mlmshrink.engine.rows.problem import Problem
+from mlmshrink.engine.variances.posterior import VariancePosterior
 from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.generalized_rows import model_of, prepare_rows
 from mlmshrink.fitting.replicates import Batch, Refits, Simulator

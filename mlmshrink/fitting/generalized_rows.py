@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from mlmshrink.engine.generalized.model import Model
-from mlmshrink.engine.identify import require_identified_design
-from mlmshrink.engine.problem import reduce_rows
-from mlmshrink.engine.refill import Refill
+from mlmshrink.engine.linear.identify import require_identified_design
+from mlmshrink.engine.rows.problem import reduce_rows
+from mlmshrink.engine.rows.refill import Refill
 from mlmshrink.fitting import working
 from mlmshrink.fitting.family import Family, refusal_of_nodes
 from mlmshrink.fitting.reduce import row_source

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.crossproducts import CrossProducts, Incidence, cross_products
-from mlmshrink.engine.nodes import posterior_nodes
-from mlmshrink.engine.solution import Nodes
+from mlmshrink.engine.linear.solution import Nodes
+from mlmshrink.engine.rows.crossproducts import CrossProducts, Incidence, cross_products
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.engine.variances.nodes import posterior_nodes
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.notices import warn

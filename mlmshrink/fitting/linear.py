@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
-from mlmshrink.engine.minimise import Optimum, Report
-from mlmshrink.engine.search import search, search_replicates
-from mlmshrink.engine.solution import Solution
-from mlmshrink.engine.surfaces import LinearSurface
+from mlmshrink.engine.linear.search import search, search_replicates
+from mlmshrink.engine.linear.solution import Solution
+from mlmshrink.engine.optimiser.minimise import Optimum, Report
+from mlmshrink.engine.profiles.surfaces import LinearSurface
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.pilot import pilot_estimate
 from mlmshrink.fitting.reduce import reduce_design

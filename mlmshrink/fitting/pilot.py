@@ -10,7 +10,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, rank_keys
 from mlmshrink.engine.faults import PerfectFit, Unidentified
-from mlmshrink.engine.search import search
+from mlmshrink.engine.linear.search import search
 from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.state import Prepared
 

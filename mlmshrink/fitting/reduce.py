@@ -4,8 +4,8 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.layout import Layout
-from mlmshrink.engine.problem import Problem, reduce_rows
-from mlmshrink.engine.rows import RowSource
+from mlmshrink.engine.rows.problem import Problem, reduce_rows
+from mlmshrink.engine.rows.source import RowSource
 from mlmshrink.formula.design import Design, Rows
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints
+from mlmshrink.engine.linear.solution import Solution
 from mlmshrink.engine.serial.solution import SerialSolution
 from mlmshrink.engine.serial.structure import Structure, correlations
-from mlmshrink.engine.solution import Solution
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.residuals import Serial
 

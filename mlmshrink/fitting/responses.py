@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.criterion import Criterion
-from mlmshrink.engine.crossproducts import CrossProducts
-from mlmshrink.engine.refill import Refill
+from mlmshrink.engine.linear.criterion import Criterion
+from mlmshrink.engine.rows.crossproducts import CrossProducts
+from mlmshrink.engine.rows.refill import Refill
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Prepared
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.faults import PerfectFit, Unidentified
-from mlmshrink.engine.minimise import Optimum, Report
+from mlmshrink.engine.optimiser.minimise import Optimum, Report
 from mlmshrink.engine.serial.identify import is_identified
 from mlmshrink.engine.serial.likelihood import SerialLikelihood
 from mlmshrink.engine.serial.search import Estimate, Profiled, rank, rescaled, search
@@ -17,7 +17,7 @@ from mlmshrink.engine.serial.solution import ResidualErrors, SerialSolution, res
 from mlmshrink.engine.serial.surface import SerialSurface
 from mlmshrink.engine.serial.whitened import Whitened
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.engine.variance_posterior import VariancePosterior
+from mlmshrink.engine.variances.posterior import VariancePosterior
 from mlmshrink.fitting import working
 from mlmshrink.fitting.linear import LinearFit, LinearSimulator
 from mlmshrink.fitting.replicates import Refits, Simulator

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.generalized.surface import GeneralizedSurface
-from mlmshrink.engine.minimise import Optimum, Report
-from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.linear.criterion import Criterion
+from mlmshrink.engine.linear.solution import Solution
+from mlmshrink.engine.optimiser.minimise import Optimum, Report
+from mlmshrink.engine.profiles.surfaces import LinearSurface
+from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.serial.solution import ResidualErrors
-from mlmshrink.engine.solution import Solution
-from mlmshrink.engine.surfaces import LinearSurface
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.engine.variance_posterior import Likelihood, VariancePosterior
+from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
 from mlmshrink.fitting.family import Family, Gaussian
 from mlmshrink.fitting.residual_cov import Independent
 from mlmshrink.formula.design import Design, Rows

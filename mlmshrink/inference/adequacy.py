@@ -8,8 +8,8 @@ import pandas as pd
 from scipy import special
 
 from mlmshrink.arrays import Floats
+from mlmshrink.engine.families import Outcome
 from mlmshrink.engine.generalized.effects import draw_eta
-from mlmshrink.engine.generalized.families import Outcome
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.generalized import GeneralizedFit, GeneralizedSimulator
 from mlmshrink.fitting.generalized_rows import model_of

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.minimise import SAME_CRITERION
+from mlmshrink.engine.optimiser.minimise import SAME_CRITERION
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import refusal_of_nodes
 from mlmshrink.fitting.replicates import Batch, Simulator, streams

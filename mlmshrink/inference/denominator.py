@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.solution import Solution
+from mlmshrink.engine.linear.solution import Solution
 
 
 @np.errstate(divide="ignore", invalid="ignore")

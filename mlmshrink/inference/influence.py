@@ -10,10 +10,10 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints, offsets
 from mlmshrink.effects.errors import Combination, errors_at
-from mlmshrink.engine.criterion import Criterion
-from mlmshrink.engine.crossproducts import CrossProducts, Incidence, cross_products
 from mlmshrink.engine.dense import inverse_cholesky
-from mlmshrink.engine.newton import descend
+from mlmshrink.engine.linear.criterion import Criterion
+from mlmshrink.engine.linear.newton import descend
+from mlmshrink.engine.rows.crossproducts import CrossProducts, Incidence, cross_products
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted

@@ -15,8 +15,8 @@ from mlmshrink.effects import predict
 from mlmshrink.effects.errors import Combination, errors_at
 from mlmshrink.effects.response_scale import back_transformed
 from mlmshrink.effects.uncertainty import averaged
-from mlmshrink.engine.generalized.families.links import Link
-from mlmshrink.engine.solution import Nodes
+from mlmshrink.engine.families.links import Link
+from mlmshrink.engine.linear.solution import Nodes
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.lasting import nodes_of
 from mlmshrink.fitting.state import Fitted

@@ -3,8 +3,8 @@
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.fisher import expected_information
-from mlmshrink.engine.solution import Solution
+from mlmshrink.engine.linear.fisher import expected_information
+from mlmshrink.engine.linear.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.inference.denominator import Denominator
 

@@ -11,8 +11,8 @@ from scipy import optimize
 from mlmshrink.confidence import normal_quantile
 from mlmshrink.display import Tabular
 from mlmshrink.effects import parameters, variance
-from mlmshrink.engine import constrained
-from mlmshrink.engine.starts import affords_many
+from mlmshrink.engine.linear.starts import affords_many
+from mlmshrink.engine.profiles import constrained
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.solve import by_method
 from mlmshrink.fitting.state import Fitted

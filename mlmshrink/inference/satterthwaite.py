@@ -3,10 +3,10 @@
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, transposed
-from mlmshrink.engine.criterion import Criterion
-from mlmshrink.engine.curvature import Curvature, observed_curvature, same_zeros
+from mlmshrink.engine.linear.criterion import Criterion
+from mlmshrink.engine.linear.curvature import Curvature, observed_curvature, same_zeros
+from mlmshrink.engine.linear.solution import Solution
 from mlmshrink.engine.serial.solution import ResidualErrors
-from mlmshrink.engine.solution import Solution
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.inference.denominator import Denominator, degrees_of_freedom
 

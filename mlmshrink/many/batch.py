@@ -6,12 +6,12 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints, diagonals, transposed
 from mlmshrink.effects.variance import icc, icc_columns
-from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.dense import inverse_cholesky
-from mlmshrink.engine.identify import surely_identified
-from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.search import search_responses
-from mlmshrink.engine.starts import Starts
+from mlmshrink.engine.linear.criterion import Criterion
+from mlmshrink.engine.linear.identify import surely_identified
+from mlmshrink.engine.linear.search import search_responses
+from mlmshrink.engine.linear.starts import Starts
+from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.state import Fitted

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, probe_generator
-from mlmshrink.engine.identify import require_identified, require_replicates
-from mlmshrink.engine.starts import Starts
+from mlmshrink.engine.linear.identify import require_identified, require_replicates
+from mlmshrink.engine.linear.starts import Starts
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.linear import prepare_linear
 from mlmshrink.fitting.refusals import named_refusals

@@ -13,7 +13,7 @@ from mlmshrink.effects import response_scale
 from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.effects.rates import rate_shrinkage
 from mlmshrink.effects.response_scale import back_transformed, on_response_scale
-from mlmshrink.engine.generalized.families.links import LINKS
+from mlmshrink.engine.families.links import LINKS
 from mlmshrink.fitting.family import IDENTITY
 from mlmshrink.fitting.generalized import GeneralizedFit
 from mlmshrink.inference import adequacy, means

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from mlmshrink.engine.problem import nesting_of
+from mlmshrink.engine.rows.problem import nesting_of
 from mlmshrink.fitting.reduce import layout_of
 from mlmshrink.models.saved_design import State, design_of, rows_of
 

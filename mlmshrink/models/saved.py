@@ -6,10 +6,10 @@
 import pkgutil
 from typing import Any
 
-from mlmshrink.engine.crossproducts import CrossProducts
-from mlmshrink.engine.minimise import Optimum
-from mlmshrink.engine.problem import Problem, Spread
-from mlmshrink.engine.solution import Nodes
+from mlmshrink.engine.linear.solution import Nodes
+from mlmshrink.engine.optimiser.minimise import Optimum
+from mlmshrink.engine.rows.crossproducts import CrossProducts
+from mlmshrink.engine.rows.problem import Problem, Spread
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import Family, Gaussian
 from mlmshrink.fitting.reduce import layout_of

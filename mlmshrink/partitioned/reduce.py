@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.engine.basis import Basis
 from mlmshrink.engine.dense import stacked_root
 from mlmshrink.engine.layout import Layout
-from mlmshrink.engine.problem import reduce_rows
-from mlmshrink.engine.rows import RowSource, Totals, require_products_memory
-from mlmshrink.engine.shares import Share, added
+from mlmshrink.engine.rows.basis import Basis
+from mlmshrink.engine.rows.problem import reduce_rows
+from mlmshrink.engine.rows.shares import Share, added
+from mlmshrink.engine.rows.source import RowSource, Totals, require_products_memory
 from mlmshrink.fitting.reduce import constant_columns, layout_of, row_source
 from mlmshrink.fitting.refusals import named_refusals, require_random_term
 from mlmshrink.fitting.state import Prepared

@@ -3,11 +3,11 @@
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, transposed
-from mlmshrink.engine.curvature import LENGTHS, RankMoves
 from mlmshrink.engine.dense import inverse_cholesky
-from mlmshrink.engine.differences import differences, principal_axes
 from mlmshrink.engine.generalized.model import Linearised
 from mlmshrink.engine.generalized.point import Point
+from mlmshrink.engine.linear.curvature import LENGTHS, RankMoves
+from mlmshrink.engine.optimiser.differences import differences, principal_axes
 
 # In standard errors, and at most in η: a separated coefficient's standard error is huge.
 _STEP, _MOST_IN_ETA = 2e-5, 1e-4

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import special
 
 from mlmshrink.arrays import Floats, transposed
-from mlmshrink.engine.crossproducts import Blocks
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.modes import Modes
+from mlmshrink.engine.rows.crossproducts import Blocks
 
 _VALUES_AT_A_TIME = 50_000
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
-from mlmshrink.engine.crossproducts import Blocks, CrossProducts
-from mlmshrink.engine.generalized.families import Outcome
+from mlmshrink.engine.families import Outcome
 from mlmshrink.engine.layout import Layout
-from mlmshrink.engine.refill import Refill
+from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts
+from mlmshrink.engine.rows.refill import Refill
 from mlmshrink.engine.sparse.schedule import Plan
 
 _WORK_PER_BATCH = 2e7

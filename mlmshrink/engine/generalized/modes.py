@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.generalized.families import Terms
+from mlmshrink.engine.families import Terms
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.sparse.cholesky import Cholesky
 

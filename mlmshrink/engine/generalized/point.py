@@ -5,11 +5,11 @@ from functools import cached_property
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, transposed
-from mlmshrink.engine.coordinates import Local, local_coordinates
 from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.generalized import integrals
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.modes import EXACT, find_modes
+from mlmshrink.engine.optimiser.coordinates import Local, local_coordinates
 
 
 class Point:

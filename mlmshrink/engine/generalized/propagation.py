@@ -11,11 +11,11 @@ import numpy as np
 from scipy import special
 
 from mlmshrink.arrays import Floats, transposed
-from mlmshrink.engine.criterion import Evaluation
-from mlmshrink.engine.crossproducts import Blocks
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
-from mlmshrink.engine.variance_posterior import Likelihood, VariancePosterior
+from mlmshrink.engine.linear.criterion import Evaluation
+from mlmshrink.engine.rows.crossproducts import Blocks
+from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
 
 _POINTS, _WEIGHTS = special.roots_hermitenorm(13)
 # All rows move at once, which overshoots if they go the whole way.

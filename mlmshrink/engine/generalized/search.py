@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.criterion import Criterion
 from mlmshrink.engine.generalized.descent import Ends, descend
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.modes import POLISHED
 from mlmshrink.engine.generalized.point import Point
-from mlmshrink.engine.minimise import SAME_CRITERION, Optimum, Report
-from mlmshrink.engine.starts import Starts
+from mlmshrink.engine.linear.criterion import Criterion
+from mlmshrink.engine.linear.starts import Starts
+from mlmshrink.engine.optimiser.minimise import SAME_CRITERION, Optimum, Report
 
 # Standard deviations on the scale of the link, and a dispersion, to start from.
 _SIZES, _ALPHA = [0.7, 0.05, 3.0], 0.3

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.engine.cone import Cone, congruence_map, to_vector
 from mlmshrink.engine.dense import product, times
 from mlmshrink.engine.jit import fortran, kernel
+from mlmshrink.engine.optimiser.cone import Cone, congruence_map, to_vector
 
 _MEMORY = 8
 # Across a larger change of the reliabilities, a secant says little about the curvature here.

@@ -11,7 +11,7 @@ from scipy import linalg, special
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.dense import inverse_cholesky, triangular_root
-from mlmshrink.engine.generalized.families import Outcome
+from mlmshrink.engine.families import Outcome
 
 _MAX_ITERATIONS, _CONVERGED = 100, 1e-9
 # Newton's method leaves a separated row with a larger logit than this.

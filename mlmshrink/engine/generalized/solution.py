@@ -6,17 +6,17 @@ import numpy as np
 from scipy import linalg
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.crossproducts import CrossProducts
 from mlmshrink.engine.dense import row_products
-from mlmshrink.engine.generalized.families import Outcome
+from mlmshrink.engine.families import Outcome
 from mlmshrink.engine.generalized.hessian import Observed
 from mlmshrink.engine.generalized.limits import Limits
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.search import Found
 from mlmshrink.engine.generalized.separation import Separation
-from mlmshrink.engine.minimise import Optimum
-from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.solution import Solution
+from mlmshrink.engine.linear.solution import Solution
+from mlmshrink.engine.optimiser.minimise import Optimum
+from mlmshrink.engine.rows.crossproducts import CrossProducts
+from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.sparse.cholesky import Cholesky
 
 # On the link's scale, this stands for infinity. Such a β gets this share of the others' precision.

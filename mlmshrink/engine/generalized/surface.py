@@ -6,13 +6,13 @@ import numpy as np
 from scipy import linalg
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.charts import Bounds
-from mlmshrink.engine.constrained import Held, Section, hold_others
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.point import Point
 from mlmshrink.engine.generalized.solution import GeneralizedSolution, latent_variance
-from mlmshrink.engine.solution import Solution
+from mlmshrink.engine.linear.solution import Solution
+from mlmshrink.engine.profiles.charts import Bounds
+from mlmshrink.engine.profiles.constrained import Held, Section, hold_others
 
 
 class GeneralizedSurface:

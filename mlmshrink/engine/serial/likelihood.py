@@ -6,11 +6,11 @@ import numpy as np
 from scipy import special
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.criterion import Criterion, Evaluation
+from mlmshrink.engine.linear.criterion import Criterion, Evaluation
 from mlmshrink.engine.serial.search import Profiled
 from mlmshrink.engine.serial.solution import SerialSolution
 from mlmshrink.engine.serial.structure import correlations
-from mlmshrink.engine.variance_posterior import Likelihood
+from mlmshrink.engine.variances.posterior import Likelihood
 
 # The sd of the normal prior of a stratum's log sd, around its estimate.
 _STRATUM_PRIOR_SD = 2.0

@@ -8,15 +8,15 @@ import numpy as np
 from scipy import optimize
 
 from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine import search as linear
-from mlmshrink.engine.criterion import Criterion, Evaluation
 from mlmshrink.engine.faults import PerfectFit, Unidentified
-from mlmshrink.engine.minimise import SAME_CRITERION, Optimum, Report
-from mlmshrink.engine.newton import descend
-from mlmshrink.engine.problem import Problem
+from mlmshrink.engine.linear import search as linear
+from mlmshrink.engine.linear.criterion import Criterion, Evaluation
+from mlmshrink.engine.linear.newton import descend
+from mlmshrink.engine.linear.starts import Starts
+from mlmshrink.engine.optimiser.minimise import SAME_CRITERION, Optimum, Report
+from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.serial.structure import WIDEST, Structure
 from mlmshrink.engine.serial.whitened import Whitened
-from mlmshrink.engine.starts import Starts
 
 # Correlations across a typical gap. A high one competes with a random intercept for a peak.
 _SCAN, _SHORT_SCAN = (0.3, 0.6, 0.85, 0.97, 0.999), (0.3, 0.85)

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.minimise import Optimum
-from mlmshrink.engine.problem import Problem
+from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.engine.linear.solution import Solution
+from mlmshrink.engine.optimiser.differences import differences
+from mlmshrink.engine.optimiser.minimise import Optimum
+from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.serial.search import Profiled
-from mlmshrink.engine.solution import Solution
 
 # In units of the curvature, and at most in ψ.
 _STEP, _LONGEST = 0.05, 0.01
@@ -69,25 +70,22 @@ def residual_errors(profiled: Profiled, solution: SerialSolution) -> ResidualErr
         free[1 + np.argmin(np.where(free[1:], units[1:], np.inf))] = False
     steps, unroot = np.minimum(_STEP * units, _LONGEST), np.linalg.inv(solution.final.cov_root[0])
 
-    def at(psi: Floats) -> list[Floats]:
+    def at(changes: Floats) -> list[Floats]:
+        """For one row of changes to the free entries, in their units."""
+        psi = solution.psi.copy()
+        psi[free] += changes[0] * units[free]
         final = profiled.at(psi, solution.optimum.lambdas).final
-        relative, root = final.cov_root[0] @ unroot, solution.problem.random_map @ final.lambdas[0]
-        gradient = (profiled.rows.gradient(psi, final) * units)[free]
+        relative, root = final.cov_root @ unroot, solution.problem.random_map @ final.lambdas
         return [
-            gradient,
-            relative.T @ relative,
-            root @ root.T * final.scale,
-            np.log(final.scale) + 2 * psi[1:],
+            (profiled.rows.gradient(psi, final) * units)[None, free],
+            transposed(relative) @ relative,
+            root @ transposed(root) * final.scale,
+            np.log(final.scale) + 2 * psi[None, 1:],
         ]
 
     shapes = (int(free.sum()),), unroot.shape, solution.root.shape, (len(units) - 1,)
-    hessian, *slopes = (np.zeros((int(free.sum()), *shape)) for shape in shapes)
-    for row, entry in enumerate(np.flatnonzero(free)):
-        change = steps * (np.arange(len(steps)) == entry)
-        for out, ahead, behind in zip(
-            (hessian, *slopes), at(solution.psi + change), at(solution.psi - change), strict=True
-        ):
-            out[row] = (ahead - behind) * units[entry] / (2 * steps[entry])
+    unused = [np.empty((1, *shape)) for shape in shapes]
+    hessian, *slopes = differences(at, (steps / units)[free], unused, 1, central=True)
     curvatures, axes = np.linalg.eigh(np.nan_to_num(hessian + hessian.T) / 2)
     independent = axes[:, curvatures > _FLAT] / np.sqrt(curvatures[curvatures > _FLAT])
     return ResidualErrors(*(np.tensordot(independent, slope, (0, 0)) for slope in slopes))

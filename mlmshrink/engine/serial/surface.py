@@ -6,12 +6,12 @@ from copy import copy
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
-from mlmshrink.engine.charts import Surface
-from mlmshrink.engine.constrained import Held, Section, free_chart, hold_others
+from mlmshrink.engine.profiles.charts import Surface
+from mlmshrink.engine.profiles.constrained import Held, Section, free_chart, hold_others
+from mlmshrink.engine.profiles.surfaces import LinearSurface, held_columns
 from mlmshrink.engine.serial.solution import SerialSolution
 from mlmshrink.engine.serial.structure import correlations
 from mlmshrink.engine.serial.whitened import Whitened
-from mlmshrink.engine.surfaces import LinearSurface, held_columns
 
 
 class SerialSurface(LinearSurface):

@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, transposed
-from mlmshrink.engine.criterion import Evaluation
-from mlmshrink.engine.crossproducts import Blocks, CrossProducts
 from mlmshrink.engine.dense import inverse_cholesky, row_products
-from mlmshrink.engine.problem import Problem
-from mlmshrink.engine.refill import Refill
+from mlmshrink.engine.linear.criterion import Evaluation
+from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts
+from mlmshrink.engine.rows.problem import Problem
+from mlmshrink.engine.rows.refill import Refill
 from mlmshrink.engine.serial.structure import Band, Structure, shifted
 from mlmshrink.engine.sparse.pattern import analyse
 from mlmshrink.engine.sparse.schedule import Plan

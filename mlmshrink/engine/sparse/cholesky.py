@@ -6,7 +6,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.congruence import write_congruence
-from mlmshrink.engine.crossproducts import Blocks, CrossProducts, Pair
+from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts, Pair
 from mlmshrink.engine.sparse import leaves
 from mlmshrink.engine.sparse.schedule import CoreSchedule, Plan
 

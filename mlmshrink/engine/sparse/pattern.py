@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Flags, Ints, consecutive, offsets
-from mlmshrink.engine.crossproducts import Pair
 from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.rows.crossproducts import Pair
 from mlmshrink.engine.sparse.buckets import bucketed
 from mlmshrink.engine.sparse.graph import Cliques
 from mlmshrink.engine.sparse.leaves import Coupling

@@ -1,0 +1,142 @@
+"""Newton steps for the criterion of a linear model."""
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats, Ints, diagonals
+from mlmshrink.engine.dense import invert_cholesky, times
+from mlmshrink.engine.jit import kernel
+from mlmshrink.engine.linear.criterion import Criterion, Evaluation
+from mlmshrink.engine.linear.curvature import LENGTHS, observed_curvature, same_zeros
+from mlmshrink.engine.optimiser.coordinates import NEGLIGIBLE, local_coordinates
+from mlmshrink.engine.optimiser.minimise import Descent, Pace, Report, minimise
+from mlmshrink.engine.optimiser.paths import NEAR, Paths, Step
+from mlmshrink.engine.optimiser.quadratic import minimise_quadratic
+
+# One step lets σ² fall by this share of its value at most.
+_MAX_FALL = 0.99
+# A squared gradient this small, as a balanced design has after one step, needs no Hessian.
+_STATIONARY = 1e-12
+# The effects above which it pays to look for that.
+_MANY_EFFECTS = 1000
+
+
+def leftover(criterion: Criterion) -> float:
+    """What a hasty last step may leave of the criterion, which loses digits as the rows grow."""
+    return max(1e-7, 1e-13 * float(np.max(criterion.nobs)))
+
+
+class LinearObjective:
+    """The criterion for a search that starts at each member of ``point``.
+
+    A ``hasty`` search saves its last gradient, so the caller must check the last step's fall.
+    """
+
+    def __init__(self, point: Evaluation, *, hasty: bool = False) -> None:
+        self._criterion = criterion = point.criterion
+        self._first = [point]
+        self.paths = Paths(criterion.layout.cone, point.lambdas, np.empty((len(point.value), 0)))
+        self.pace = Pace(0.05, leftover(criterion) if hasty else -np.inf, patience=5, slow=0.15)
+        self.one_response = criterion.one_response
+
+    def step(self, members: Ints) -> tuple[Step, Floats]:
+        """Newton's step from some members' trials, and the rounding error of their values."""
+        if self._first:
+            point = self._first.pop()
+        else:
+            point = self._criterion.members(members).at(self.paths.lambdas.take(members, 0))
+        return newton_step(point, self.paths.step.gain[members] < NEAR), point.rounding
+
+    def accept(self, members: Ints, better: Flags) -> None:
+        """A step depends on no earlier one."""
+
+    def observed_steps(self, members: Ints) -> None:
+        """Aim at better Λ of the same rank, at the cost of a gradient for each parameter.
+
+        This is for the flat and curved valleys that few groups can give.
+        """
+        criterion, lambdas = self._criterion.members(members), self.paths.lambdas[members]
+        everyone, numbers = criterion.at(lambdas), np.arange(len(members))
+        zero = diagonals(everyone.moments()[0]) < NEGLIGIBLE * criterion.layout.column_levels
+        trials = np.repeat(lambdas[None], len(LENGTHS) + 1, axis=0)
+        for pattern, alike in same_zeros(zero):
+            whole = len(alike) == len(zero)
+            centre = everyone if whole else criterion.members(alike).at(lambdas[alike])
+            local = observed_curvature(centre, pattern)
+            direction = -local.gradient / np.maximum(np.abs(local.curvatures), 1e-6)
+            step = lambdas[alike] @ np.einsum("bi,bijk->bjk", direction, local.moves)
+            trials[1:, alike] += LENGTHS[:, None, None, None] * step
+        trials = trials * ~zero[:, None]
+        best = criterion.values(trials).argmin(axis=0)
+        found = trials[best, numbers][best > 0]
+        self.paths.aim(members[best > 0], found, np.empty((len(found), 0)))
+
+
+def descend(
+    point: Evaluation, report: Report | None = None, *,
+    hasty: bool = False, to_beat: Floats | float = np.inf,
+) -> Descent:  # fmt: skip
+    """Minimise a linear model's criterion from each member of ``point``."""
+    objective = LinearObjective(point, hasty=hasty)
+    del point  # Frees its factor before the next is made.
+    return minimise(objective, report, to_beat)
+
+
+def newton_step(point: Evaluation, near: Flags) -> Step:
+    """The step to the minimum of a quadratic model over positive semidefinite covariances."""
+    criterion, layout, moments = point.criterion, point.criterion.layout, point.moments()
+    local = local_coordinates(
+        layout, point.lambdas, point.value, moments, moments[0] - moments[1], near
+    )
+    cone, value, origin, gradient = layout.cone, local.value, local.origin, local.gradient
+    if not layout.factors or (
+        layout.n_effects > _MANY_EFFECTS
+        and (gradient**2 @ (1 / layout.column_levels[cone.entries[:, 0]]) < _STATIONARY).all()
+    ):
+        return Step(local.basis, origin, 0 * origin, value, 0 * value, 0 * value)
+
+    hessian = point.explained_products(local.mapped(layout, point.modes))
+    if criterion.scale is not None:
+        model = np.concatenate([gradient[:, None], hessian], axis=1)
+        change, gain = minimise_quadratic(cone, origin, model)
+    else:
+        # Stepping in the ratios to σ² would need many steps wherever σ² has far to go. So σ²
+        # changes too, by the share d, with the covariances held in units of the old σ².
+        m, df = cone.n_parameters, np.zeros(len(value)) + criterion.df
+        model = np.empty((len(value), m + 2, m + 1))
+        scratch = np.empty((m, m)), np.empty((2, m))
+        levels = layout.column_levels
+        _with_sigma(cone.entries, levels, df, origin, gradient, hessian, model, *scratch)
+        change, gain = minimise_quadratic(cone, origin, model)
+        d = change[:, m:]
+        change = (change[:, :m] - d * origin) / (np.maximum(d / -_MAX_FALL, 1) + d)
+    return Step(local.basis, origin, change, value, np.vecdot(gradient, change), gain)
+
+
+@kernel(vectorised=False)
+def _with_sigma(
+    entries: Ints, levels: Floats, df: Floats, origins: Floats, gradients: Floats,
+    hessians: Floats, models: Floats, root: Floats, lines: Floats,
+) -> None:  # fmt: skip
+    """Write the gradient above the Hessian, with the change of σ² as a last variable."""
+    m, traces, work, most = len(entries), lines[0], lines[1], 0.0
+    for i in range(m):
+        traces[i] = levels[entries[i, 0]] * (entries[i, 0] == entries[i, 1])
+        most = max(most, traces[i])
+    for member in range(len(models)):
+        model, origin, hessian = models[member], origins[member], hessians[member]
+        form, explained, slope, shared = times(work, hessian, origin), 0.0, 0.0, 0.0
+        for i in range(m):
+            model[0, i] = gradients[member, i]
+            model[i + 1, m] = model[m + 1, i] = traces[i] - work[i]
+            explained, slope = explained + traces[i] * origin[i], slope - model[0, i] * origin[i]
+            for j in range(m):
+                model[i + 1, j] = root[i, j] = hessian[i, j]
+            root[i, i] += 1e-6 * most
+        # The imitated Hessian must leave σ some information of its own, as the real one does.
+        invert_cholesky(root)
+        times(work, root, traces)
+        for i in range(m):
+            shared += work[i] * work[i]
+        nu = df[member]
+        at_fixed_ratios = max(nu, (shared if shared < 4 * nu else 4 * nu) + 0.3 * (nu - explained))
+        model[0, m], model[m + 1, m] = slope, max(at_fixed_ratios - 2 * explained + form, 1e-3 * nu)

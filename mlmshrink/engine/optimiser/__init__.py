@@ -1,0 +1,1 @@
+"""Newton's method over covariance matrices, for any objective and for a batch of starts."""

@@ -1,0 +1,1 @@
+"""The minimum of a criterion while one quantity is held fixed."""

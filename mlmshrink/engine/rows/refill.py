@@ -1,0 +1,132 @@
+"""Products with Z for rows that are held in memory, on a pattern that is found once.
+
+They serve the models whose weights or whose columns change with the parameters.
+"""
+
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, Ints, rank_keys
+from mlmshrink.engine.jit import kernel
+from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.rows.crossproducts import Blocks, Incidence, Pair
+
+# For each touch, its columns × rows.
+Columns = Sequence[Floats]
+
+
+class Refill:
+    """A *touch* gives each row one level of a factor. A row may touch two levels of one factor.
+
+    Results have the batch axis of the weights, effects or blocks that they are made from.
+    """
+
+    def __init__(
+        self, layout: Layout, factors: Sequence[int], codes: Sequence[Ints], count: int
+    ) -> None:
+        self.ones = np.ones((1, count))
+        self.layout, self._factors = layout, factors
+        self.codes = [levels.astype(np.uint32) for levels in codes]
+        self._places = [(layout.effects[f].start, int(layout.levels[f])) for f in factors]
+        self.edges: dict[Pair, Ints] = {}
+        self._slots = {(s, s): levels for s, levels in enumerate(self.codes)}
+        for f, g in combinations_with_replacement(layout.factors, 2):
+            touches = range(len(codes))
+            pairs = [(s, t) for s in touches for t in touches if (factors[s], factors[t]) == (f, g)]
+            if pairs := [(s, t) for s, t in pairs if s < t]:
+                ends = [np.concatenate([codes[pair[side]] for pair in pairs]) for side in (0, 1)]
+                self.edges[f, g], slots = _edges(ends, layout.levels[f], layout.levels[g], f == g)
+                self._slots.update(zip(pairs, slots.reshape(len(pairs), -1), strict=True))
+
+    def blocks(self, columns: Columns, weights: Floats) -> Blocks:
+        """Z'WZ."""
+        widths, batch = self.layout.widths, len(weights)
+        result = Blocks(
+            tuple(
+                np.zeros((batch, k, k, n)) for k, n in zip(widths, self.layout.levels, strict=True)
+            ),
+            {
+                (f, g): np.zeros((batch, widths[f], widths[g], ends.shape[1]))
+                for (f, g), ends in self.edges.items()
+            },
+        )
+        for (s, t), slots in self._slots.items():
+            _add_sums(*self._block(result, s, t), slots, columns[s], columns[t], weights)
+        return result
+
+    def forms(self, blocks: Blocks, left: Columns, right: Columns) -> Floats:
+        """The form a'Bc of each row's a and c, where B is symmetric and has these blocks."""
+        result = np.zeros((len(blocks.within[0]) if blocks.within else 1, self.ones.size))
+        for (s, t), slots in self._slots.items():
+            (block, _, count), twice = self._block(blocks, s, t), s != t and left is right
+            _add_forms(block * 2 if twice else block, 0, count, slots, left[s], right[t], result)
+            if s != t and not twice:
+                _add_forms(block, 0, count, slots, right[s], left[t], result)
+        return result
+
+    def transposed_times(self, columns: Columns, others: Floats, weights: Floats) -> Floats:
+        """Z'W times some other columns, as batch × others × q."""
+        result = np.zeros((len(weights), len(others), self.layout.n_effects))
+        for place, codes, touched in zip(self._places, self.codes, columns, strict=True):
+            _add_sums(result, *place, codes, others, touched, weights)
+        return result
+
+    def level_sums(self, values: Floats) -> Floats:
+        """The sums along the last axis within the levels of the first touch."""
+        flat, ones = values.reshape(-1, values.shape[-1]), self.ones
+        sums = np.zeros((len(flat), 1, self._places[0][1]))
+        _add_sums(sums, 0, 0, self.codes[0], ones, ones, flat)
+        return sums.reshape(*values.shape[:-1], -1)
+
+    def add_times(self, out: Floats, columns: Columns, effects: Floats) -> Floats:
+        """Add Zb to batch × rows, in place."""
+        stacked = np.ascontiguousarray(effects).reshape(len(effects), 1, self.layout.n_effects)
+        for place, codes, touched in zip(self._places, self.codes, columns, strict=True):
+            _add_forms(stacked, *place, codes, self.ones, touched, out)
+        return out
+
+    def _block(self, blocks: Blocks, s: int, t: int) -> tuple[Floats, int, int]:
+        f, g = self._factors[s], self._factors[t]
+        block = np.ascontiguousarray(blocks.within[f] if s == t else blocks.between[f, g])
+        batch, rows, columns, count = block.shape
+        return block.reshape(batch, rows, columns * count), 0, count
+
+
+def _edges(ends: list[Ints], n_left: int, n_right: int, one_factor: bool) -> tuple[Ints, Ints]:
+    """The distinct pairs of levels, and each row's. A level has no edge to itself."""
+    if not one_factor:
+        found = Incidence.of(ends, [n_left, n_right])
+        return found.edges[0, 1], found.edge_codes[0, 1].astype(np.uint32)
+    used, slots = ends[0] != ends[1], np.zeros(len(ends[0]), np.uint32)
+    keys, slots[used] = rank_keys((ends[0] * n_right + ends[1])[used], n_left * n_right)
+    return np.stack(np.divmod(keys, n_right)), slots
+
+
+# Both kernels take batch × left × flat blocks, in which a right column's slots begin at ``start``
+# plus that column's number times ``stride``.
+@kernel
+def _add_sums(
+    sums: Floats, start: int, stride: int, slots: Ints, left: Floats, right: Floats, weights: Floats
+) -> None:
+    for member in range(len(weights)):
+        for a in range(len(left)):
+            for b in range(len(right)):
+                out = sums[member, a, start + b * stride :]
+                w, x, y = weights[member], left[a], right[b]
+                for row in range(len(slots)):
+                    out[slots[row]] += w[row] * x[row] * y[row]
+
+
+@kernel
+def _add_forms(
+    blocks: Floats, start: int, stride: int, slots: Ints, left: Floats, right: Floats, forms: Floats
+) -> None:
+    for member in range(len(forms)):
+        for a in range(len(left)):
+            for b in range(len(right)):
+                block = blocks[member, a, start + b * stride :]
+                out, x, y = forms[member], left[a], right[b]
+                for row in range(len(slots)):
+                    out[row] += block[slots[row]] * x[row] * y[row]

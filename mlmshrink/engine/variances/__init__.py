@@ -1,0 +1,1 @@
+"""The posterior of the variance parameters, which groups' intervals average over."""
