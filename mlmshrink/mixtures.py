@@ -56,15 +56,17 @@ class NormalMixture(NamedTuple):
         for _ in range(_MAX_ITERATIONS):
             if not len(going):
                 break
-            own = slice(None) if len(going) == len(ends) else going
-            x, precisions = ends[own], 1 / sds[:, own]
-            deviates = (x - means[:, own]) * precisions
+            unsettled = slice(None) if len(going) == len(ends) else going
+            x, precisions = ends[unsettled], 1 / sds[:, unsettled]
+            deviates = (x - means[:, unsettled]) * precisions
             probit = special.ndtri(self.weights @ special.ndtr(deviates))
             slope = self.weights @ (np.exp((probit**2 - deviates**2) / 2) * precisions)
-            low[own], high[own] = np.where(probit < -z, [x, high[own]], [low[own], x])
+            low[unsettled], high[unsettled] = np.where(
+                probit < -z, [x, high[unsettled]], [low[unsettled], x]
+            )
             newton = x - (probit + z) / slope
-            inside = (low[own] <= newton) & (newton <= high[own])
+            inside = (low[unsettled] <= newton) & (newton <= high[unsettled])
             arrived = inside & (np.abs(probit + z) < _ARRIVED)
-            ends[own] = np.where(inside, newton, (low[own] + high[own]) / 2)
+            ends[unsettled] = np.where(inside, newton, (low[unsettled] + high[unsettled]) / 2)
             going = going[~arrived]
         return ends

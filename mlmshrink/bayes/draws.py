@@ -93,17 +93,17 @@ class Draws(Tabular):
             import xarray
         except ImportError as error:
             raise ImportError("to_datatree() needs xarray. Install it, or ArviZ.") from error
-        own = {"chain": np.arange(self._shape[0]), "draw": np.arange(self._shape[1])}
+        dimensions = {"chain": np.arange(self._shape[0]), "draw": np.arange(self._shape[1])}
         scalars = [
-            (name, (tuple(own), values.to_numpy().reshape(self._shape)))
+            (name, (tuple(dimensions), values.to_numpy().reshape(self._shape)))
             for name, values in self._table.items()
         ]
         variables = {}
         for name, variable in [*scalars, *more.items()]:
-            while (name := tree_name(name)) in variables or name in own:
+            while (name := tree_name(name)) in variables or name in dimensions:
                 name += "_"
             variables[name] = variable
-        dataset = xarray.Dataset(variables, own | (coordinates or {}))
+        dataset = xarray.Dataset(variables, dimensions | (coordinates or {}))
         return xarray.DataTree.from_dict({"posterior": dataset.copy(deep=True)})
 
     def plot_trace(self, parameters: str | Sequence[str] | None = None, fig: Any = None) -> Any:

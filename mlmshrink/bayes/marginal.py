@@ -91,8 +91,8 @@ class Marginal:
         return State(positions, np.where(sound, density, -np.inf), slopes, np.c_[beta, errors])
 
     def _gradient(self, positions: Floats, point: Evaluation) -> Floats:
-        own, partial = positions[:, : self._n_sds], positions[:, self._n_sds :]
-        roots, (sds, slopes) = self._correlations.roots(partial), self._sds.values(own)
+        log_sds, partial = positions[:, : self._n_sds], positions[:, self._n_sds :]
+        roots, (sds, slopes) = self._correlations.roots(partial), self._sds.values(log_sds)
         moments = np.subtract(*point.moments())
         # A root that rounding has made singular must spoil only its own member.
         steadied = np.nan_to_num(roots) + 1e-100 * np.eye(roots.shape[1])
@@ -101,5 +101,5 @@ class Marginal:
         if self._known is None:
             through_prior = ((point.fixed_sensitivity @ self._prior_rows.T) ** 2).sum(axis=(1, 2))
             in_logs = np.c_[in_logs, -point.scale_slope(moments) - point.scale * through_prior]
-        in_sds = in_logs * slopes / sds + self._sds.prior_gradient(own)
+        in_sds = in_logs * slopes / sds + self._sds.prior_gradient(log_sds)
         return np.c_[in_sds, self._correlations.gradient(partial, in_roots)]

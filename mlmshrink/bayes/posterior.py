@@ -121,7 +121,9 @@ class Posterior(Draws):
         group = self._fit.design.groups[f]
         chosen = group.levels[group.positions(levels)]
         values = by_level.effect_draws(self._effects, f, chosen)
-        parts = [pd.DataFrame(own, self._table.index, chosen) for own in values.swapaxes(0, 1)]
+        parts = [
+            pd.DataFrame(of_term, self._table.index, chosen) for of_term in values.swapaxes(0, 1)
+        ]
         return pd.concat(parts, axis=1, keys=group.columns)
 
     def simulate(
@@ -161,10 +163,10 @@ class Posterior(Draws):
             nested = group.levels.nlevels > 1
             coordinates[axis] = np.asarray(group.levels.map(level_text) if nested else group.levels)
             values = by_level.effect_draws(self._effects, f, group.levels)
-            for term, own in zip(group.columns, values.swapaxes(0, 1), strict=True):
+            for term, of_term in zip(group.columns, values.swapaxes(0, 1), strict=True):
                 variables[f"{term}|{factor}"] = (
                     ("chain", "draw", axis),
-                    own.reshape(*self._shape, -1),
+                    of_term.reshape(*self._shape, -1),
                 )
         return self._datatree(variables, coordinates)
 

@@ -63,10 +63,10 @@ class _Sigma:
     def at(self, positions: Floats, generator: np.random.Generator, *, gradient: bool) -> State:
         spectrum, scales = self._spectrum, np.exp(2 * positions)
         totals = spectrum.sizes**2 + scales
-        misfit, own = spectrum.along**2 / totals, spectrum.rss / scales
-        density = self._sds.log_priors(positions) - spectrum.df * positions - own / 2
+        misfit, scaled_rss = spectrum.along**2 / totals, spectrum.rss / scales
+        density = self._sds.log_priors(positions) - spectrum.df * positions - scaled_rss / 2
         density = density[:, 0] - (np.log(totals) + misfit).sum(axis=1) / 2
-        slopes = self._sds.prior_gradient(positions) - spectrum.df + own
+        slopes = self._sds.prior_gradient(positions) - spectrum.df + scaled_rss
         slopes += (scales / totals * (misfit - 1)).sum(axis=1, keepdims=True)
         beta = spectrum.draw(scales, generator)
         return State(positions, np.where(np.isfinite(density), density, -np.inf), slopes, beta)

@@ -65,12 +65,14 @@ def completed_coefficients(sums: Sums, solved: Floats, full: Flags, known: Float
     solved = solved * norms
     flat = solved.reshape(-1, len(full))
     guesses = _regressed(flat[:, full], known, full).reshape(solved.shape)
-    for own, guess, across in zip(solved, guesses, sums.across, strict=True):
-        departures, start = (own - guess)[:, full], guess[:, ~full]
+    for coefficients, guess, across in zip(solved, guesses, sums.across, strict=True):
+        departures, start = (coefficients - guess)[:, full], guess[:, ~full]
         axes = np.linalg.eigh(-departures @ departures.T)[1]
         left = across[:, ~full] / norms - (gram * start).sum(axis=1)
         turned = Sums(axes.T @ np.tensordot(axes, gram, (0, 0)), (axes.T @ left)[None])
-        own[:, ~full] = start + axes @ back_substituted(*eliminated(turned, squares)[:2])[0]
+        coefficients[:, ~full] = (
+            start + axes @ back_substituted(*eliminated(turned, squares)[:2])[0]
+        )
     return solved / norms
 
 

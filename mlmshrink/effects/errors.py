@@ -134,7 +134,7 @@ def _between(problem: Problem, point: Evaluation, first: RandomPart, second: Ran
         units = np.zeros((batch, len(chosen), width, layout.n_effects))
         layout.of_factor(units, solved)[:, np.arange(len(chosen)), :, :, chosen] = np.eye(width)
         cholesky.solve(cholesky.solve(units.reshape(batch, -1, layout.n_effects)), transpose=True)
-        own = (which >= start) & (which < start + size)
-        found = layout.of_factor(units, read)[:, which[own] - start, :, :, others[own]]
-        view[..., new[own]] = found.transpose(1, 2, 3, 0)
+        in_factor = (which >= start) & (which < start + size)
+        found = layout.of_factor(units, read)[:, which[in_factor] - start, :, :, others[in_factor]]
+        view[..., new[in_factor]] = found.transpose(1, 2, 3, 0)
     return blocks

@@ -36,20 +36,20 @@ def pooled_contrasts(fit: Fitted, f: int, column: int) -> Floats:
 
     random_map, combined = layout.corner(fit.problem.random_map, f), to_user[:, chosen]
     from_working = np.linalg.inv(random_map)
-    own = Sums(sums.random, np.tensordot(combined, sums.across, (0, 0)))
+    combined_sums = Sums(sums.random, np.tensordot(combined, sums.across, (0, 0)))
     half = np.tensordot(combined, half, (0, 0))
     # A column that is constant within levels belongs to all of a full set of dummies.
     usual = np.eye(len(random_map))
     usual = np.vstack([group.constant, usual]) if group.constant.sum() > 1 else usual
     squares = (gram @ combined * combined).sum(axis=0)
-    mixes, multipliers = _multiples(own, half, usual @ from_working.T, squares)
+    mixes, multipliers = _multiples(combined_sums, half, usual @ from_working.T, squares)
     simple = mixes.any(axis=1)
     multipliers[simple] = completed_multipliers(multipliers[simple])
     found = (mixes @ random_map.T)[:, :, None] * multipliers[:, None]
     # Where no level has more rows than effects, any column is a combination of them.
     if not simple.all() and (fit.problem.counts[f] > present.sum(axis=0)).any():
         solved = completed_coefficients(
-            Sums(own.random, own.across[~simple]),
+            Sums(combined_sums.random, combined_sums.across[~simple]),
             back_substituted(factor, half[~simple]),
             np.asarray(present.all(axis=0)),
             multipliers[simple],
@@ -89,9 +89,9 @@ def _multiples(sums: Sums, half: Floats, usual: Floats, squares: Floats) -> tupl
         fits &= itself | ~mixes.any(axis=1)
         mixes[fits], multipliers[fits] = mix, ratios[fits]
     for c in np.flatnonzero(~mixes.any(axis=1)):
-        own = Sums(sums.random, sums.across[c, None])
-        if (mix := _only_mix(own, (half[c] ** 2).sum(axis=0))) is not None:
-            ratios, fits = _along(own, mix, squares[c, None])
+        column_sums = Sums(sums.random, sums.across[c, None])
+        if (mix := _only_mix(column_sums, (half[c] ** 2).sum(axis=0))) is not None:
+            ratios, fits = _along(column_sums, mix, squares[c, None])
             if fits[0]:
                 mixes[c], multipliers[c] = mix, ratios[0]
     return mixes, multipliers
@@ -99,11 +99,11 @@ def _multiples(sums: Sums, half: Floats, usual: Floats, squares: Floats) -> tupl
 
 def _along(sums: Sums, mix: Floats, squares: Floats) -> tuple[Floats, Flags]:
     """Each level's regressions of the columns on one mix, and which columns they fit exactly."""
-    own, across = np.tensordot(np.outer(mix, mix), sums.random), mix @ sums.across
+    gram, across = np.tensordot(np.outer(mix, mix), sums.random), mix @ sums.across
     # In units of the columns' sizes, since a mix may have rounding error for its zeros.
     totals = sums.random.sum(axis=2).diagonal()
     noise = NOTHING_LEFT * (mix**2 + NOTHING_LEFT * (mix**2 @ totals) / totals)
-    ratios = across / np.where(own > sums.random.diagonal() @ noise, own, np.nan)
+    ratios = across / np.where(gram > sums.random.diagonal() @ noise, gram, np.nan)
     return ratios, squares - np.nansum(ratios * across, axis=1) < 1e-2 * NOTHING_LEFT * squares
 
 

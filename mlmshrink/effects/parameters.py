@@ -24,13 +24,13 @@ class Component(NamedTuple):
 def components(model: Prepared) -> list[Component]:
     """Block by block, the standard deviations and then the correlations."""
     found = []
-    for group, own in zip(model.design.groups, model.problem.layout.columns, strict=True):
+    for group, span in zip(model.design.groups, model.problem.layout.columns, strict=True):
         for block in consecutive(group.block_sizes):
             inside = range(block.start, block.stop)
             for i, j in [*zip(inside, inside, strict=True), *combinations(inside, 2)]:
                 a, b = group.columns[i], group.columns[j]
                 name = f"sd({a}|{group.name})" if i == j else f"cor({a},{b}|{group.name})"
-                found.append(Component(name, group.name, (a, b), (own.start + i, own.start + j)))
+                found.append(Component(name, group.name, (a, b), (span.start + i, span.start + j)))
     return found
 
 
@@ -49,7 +49,11 @@ def apart_from(coefficients: Sequence[str], name: str) -> str:
 
 
 def parameter_table(
-    model: Prepared, beta: Floats, roots: Floats, scale: Floats, own: Floats | None = None
+    model: Prepared,
+    beta: Floats,
+    roots: Floats,
+    scale: Floats,
+    residual_params: Floats | None = None,
 ) -> pd.DataFrame:
     """A row for each member of a batch of β, K × K roots, σ² and the ``residual_params``."""
     covariance, listed = roots @ transposed(roots), components(model)
@@ -62,7 +66,12 @@ def parameter_table(
         *model.residual_names,
     ]
     names = [*model.names, *(apart_from(model.names, name) for name in others)]
-    columns = [beta, random, *[np.sqrt(scale)] * unknown, beta[:, :0] if own is None else own]
+    columns = [
+        beta,
+        random,
+        *[np.sqrt(scale)] * unknown,
+        beta[:, :0] if residual_params is None else residual_params,
+    ]
     return pd.DataFrame(np.column_stack(columns), columns=names)
 
 
@@ -78,8 +87,11 @@ def positions_of(names: str | Sequence[str], parameters: pd.Index) -> Ints:
 
 def estimates(fit: Fitted) -> pd.Series:
     """The fitted value of each parameter."""
-    solution, own = fit.solution, np.array([list(fit.solution.residual_params.values())])
+    solution, residual_params = (
+        fit.solution,
+        np.array([list(fit.solution.residual_params.values())]),
+    )
     table = parameter_table(
-        fit, fit.beta[None], solution.root[None], np.array([solution.scale]), own
+        fit, fit.beta[None], solution.root[None], np.array([solution.scale]), residual_params
     )
     return table.iloc[0].rename(None)

@@ -11,7 +11,7 @@ from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.forecast import Neighbours, neighbours
 from mlmshrink.effects.strata import strata_of, stratum_ratios
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.formula.apply import new_rows, own_codes
+from mlmshrink.formula.apply import codes_in_table, new_rows
 from mlmshrink.formula.design import Rows
 from mlmshrink.formula.frame import precision_weights
 from mlmshrink.formula.table import Table
@@ -92,7 +92,7 @@ class Target:
         if self.rows is fit.kept_rows:
             codes = self.rows.codes[group.name]
         else:
-            codes = own_codes(fit.design, group, self.table)[self.complete]
+            codes = codes_in_table(fit.design, group, self.table)[self.complete]
         return np.where(known < 0, len(group.levels) + codes, known)
 
     def spread(self, values: Floats) -> pd.Series:

@@ -133,8 +133,8 @@ class Sweep:
         for group in design.groups:
             for part, code in enumerate(group.parts):
                 if _labels_of(design.variables[code]) == name:
-                    own = group.levels.get_level_values(part)[rows.codes[group.name]]
-                    return Column.of(plain_array(own.to_series()))
+                    row_labels = group.levels.get_level_values(part)[rows.codes[group.name]]
+                    return Column.of(plain_array(row_labels.to_series()))
         return None
 
     def _constant(self, f: int, name: str) -> bool:

@@ -63,7 +63,7 @@ def new_rows(
     return Rows(table.index[complete], values, codes), complete
 
 
-def own_codes(design: Design, group: Group, table: Table) -> Ints:
+def codes_in_table(design: Design, group: Group, table: Table) -> Ints:
     """Number the levels that a table has, whatever the fit saw. A gap is a level of its own."""
     codes = np.tile(-1 - np.arange(len(table)), (len(group.parts), 1))
     for row, variable in zip(codes, (design.variables[code] for code in group.parts), strict=True):

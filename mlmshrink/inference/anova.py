@@ -109,7 +109,7 @@ def _marginal(fit: Fitted, terms: list[str]) -> dict[str, Floats]:
         code for code, variable in fit.design.variables.items() if variable.levels is not None
     }
     recoding = _as_treatment(fit)
-    hypotheses = {name: recoding[own] for name, own in wald.term_positions(fit).items()}
+    hypotheses = {name: recoding[term_rows] for name, term_rows in wald.term_positions(fit).items()}
     for name in terms:
         above = [t for t in terms if codes[t] > codes[name] and codes[t] - codes[name] <= factors]
         if above:

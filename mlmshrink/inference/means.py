@@ -66,12 +66,12 @@ class Grid:
             places[tuple(others)].append(place)
         cells = math.prod(len(values[name]) for name in inner + outer)
         rows = np.empty((0, 0))
-        for averaged, own in places.items():
+        for averaged, cell_places in places.items():
             means = _evaluate(design, values, [*outer, *inner, *averaged]).reshape(
                 cells, -1, len(design.fixed.names) + 1
             )
             rows = rows if rows.size else np.empty_like(means[:, 0])
-            for place in own:
+            for place in cell_places:
                 rows[:, place] = means[:, :, place].mean(axis=1)
         shown = values | _level_labels(fit, [*_listed(factors), *_listed(by)], values)
         return cls(_cells(shown, inner), _cells(shown, outer) if outer else None, rows)
@@ -132,8 +132,8 @@ def _evaluate(design: Design, values: dict[str, pd.Index], varied: list[str]) ->
     require_memory(size, f"A grid of {count:,} cells", "Ask for fewer factors.")
     cells = _cells(values, varied)
     table = {
-        name: cells.get_level_values(name) if name in varied else own[:1].repeat(count)
-        for name, own in values.items()
+        name: cells.get_level_values(name) if name in varied else options[:1].repeat(count)
+        for name, options in values.items()
     }
     rows, complete = new_rows(design, Table(pd.DataFrame(table)), [], fixed=True)
     if not complete.all():

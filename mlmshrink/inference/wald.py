@@ -64,7 +64,9 @@ def chi_square(effect: Floats, spread: Floats) -> float:
 def term_positions(fit: Fitted) -> dict[str, Ints]:
     """For each fixed term, the positions of its estimated coefficients."""
     kept, places = fit.problem.kept, fit.design.fixed.term_columns
-    return {t: np.flatnonzero((kept >= own.start) & (kept < own.stop)) for t, own in places.items()}
+    return {
+        t: np.flatnonzero((kept >= span.start) & (kept < span.stop)) for t, span in places.items()
+    }
 
 
 def term_contrasts(fit: Fitted) -> dict[str, Floats]:

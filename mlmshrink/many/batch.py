@@ -159,8 +159,8 @@ def put_single(numbers: Numbers, member: int, names: list[str], fit: Fitted) -> 
     """Enter a single fit. A coefficient that its rows do not have stays NaN."""
     solution = fit.solution
     df = Satterthwaite(solution, None).df(np.eye(len(fit.names)))
-    own = np.array([solution.beta, np.linalg.norm(solution.cov_root, axis=0), df])
-    numbers.fixed[member][:, [names.index(name) for name in fit.names]] = own
+    figures = np.array([solution.beta, np.linalg.norm(solution.cov_root, axis=0), df])
+    numbers.fixed[member][:, [names.index(name) for name in fit.names]] = figures
     numbers.covariance[member] = solution.root @ solution.root.T
     numbers.icc[member] = icc(fit, None).to_numpy().T
     numbers.scale[member], numbers.value[member] = solution.scale, solution.value

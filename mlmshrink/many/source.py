@@ -74,4 +74,4 @@ class Source:
 
 def _is_labelled(responses: Any) -> bool:
     columns = responses.values() if isinstance(responses, Mapping) else [responses]
-    return any(isinstance(own, pd.Series | pd.DataFrame) for own in columns)
+    return any(isinstance(column, pd.Series | pd.DataFrame) for column in columns)

@@ -47,8 +47,8 @@ def _from_format_2(state: State) -> State:
 
 def _design_from_format_2(design: State) -> State:
     return design | {
-        "variables": [own | {"levels": _index(own["levels"])} for own in design["variables"]],
-        "groups": [own | {"levels": _index(own["levels"])} for own in design["groups"]],
+        "variables": [entry | {"levels": _index(entry["levels"])} for entry in design["variables"]],
+        "groups": [entry | {"levels": _index(entry["levels"])} for entry in design["groups"]],
         "typical": {name: _index(values) for name, values in design["typical"].items()},
         "residuals": design["residuals"] and _residuals_from_format_2(design["residuals"]),
     }

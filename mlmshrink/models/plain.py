@@ -54,7 +54,7 @@ def plain_parts(value: Any) -> Any:
         case np.ndarray() | np.generic() if value.dtype.char in _NARROWER:
             return value.astype(_NARROWER[value.dtype.char])
         case pd.MultiIndex():
-            codes = [np.array(own) for own in value.codes]
+            codes = [np.array(level_codes) for level_codes in value.codes]
             return _parts("multi", levels=list(value.levels), codes=codes, names=list(value.names))
         case pd.RangeIndex():
             values = range(value.start, value.stop, value.step)

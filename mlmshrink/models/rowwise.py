@@ -34,7 +34,7 @@ def of_fitted_rows(fit: Fitted, function: Callable[[Fitted], pd.Series]) -> Any:
 def of_rows(fit: Fitted, new: Any, function: Callable[[Fitted, Any], pd.Series]) -> Any:
     """A function of a fit and a table, or of None for the fit's own rows."""
     if new is None:
-        return of_fitted_rows(fit, lambda own: function(own, None))
+        return of_fitted_rows(fit, lambda rows_of_fit: function(rows_of_fit, None))
     if not is_partitioned(new):
         return function(fit, new)
     from mlmshrink.partitioned import lazy

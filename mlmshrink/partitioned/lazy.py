@@ -42,7 +42,8 @@ def _on_own_rows(function: RowWise, recipe: Recipe, partition: Any, fit: Fitted)
         return pd.Series([], frame.index, float)
     rows, levels = local_rows(frame, recipe, fit.design)
     codes = {
-        name: own[codes] for (name, codes), own in zip(rows.codes.items(), levels, strict=True)
+        name: labels[codes]
+        for (name, codes), labels in zip(rows.codes.items(), levels, strict=True)
     }
     return function(replace(fit, kept_rows=replace(rows, codes=codes)))
 
@@ -50,12 +51,14 @@ def _on_own_rows(function: RowWise, recipe: Recipe, partition: Any, fit: Fitted)
 def of_new_rows(fit: Fitted, table: Any, function: Callable[[Fitted, Any], pd.Series]) -> Any:
     """What a function of the fit and a table gives for each partition of another table."""
     used = {
-        name for own in fit.design.variables.values() for name in own.expression.columns.values()
+        name
+        for variable in fit.design.variables.values()
+        for name in variable.expression.columns.values()
     }
     narrow = table[[name for name in table.columns if name in used]]
     variables = {
-        code: replace(own, states=refusing_unseen(own.states))
-        for code, own in fit.design.variables.items()
+        code: replace(variable, states=refusing_unseen(variable.states))
+        for code, variable in fit.design.variables.items()
     }
     fit = replace(fit, design=replace(fit.design, variables=variables))
-    return _mapped(fit, narrow, lambda partition, own: function(own, partition))
+    return _mapped(fit, narrow, lambda partition, narrowed: function(narrowed, partition))

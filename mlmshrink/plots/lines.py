@@ -42,25 +42,25 @@ def plot_lines(
             f"ax= has {len(grid)} Axes for {count} levels. Pass one for each level, or use fig=."
         )
     # Own lines are left out of the limits, because a wild one would flatten all the others.
-    shown = [*(own["y"] for own in points), *(own[["pooled", "shrunk"]] for own in lines)]
+    shown = [*(panel["y"] for panel in points), *(panel[["pooled", "shrunk"]] for panel in lines)]
     heights = np.concatenate([np.ravel(values) for values in shown])
     margin = 0.06 * np.ptp(heights)
     # A line may cover only its own level's rows.
-    steps = pd.Index(np.unique(np.concatenate([own.index for own in lines])))
+    steps = pd.Index(np.unique(np.concatenate([panel.index for panel in lines])))
     dots = {"color": "0.35", "markeredgewidth": 0}
     dots |= {"rasterized": sum(map(len, points)) > style.MOST_VECTORS}
 
-    for axes, (level, size), data, own in zip(grid, sizes.items(), points, lines, strict=True):
+    for axes, (level, size), data, panel in zip(grid, sizes.items(), points, lines, strict=True):
         look = dots | (_FEW if size < 60 else _MANY)
         axes.plot(data["x"].to_numpy(), data["y"].to_numpy(), "o", **look)
         for column, stroke in _LINES.items():
-            axes.plot(own.index.to_numpy(), own[column].to_numpy(), **stroke)
+            axes.plot(panel.index.to_numpy(), panel[column].to_numpy(), **stroke)
         axes.set_ylim(heights.min() - margin, heights.max() + margin)
         axes.update_datalim([(steps[0], 0), (steps[-1], 0)], updatey=False)
         _mark_x(axes, steps, categories)
         style.dress(axes, *(labels if ax is not None else ()))
         title = style.name(level, max(int(15 * inches(axes)[0]), 12))
-        detail = style.rows(size) + ", no own line" * bool(own["unpooled"].isna().all())
+        detail = style.rows(size) + ", no own line" * bool(panel["unpooled"].isna().all())
         axes.set_title(f"{title}\n{detail}", loc="left", fontsize=style.SMALL, **style.LITERAL)
     if ax is None:
         _label_outside(grid, labels)

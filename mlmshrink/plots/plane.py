@@ -21,9 +21,9 @@ def draw_plane(axes: Any, x: pd.DataFrame, y: pd.DataFrame, covariance: Floats |
     wild = cut.any(axis=0)
     # A wild estimate slides along its arrow, so that the arrow keeps its direction.
     kept = np.divide(edge - shrunk, exact - shrunk, out=np.ones_like(edge), where=cut).min(axis=0)
-    own = np.where(wild, shrunk + kept * (exact - shrunk), exact)
+    unpooled = np.where(wild, shrunk + kept * (exact - shrunk), exact)
 
-    draw_moves(axes, own, shrunk, wild, x["n"].to_numpy())
+    draw_moves(axes, unpooled, shrunk, wild, x["n"].to_numpy())
     # Group-level predictors give groups different centres.
     scales = np.abs(pooled).max(axis=1, keepdims=True) + 1e-300
     centres = pooled[:, np.unique((pooled / scales).round(7), axis=1, return_index=True)[1]]
@@ -36,7 +36,7 @@ def draw_plane(axes: Any, x: pd.DataFrame, y: pd.DataFrame, covariance: Floats |
         contours = (centres[:, :, None] + _contours(covariance)[:, None]).reshape(2, -1)
         axes.plot(*contours, color="0.45", linewidth=1, linestyle=":", label=label)
     axes.set(xlim=x_limits, ylim=y_limits)
-    name_movers(axes, own, shrunk, x.index)
+    name_movers(axes, unpooled, shrunk, x.index)
 
 
 def _contours(covariance: Floats) -> Floats:

@@ -39,7 +39,7 @@ def plot_pairs(draws: pd.DataFrame, fig: Any) -> Any:
     """Histograms on the diagonal, and a scatter of each pair below it."""
     count, some = draws.shape[1], draws.iloc[:: -(-len(draws) // _MOST_POINTS)]
     fig = figure(fig, (1.5 + 1.5 * count,) * 2)
-    grid, limits = fig.add_gridspec(count, count), [_limits(own) for _, own in draws.items()]
+    grid, limits = fig.add_gridspec(count, count), [_limits(column) for _, column in draws.items()]
     for i, j in zip(*np.tril_indices(count), strict=True):
         axes = fig.add_subplot(grid[i, j], xlim=limits[j])
         if i == j:

@@ -17,17 +17,17 @@ def plot_profile(points: pd.DataFrame, intervals: pd.DataFrame, alpha: float, fi
     down, level = math.ceil(len(intervals) / across), normal_quantile(alpha)
     fig = figure(fig, (3 * across, 2.3 * down))
     for number, (name, lower, upper) in enumerate(intervals.itertuples()):
-        axes, own = fig.add_subplot(down, across, number + 1), points[points["parameter"] == name]
-        own = own[np.isfinite(own["value"])]
+        axes, curve = fig.add_subplot(down, across, number + 1), points[points["parameter"] == name]
+        curve = curve[np.isfinite(curve["value"])]
         axes.axvspan(
-            max(lower, own["value"].min()),
-            min(upper, own["value"].max()),
+            max(lower, curve["value"].min()),
+            min(upper, curve["value"].max()),
             color=SHRUNK,
             alpha=0.12,
             linewidth=0,
         )
         axes.axhline(level, color="0.5", linestyle="--", linewidth=0.8)
-        axes.plot(own["value"], own["zeta"].abs(), color=SHRUNK)
+        axes.plot(curve["value"], curve["zeta"].abs(), color=SHRUNK)
         axes.set_ylim(0, 1.4 * level)
         axes.locator_params(nbins=5)
         dress(axes, name, "" if number % across else "|ζ|")

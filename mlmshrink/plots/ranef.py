@@ -31,7 +31,7 @@ def plot_ranef(
         table = tables[factor][term]
         named = len(table) <= 1.35 * inches(axes)[1] / _INCHES_PER_NAME
         # Named levels keep one order, to be followed from panel to panel.
-        keys = [own["estimate"] for own in (tables[factor].values() if named else [table])]
+        keys = [of_term["estimate"] for of_term in (tables[factor].values() if named else [table])]
         label = _draw(axes, table.iloc[np.lexsort(keys[::-1])], named)
         style.dress(axes, f"{term}, with {interval}", label, factor)
         if named:

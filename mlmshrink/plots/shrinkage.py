@@ -63,11 +63,11 @@ def _draw_term(axes: Any, table: pd.DataFrame, predictor: pd.Series | None) -> s
         if len(table) > MOST_ARROWS and np.ptp(sizes):
             _draw_funnels(axes, table)
     heights, limits = in_view(table)
-    own, shrunk = np.array([x, heights]), np.array([x, table["shrunk"]])
-    draw_moves(axes, own, shrunk, heights != table["unpooled"].to_numpy(), sizes)
+    unpooled, shrunk = np.array([x, heights]), np.array([x, table["shrunk"]])
+    draw_moves(axes, unpooled, shrunk, heights != table["unpooled"].to_numpy(), sizes)
     axes.set_ylim(limits)
     if not named:
-        name_movers(axes, own, shrunk, table.index)
+        name_movers(axes, unpooled, shrunk, table.index)
     return label
 
 

@@ -141,5 +141,5 @@ def _moments(k: Floats, n: Floats, repeats: Ints, prior: BetaEstimate) -> tuple[
     means = prior_share * (shares[:, None] + spread * np.array([k, n - k]))
     added = prior_share**2 * shares.prod() / (repeats @ effective_trials(n, spread) + 1)
     # By the law of total variance, in which spread * prior_share is 1 / (α + β + n).
-    own = spread * prior_share
-    return means, (own * means.prod(axis=0) + added) / (1 + own)
+    prior_part = spread * prior_share
+    return means, (prior_part * means.prod(axis=0) + added) / (1 + prior_part)

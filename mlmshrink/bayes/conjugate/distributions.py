@@ -91,10 +91,10 @@ class Beta:
         """Cornish and Fisher's quantile at a normal deviate, to the second order."""
         total = self.a + self.b
         p, q = self.a / total, self.b / total
-        skew = 2 * (q - p) / ((total + 2) * self.sd)
-        kurtosis = (1.5 * skew**2 * (total + 2) - 6) / (total + 3)
-        second = kurtosis * (z**3 - 3 * z) / 24 - skew**2 * (2 * z**3 - 5 * z) / 36
-        return p + self.sd * (z + skew * (z**2 - 1) / 6 + second)
+        skewness = 2 * (q - p) / ((total + 2) * self.sd)
+        kurtosis = (1.5 * skewness**2 * (total + 2) - 6) / (total + 3)
+        second = kurtosis * (z**3 - 3 * z) / 24 - skewness**2 * (2 * z**3 - 5 * z) / 36
+        return p + self.sd * (z + skewness * (z**2 - 1) / 6 + second)
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,8 @@ def run(
     for first in range(0, length, step):
         parts.append(_candidates(density, proposal, min(step, length - first), tries, generator))
         advance(min(step, length - first))
-    *state, own, others = map(np.concatenate, zip(*parts, strict=True))
-    visited = _accepted(own, others, generator)
+    *state, picked_ratios, others = map(np.concatenate, zip(*parts, strict=True))
+    visited = _accepted(picked_ratios, others, generator)
     return State(*(field[visited] for field in state))
 
 
@@ -75,18 +75,20 @@ def _candidates(
     picked = (ratios + generator.gumbel(size=ratios.shape)).argmax(axis=1) + tries * np.arange(
         count
     )
-    own = ratios.take(picked)
+    picked_ratios = ratios.take(picked)
     ratios.put(picked, -np.inf)
-    return *(field[picked] for field in found), own, np.logaddexp.reduce(ratios, axis=1)
+    return *(field[picked] for field in found), picked_ratios, np.logaddexp.reduce(ratios, axis=1)
 
 
-def _accepted(own: Floats, others: Floats, generator: np.random.Generator) -> Ints:
+def _accepted(picked_ratios: Floats, others: Floats, generator: np.random.Generator) -> Ints:
     """The candidate that the chain is at after each step."""
     # A move is accepted with the probability (others + own) / (others + current).
-    needed = np.logaddexp(own, others) + generator.exponential(size=len(own))
+    needed = np.logaddexp(picked_ratios, others) + generator.exponential(size=len(picked_ratios))
     limits = needed + np.log(-np.expm1(others - needed))
     visited, current, weight = [], 0, -math.inf
-    for number, (limit, offered) in enumerate(zip(limits.tolist(), own.tolist(), strict=True)):
+    for number, (limit, offered) in enumerate(
+        zip(limits.tolist(), picked_ratios.tolist(), strict=True)
+    ):
         if weight < limit:
             current, weight = number, offered
         visited.append(current)

@@ -35,8 +35,8 @@ class Mixture:
         points /= np.sqrt(generator.chisquare(_DF, (count, 1)) / _DF)
         chosen = generator.choice(len(self.shares), count, p=self.shares)
         for number, (centre, root) in enumerate(zip(self.centres, self.roots, strict=True)):
-            own = chosen == number
-            points[own] = centre + points[own] @ root.T
+            in_component = chosen == number
+            points[in_component] = centre + points[in_component] @ root.T
         return points
 
     def log_density(self, points: Floats) -> Floats:
@@ -69,8 +69,10 @@ class Mixture:
         """Halve the largest component along the direction in which its points are most skewed."""
         largest, (terms, _) = int(self.shares.argmax()), self._terms(points)
         standard = np.linalg.solve(self.roots[largest], (points - self.centres[largest]).T)
-        skew = standard @ (weights * (terms.argmax(axis=0) == largest) * (standard**2).sum(axis=0))
-        shift = 0.5 * self.roots[largest] @ skew / (np.linalg.norm(skew) or 1)
+        skewness = standard @ (
+            weights * (terms.argmax(axis=0) == largest) * (standard**2).sum(axis=0)
+        )
+        shift = 0.5 * self.roots[largest] @ skewness / (np.linalg.norm(skewness) or 1)
         order = np.append(np.arange(len(self.shares)), largest)
         shares, centres = self.shares[order], self.centres[order]
         shares[[largest, -1]] /= 2
@@ -83,14 +85,19 @@ class Mixture:
         Each component counts as some points of its own, so one that got few stays as it was.
         """
         mixture, size = self, points.shape[1]
-        own = 2.0 * size + 2
+        prior_count = 2.0 * size + 2
         for _ in range(_EM_STEPS):
             terms, squares = mixture._terms(points)
             parts = np.exp(terms - terms.max(axis=0))
             parts *= weights / parts.sum(axis=0)
-            counts, pulls = parts.sum(axis=1) + own, parts * (_DF + size) / (_DF + squares)
-            centres = (pulls @ points + own * self.centres) / (pulls.sum(axis=1) + own)[:, None]
+            counts, robust_weights = (
+                parts.sum(axis=1) + prior_count,
+                parts * (_DF + size) / (_DF + squares),
+            )
+            centres = (robust_weights @ points + prior_count * self.centres) / (
+                robust_weights.sum(axis=1) + prior_count
+            )[:, None]
             gaps = points.T - centres[:, :, None]
-            scatter = gaps * pulls[:, None] @ transposed(gaps) + own * self.scales
+            scatter = gaps * robust_weights[:, None] @ transposed(gaps) + prior_count * self.scales
             mixture = Mixture.of(counts, centres, scatter / counts[:, None, None])
         return mixture
