@@ -17,7 +17,7 @@ def bucketed(keys: Ints, count: int, sizes: Ints) -> tuple[Ints, Ints]:
     return places, bounds
 
 
-@kernel
+@kernel(vectorised=False)
 def _fill_buckets(keys: Ints, sizes: Ints, places: Ints, filled: Ints) -> None:
     for item in range(len(keys)):
         key = np.uint64(keys[item])

@@ -94,7 +94,7 @@ def union_of_cliques(cliques: Cliques, sizes: Ints) -> Graph:
     return Graph(offsets(degree * (degree <= count // 2)), neighbours, crowded)
 
 
-@kernel
+@kernel(vectorised=False)
 def _list_neighbours(
     nodes: Ints,
     node_start: Ints,

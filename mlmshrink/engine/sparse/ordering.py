@@ -92,7 +92,7 @@ def _minimum_degree(graph: Graph, sizes: Ints) -> Elimination:
     return Elimination(supernode, element_start[: made + 1], pool[: element_start[made]])
 
 
-@kernel
+@kernel(vectorised=False)
 def _take_pivots(
     start: Ints,
     lists: Ints,
@@ -224,7 +224,7 @@ def _amalgamated(exact: Elimination, sizes: Ints) -> Elimination:
     return Elimination(renumbered[exact.supernode], offsets(reach[kept]), below)
 
 
-@kernel
+@kernel(vectorised=False)
 def _merge_into_parents(target: Ints, width: Floats, height: Floats) -> None:
     """Turn each supernode's parent into the supernode that it ends up in."""
     for child in range(len(target)):
