@@ -57,6 +57,13 @@ class _NoCache(caching.NullCache):
 
 
 class _Library(codegen.JITCodeLibrary):
+    def add_ir_module(self, ir_module: Any) -> None:
+        """A copy of a subroutine at each of its calls would take as long to compile again."""
+        for function in ir_module.functions:
+            if not function.is_declaration:
+                function.attributes.add("noinline")
+        super().add_ir_module(ir_module)
+
     def _optimize_functions(self, ll_module: Any) -> None:
         """Leave all to the passes over the whole module, which come later and do the same."""
         ll_module.data_layout = self._codegen._data_layout

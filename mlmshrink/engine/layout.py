@@ -1,6 +1,7 @@
 """The shape of a model's random effects."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -55,6 +56,11 @@ class Layout:
             self.squares.append(slice(square, self.n_squares))
         self.table: Ints = np.array(table, int).reshape(-1, 5)
         self.column_levels = self.table[:, 2].astype(float)
+
+    @cached_property
+    def traces(self) -> Floats:
+        """The cone's coordinates of the diagonal matrix of each column's number of levels."""
+        return self.cone.to_vector(np.diag(self.column_levels))
 
     @property
     def in_block(self) -> Flags:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints, diagonals
-from mlmshrink.engine.dense import invert_cholesky, times
-from mlmshrink.engine.jit import kernel
+from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.linear.criterion import Criterion, Evaluation
 from mlmshrink.engine.linear.curvature import LENGTHS, observed_curvature, same_zeros
 from mlmshrink.engine.optimiser.coordinates import NEGLIGIBLE, local_coordinates
@@ -101,42 +100,26 @@ def newton_step(point: Evaluation, near: Flags) -> Step:
     else:
         # Stepping in the ratios to σ² would need many steps wherever σ² has far to go. So σ²
         # changes too, by the share d, with the covariances held in units of the old σ².
-        m, df = cone.n_parameters, np.zeros(len(value)) + criterion.df
-        model = np.empty((len(value), m + 2, m + 1))
-        scratch = np.empty((m, m)), np.empty((2, m))
-        levels = layout.column_levels
-        _with_sigma(cone.entries, levels, df, origin, gradient, hessian, model, *scratch)
+        model = _with_sigma(layout.traces, criterion.df, origin, gradient, hessian)
         change, gain = minimise_quadratic(cone, origin, model)
-        d = change[:, m:]
-        change = (change[:, :m] - d * origin) / (np.maximum(d / -_MAX_FALL, 1) + d)
+        d = change[:, -1:]
+        change = (change[:, :-1] - d * origin) / (np.maximum(d / -_MAX_FALL, 1) + d)
     return Step(local.basis, origin, change, value, np.vecdot(gradient, change), gain)
 
 
-@kernel(vectorised=False)
 def _with_sigma(
-    entries: Ints, levels: Floats, df: Floats, origins: Floats, gradients: Floats,
-    hessians: Floats, models: Floats, root: Floats, lines: Floats,
-) -> None:  # fmt: skip
-    """Write the gradient above the Hessian, with the change of σ² as a last variable."""
-    m, traces, work, most = len(entries), lines[0], lines[1], 0.0
-    for i in range(m):
-        traces[i] = levels[entries[i, 0]] * (entries[i, 0] == entries[i, 1])
-        most = max(most, traces[i])
-    for member in range(len(models)):
-        model, origin, hessian = models[member], origins[member], hessians[member]
-        form, explained, slope, shared = times(work, hessian, origin), 0.0, 0.0, 0.0
-        for i in range(m):
-            model[0, i] = gradients[member, i]
-            model[i + 1, m] = model[m + 1, i] = traces[i] - work[i]
-            explained, slope = explained + traces[i] * origin[i], slope - model[0, i] * origin[i]
-            for j in range(m):
-                model[i + 1, j] = root[i, j] = hessian[i, j]
-            root[i, i] += 1e-6 * most
-        # The imitated Hessian must leave σ some information of its own, as the real one does.
-        invert_cholesky(root)
-        times(work, root, traces)
-        for i in range(m):
-            shared += work[i] * work[i]
-        nu = df[member]
-        at_fixed_ratios = max(nu, (shared if shared < 4 * nu else 4 * nu) + 0.3 * (nu - explained))
-        model[0, m], model[m + 1, m] = slope, max(at_fixed_ratios - 2 * explained + form, 1e-3 * nu)
+    traces: Floats, df: Floats | int, origin: Floats, gradient: Floats, hessian: Floats
+) -> Floats:
+    """The gradient above the Hessian, with the relative change of σ² as a last variable."""
+    batch, m = origin.shape
+    model, explained = np.empty((batch, m + 2, m + 1)), origin @ traces
+    cross = traces - np.vecdot(hessian, origin[:, None])
+    model[:, 0, :m], model[:, 0, m] = gradient, -np.vecdot(gradient, origin)
+    model[:, 1:-1, :m], model[:, 1:-1, m], model[:, -1, :m] = hessian, cross, cross
+    # The imitated Hessian must leave σ some information of its own, as the real one does.
+    hessian.reshape(batch, -1)[:, :: m + 1] += 1e-6 * max(traces)
+    whitened = inverse_cholesky(hessian) @ traces
+    shared = np.fmin(np.vecdot(whitened, whitened), 4 * df)
+    at_fixed_ratios = np.maximum(df, shared + 0.3 * (df - explained))
+    model[:, -1, m] = np.maximum(at_fixed_ratios - explained - np.vecdot(cross, origin), 1e-3 * df)
+    return model

@@ -24,6 +24,8 @@ from mlmshrink.engine.sparse.graph import (
 
 # Up to this many columns, one dense block costs less than finding its zeros.
 _DENSE_SIZE = 48
+# The same holds up to this many, if the cliques could join this share of all pairs of nodes.
+_SMALL_SIZE, _WELL_JOINED = 128, 0.25
 # The rest is treated as dense once a pivot touches this share of it.
 _DENSE_SHARE = 0.6
 # A supernode's BLAS calls, and scattering each entry of its update, in floating-point operations.
@@ -52,11 +54,14 @@ class Elimination(NamedTuple):
 def eliminate(find_cliques: Callable[[], Cliques], sizes: Ints) -> Elimination:
     """Order nodes with ``sizes`` columns each, which are joined within each clique."""
     count, nothing = len(sizes), np.zeros(0, int)
-    if sizes.sum() <= _DENSE_SIZE:
-        return Elimination(np.zeros(count, int), np.zeros(2, int), nothing)
+    dense = Elimination(np.zeros(count, int), np.zeros(2, int), nothing)
+    if (size := sizes.sum()) <= _DENSE_SIZE:
+        return dense
     cliques = find_cliques()
     if (members := np.bincount(cliques.clique)).max() <= 1:
         return Elimination(np.arange(count), np.zeros(count + 1, int), nothing)
+    if size <= _SMALL_SIZE and members @ (members - 1) > _WELL_JOINED * count**2:
+        return dense
     edges = _SAMPLED_EDGES * count
     if not dense_fits(sizes) and (members**2.0).sum() > 10 * edges:
         # Fewer edges give less fill, so a sample shows a hopeless design, and far sooner.
