@@ -197,7 +197,7 @@ class GeneralizedSimulator(Simulator):
         """All at once, with the fit's own number of nodes."""
         fit, (model, ends) = self.fit, self.search(draws)
         (alpha, beta), descent = model.split(ends.descent.auxiliary), ends.descent
-        beta, roots = beta @ self._solution.fixed_map.T, descent.lambdas * ~descent.zero[:, None]
+        beta, roots = beta @ self._solution.fixed_map.T, descent.exact
         values, converged, again = descent.value - descent.gain, descent.converged, {}
         for member in np.flatnonzero(~converged | _near_bounds(model, ends.linear.eta)):
             alone = model.members(np.array([member]))

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, probe_generator
-from mlmshrink.engine.linear.identify import require_identified, require_replicates
-from mlmshrink.engine.linear.starts import Starts
+from mlmshrink.engine.linear.identify import require_identified_design
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.linear import prepare_linear
 from mlmshrink.fitting.refusals import named_refusals
@@ -55,11 +54,8 @@ class Request:
 def shared_model(request: Request) -> Prepared:
     """The model of noise in all rows, unless the design itself has no answer."""
     model = request.prepared(probe_generator().normal(size=len(request.table)))
-    criterion = model.criterion()
     with named_refusals(model.design, model.rows):
-        if request.scale is None:
-            require_replicates(model.problem.layout, model.problem.counts)
-        require_identified(criterion.at(Starts(model.problem, criterion).ordinary()))
+        require_identified_design(model.problem, request.scale)
     return model
 
 

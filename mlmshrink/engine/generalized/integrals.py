@@ -43,13 +43,13 @@ class Integral(NamedTuple):
 
 def laplace(model: Model, modes: Modes, alpha: Floats) -> Integral:
     """One node, at the mode itself."""
-    trial, outcome, between = modes.trial, model.outcome, modes.cholesky.inverse_between
+    trial, outcome = modes.trial, model.outcome
     alpha_slope: Floats | float = 0.0
     if outcome.dispersed:
         alpha_slope = outcome.loglik_slope(trial.eta, alpha).sum(axis=1)
     return Integral(
         excess=-(modes.residual * modes.step).sum(axis=1),
-        spread=Blocks(tuple(modes.cholesky.inverse_blocks), between),
+        spread=modes.cholesky.selected_inverse,
         squares=model.layout.outer_sums(trial.u + modes.step, trial.u + modes.step),
         score=trial.terms.score,
         drift=0.0,

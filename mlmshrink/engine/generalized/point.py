@@ -13,7 +13,7 @@ from mlmshrink.engine.optimiser.coordinates import Local, local_coordinates
 
 
 class Point:
-    """The criterion at a batch of Λ and auxiliary.
+    """The criterion at a batch of Λ and of the auxiliary parameters, α and β.
 
     The modes move with the parameters, and W and so log|C| move with them. A row's η acts on
     log|C| through c = h dW/dη, with h its leverage, and one adjoint solve v = C⁻¹Λ'Z'c/2 takes

@@ -14,7 +14,6 @@ from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
 from mlmshrink.engine.linear.criterion import Evaluation
-from mlmshrink.engine.rows.crossproducts import Blocks
 from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
 
 _POINTS, _WEIGHTS = special.roots_hermitenorm(13)
@@ -54,8 +53,7 @@ def _marginals(model: Model, point: Evaluation, beta: Floats) -> tuple[Floats, F
     layout, lambdas, cholesky = model.layout, point.lambdas, point.cholesky
     effects = layout.multiply(lambdas, np.r_[point.modes, -point.loadings[0, :-1]])
     both = model.z_times(effects, np.r_[beta + point.beta, point.cov_root[0]] @ model.fixed)
-    between = cholesky.inverse_between
-    spread = Blocks(tuple(cholesky.inverse_blocks), between).sandwiched(layout, transposed(lambdas))
+    spread = cholesky.selected_inverse.sandwiched(layout, transposed(lambdas))
     variance = model.refill.forms(spread, model.random, model.random) + (both[1:] ** 2).sum(axis=0)
     return both[:1] + model.offset, np.sqrt(variance)
 

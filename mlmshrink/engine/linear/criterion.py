@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, Ints, transposed
+from mlmshrink.arrays import Floats, Ints, diagonals, transposed
 from mlmshrink.engine.dense import inverse_cholesky, row_products
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.optimiser.coordinates import natural_coordinates
@@ -147,7 +147,7 @@ class Evaluation:
         self._border = self.cholesky.solve(layout.multiply(lambdas, border, transpose=True))
         self.r_inverse = inverse_cholesky(products.fixed - row_products(self._border, self._border))
 
-        pivots, known = self.r_inverse.diagonal(0, 1, 2), criterion.scale
+        pivots, known = diagonals(self.r_inverse), criterion.scale
         self.rss = pivots[:, -1] ** -2
         self.scale = self.rss / criterion.df if known is None else np.zeros(len(lambdas)) + known
         self._misfit = self.rss / self.scale
@@ -165,8 +165,8 @@ class Evaluation:
     @property
     def noise(self) -> Floats:
         """The relative rounding error of R's diagonal, and so of the derivatives."""
-        squares = self.criterion.products.fixed.diagonal(0, -2, -1)
-        return _EPSILON * np.vecdot(squares, self.r_inverse.diagonal(0, 1, 2) ** 2)
+        squares = diagonals(self.criterion.products.fixed)
+        return _EPSILON * np.vecdot(squares, diagonals(self.r_inverse) ** 2)
 
     @property
     def beta(self) -> Floats:

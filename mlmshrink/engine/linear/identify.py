@@ -28,7 +28,7 @@ def require_replicates(layout: Layout, counts: tuple[Ints, ...]) -> None:
 
 
 def require_identified_design(problem: Problem, scale: float | None) -> None:
-    """Refuse a problem that was reduced without a response, if none would identify it."""
+    """Refuse a problem that no response would identify. Its own response is not read."""
     if scale is None:
         require_replicates(problem.layout, problem.counts)
     # A response that is orthogonal to X and Z says nothing, which leaves it to the simulated ones.

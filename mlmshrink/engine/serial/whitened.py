@@ -9,7 +9,7 @@ import numpy as np
 from mlmshrink.arrays import Floats, Ints, transposed
 from mlmshrink.engine.dense import inverse_cholesky, row_products
 from mlmshrink.engine.linear.criterion import Evaluation
-from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts
+from mlmshrink.engine.rows.crossproducts import CrossProducts
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.rows.refill import Refill
 from mlmshrink.engine.serial.structure import Band, Structure, shifted
@@ -117,10 +117,7 @@ class Whitened:
         self._plain.add_times(low, self._random, -layout.multiply(point.lambdas[0], loadings))
         white, touches = band.whiten(low), self._touches(band)
 
-        between = cholesky.inverse_between
-        spread = Blocks(tuple(cholesky.inverse_blocks), between).sandwiched(
-            layout, transposed(point.lambdas)
-        )
+        spread = cholesky.selected_inverse.sandwiched(layout, transposed(point.lambdas))
         in_diagonal, in_back = (
             self._refill.forms(spread, side, touches)[0] for side in (self._now, self._before)
         )

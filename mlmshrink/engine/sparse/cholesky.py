@@ -92,6 +92,13 @@ class Cholesky:
             coupled[:, i] = -np.einsum("bce,bce->be", columns, coupled[:, i:])
         return {(f, g): inverse.take(at, axis=1) for f, g, at in core.places if g is not None}
 
+    @property
+    def selected_inverse(self) -> Blocks:
+        """The blocks of ``(LL')⁻¹`` wherever Z'WZ has one."""
+        # In this order, one sweep gives both.
+        between = self.inverse_between
+        return Blocks(tuple(self.inverse_blocks), between)
+
     def _core_inverse(self, core: CoreSchedule, *, whole: bool) -> Floats:
         """In the places of the factor's values: S times the coupling, and the core's S itself."""
         inverse = core.invert(self._values)

@@ -11,6 +11,7 @@ from scipy import special
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.linear.solution import Nodes
+from mlmshrink.engine.optimiser.differences import differences
 from mlmshrink.engine.variances.posterior import VariancePosterior
 
 # The nodes for one parameter, for several, and for several where evaluations cost next to nothing.
@@ -57,9 +58,12 @@ def posterior_nodes(posterior: VariancePosterior) -> Nodes:
 
 def _covariance_root(posterior: VariancePosterior, peak: Floats, n_residual: int) -> Floats:
     """R with R'R the inverse curvature, whose later rows leave the residuals' parameters alone."""
-    steps = np.vstack([0 * peak, _DIFFERENCE * np.eye(len(peak))])
-    slopes = np.nan_to_num(posterior.at(peak + steps, gradient=True)[1], posinf=0, neginf=0)
-    hessian = (slopes[0] - slopes[1:]) / _DIFFERENCE
+
+    def slopes(changes: Floats) -> list[Floats]:
+        return [-np.nan_to_num(posterior.at(peak + changes, gradient=True)[1], posinf=0, neginf=0)]
+
+    steps = np.full(len(peak), _DIFFERENCE)
+    (hessian,) = differences(slopes, steps, slopes(0 * peak[None]), len(peak))
     curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
     root = axes / np.sqrt(np.maximum(curvatures, _FLATTEST)) @ axes.T
     return np.linalg.cholesky(root @ root).T if n_residual else root
