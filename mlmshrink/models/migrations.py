@@ -10,7 +10,7 @@ from mlmshrink.models.saved_design import State, design_of, rows_of
 
 def migrated(state: State) -> State:
     """The state in the latest format."""
-    for step in (_from_format_1, _from_format_2)[state["format"] - 1 :]:
+    for step in (_from_format_1, _from_format_2, _from_format_3)[state["format"] - 1 :]:
         state = step(state)
     return state
 
@@ -43,6 +43,11 @@ def _from_format_2(state: State) -> State:
         "design": _design_from_format_2(state["design"]),
         "rows": state["rows"] and _rows_from_format_2(state["rows"]),
     }
+
+
+def _from_format_3(state: State) -> State:
+    """Format 4 has more families and residual structures."""
+    return state | {"format": 4}
 
 
 def _design_from_format_2(design: State) -> State:

@@ -28,7 +28,7 @@ from mlmshrink.models.saved_design import (
     rows_state,
 )
 
-FORMAT = 3
+FORMAT = 4
 
 _PRODUCTS = ("fixed", "random_fixed", "within", "edges", "between")
 _PROBLEM = (
