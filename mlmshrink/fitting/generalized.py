@@ -34,6 +34,7 @@ from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.generalized_rows import model_of, prepare_rows
 from mlmshrink.fitting.replicates import Batch, Refits, Simulator
 from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.truth import Truth
 from mlmshrink.notices import examples
 
 # Groups one sd apart then differ by a factor of 20,000 in their odds or rates.
@@ -88,9 +89,9 @@ class GeneralizedFit(Fitted):
         """Check the response against the family's range."""
         return prepare_rows(self.design, self.rows_with(response), self.dropped, self.family)
 
-    def simulator(self) -> "GeneralizedSimulator":
+    def simulator(self, truth: Truth | None = None) -> "GeneralizedSimulator":
         """Replicates are integrated with the fit's own number of nodes."""
-        return GeneralizedSimulator(self)
+        return GeneralizedSimulator(self, truth)
 
     def surface(self, strata: Ints | None = None) -> GeneralizedSurface:
         """The criterion in the covariances, β and the dispersion."""
@@ -159,11 +160,12 @@ class GeneralizedFit(Fitted):
 class GeneralizedSimulator(Simulator):
     """Draws counts."""
 
-    def __init__(self, fit: GeneralizedFit) -> None:
-        self._solution = solution = fit.solution
-        self.model = model_of(fit, solution.nagq)
-        self._alpha, self._beta = solution.alpha, solution.working_beta
-        super().__init__(fit, self.model.batch_size)
+    def __init__(self, fit: GeneralizedFit, truth: Truth | None) -> None:
+        self.model = model_of(fit, fit.solution.nagq)
+        super().__init__(fit, truth, self.model.batch_size)
+        if not (theta := self.truth.residual_params.get("theta", np.inf)) > 0:
+            raise ValueError(f"theta must be positive, not {theta:g}.")
+        self._alpha = 1 / theta
         if (self.model.outcome.weights != 1).any():
             raise ValueError(
                 "Weights other than whole numbers of binomial trials define no distribution to "
@@ -172,11 +174,10 @@ class GeneralizedSimulator(Simulator):
 
     def draw(self, batch: Batch) -> Floats:
         """Counts, or numbers of successes."""
-        model, layout = self.model, self.model.layout
-        normal = batch.generator.standard_normal((batch.size, layout.n_effects))
-        fixed = np.tile(self._beta @ model.fixed + model.offset, (batch.size, 1))
-        eta = model.z_times(layout.multiply(self._solution.optimum.exact, normal), fixed)
-        return model.outcome.draw(model.outcome.link.mean(eta), self._alpha, batch.generator).T
+        outcome, count = self.model.outcome, self.fit.problem.layout.n_effects
+        normal = batch.generator.standard_normal((batch.size, count))
+        eta = self.fixed_part + self.random_part(normal).T
+        return outcome.draw(outcome.link.mean(eta), self._alpha, batch.generator).T
 
     def responses(self, draws: Floats) -> Floats:
         """Proportions, unless the response is two columns."""
@@ -188,16 +189,16 @@ class GeneralizedSimulator(Simulator):
         """The model with these responses, and their optima."""
         outcome = replace(self.model.outcome, counts=np.ascontiguousarray(draws.T))
         model, auxiliary = replace(self.model, outcome=outcome), [self._alpha] * outcome.dispersed
-        return model, search_replicates(
-            model, self._solution.optimum.lambdas, np.r_[auxiliary, self._beta]
-        )
+        beta = np.linalg.solve(self.fit.solution.fixed_map, self.truth.beta)
+        start = self.truth.start(self.fit.problem)
+        return model, search_replicates(model, start, np.r_[auxiliary, beta])
 
     @np.errstate(all="ignore")
     def refit(self, draws: Floats) -> Refits:
         """All at once, with the fit's own number of nodes."""
         fit, (model, ends) = self.fit, self.search(draws)
         (alpha, beta), descent = model.split(ends.descent.auxiliary), ends.descent
-        beta, roots = beta @ self._solution.fixed_map.T, descent.exact
+        beta, roots = beta @ fit.solution.fixed_map.T, descent.exact
         values, converged, again = descent.value - descent.gain, descent.converged, {}
         for member in np.flatnonzero(~converged | _near_bounds(model, ends.linear.eta)):
             alone = model.members(np.array([member]))

@@ -17,6 +17,7 @@ from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.replicates import Batch, Refits, Simulator
 from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.truth import Truth
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped
 
@@ -50,9 +51,9 @@ class LinearFit(Fitted):
         rows = self.rows_with(response)
         return prepare_linear(self.design, rows, self.dropped, self.reml, self.known_scale)
 
-    def simulator(self) -> Simulator:
+    def simulator(self, truth: Truth | None = None) -> Simulator:
         """Replicates share X and Z, and are fitted together."""
-        return LinearSimulator(self, self.solution.criterion.batch_size)
+        return LinearSimulator(self, truth, self.solution.criterion.batch_size)
 
     def surface(self, strata: Ints | None = None) -> LinearSurface:
         """The criterion in the covariances and σ."""
@@ -68,40 +69,35 @@ class LinearFit(Fitted):
 class LinearSimulator(Simulator):
     """Draws deviations from Xβ. Adding Xβ to a response moves only the estimate of β."""
 
-    def __init__(self, fit: Fitted, batch_size: int) -> None:
-        super().__init__(fit, batch_size)
-        self._responses = Responses(fit)
+    @cached_property
+    def _responses(self) -> Responses:
+        return Responses(self.fit)
 
     def draw(self, batch: Batch) -> Floats:
         """Zb + ε."""
-        solution, layout = self.fit.solution, self.fit.solution.layout
-        draws = batch.generator.standard_normal((batch.size, layout.n_effects + len(self.fit.rows)))
-        effects = layout.multiply(solution.optimum.exact, draws[:, : layout.n_effects])
-        errors = self._errors(draws[:, layout.n_effects :])
-        return (self._responses.z @ effects.T + errors.T) * solution.scale**0.5
+        count = self.fit.problem.layout.n_effects
+        normal = batch.generator.standard_normal((batch.size, count + len(self.fit.rows)))
+        errors = self._errors(normal[:, count:])
+        return (self.random_part(normal[:, :count]) + errors.T) * self.truth.scale**0.5
 
     def _errors(self, normal: Floats) -> Floats:
-        return normal / np.sqrt(self._responses.weights)
-
-    @cached_property
-    def _mean(self) -> Floats:
-        return self.fit.linear_predictor(self.fit.rows, [])
+        return normal / np.sqrt(self.fit.rows.precisions)
 
     def responses(self, draws: Floats) -> Floats:
         """Add Xβ and the offsets."""
-        return draws + self._mean[:, None]
+        return draws + self.fixed_part[:, None]
 
     def refit(self, draws: Floats) -> Refits:
         """All at once, on one pattern."""
-        fit, solution, criterion = self.fit, self.fit.solution, self._responses.criterion(draws)
-        descent, final = search_replicates(fit.problem, criterion, solution.optimum.lambdas)
+        fit, truth, criterion = self.fit, self.truth, self._responses.criterion(draws)
+        descent, final = search_replicates(fit.problem, criterion, truth.start(fit.problem))
 
         def whole(member: int) -> Fitted:
-            prepared = fit.with_response(self._mean + draws[:, member])
+            prepared = fit.with_response(self.fixed_part + draws[:, member])
             return LinearFit.restore(prepared, descent.optimum(member), {})
 
         return Refits(
-            beta=solution.beta + final.beta @ solution.fixed_map.T,
+            beta=truth.beta + final.beta @ fit.solution.fixed_map.T,
             roots=final.lambdas * np.sqrt(final.scale)[:, None, None],
             scales=final.scale,
             residual_params=np.zeros((len(final.scale), 0)),
@@ -109,4 +105,5 @@ class LinearSimulator(Simulator):
             values=final.value,
             converged=descent.converged & np.isfinite(final.value),
             whole=whole,
+            linear=(criterion, descent),
         )

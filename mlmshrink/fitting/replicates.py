@@ -2,12 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from mlmshrink.arrays import Flags, Floats
+from mlmshrink.engine.linear.criterion import Criterion
+from mlmshrink.engine.optimiser.minimise import Descent
+from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.truth import Truth
 from mlmshrink.limits import require_count
 
 # The most replicates, and simulated values, in one batch.
@@ -32,6 +38,9 @@ class Refits(NamedTuple):
         The mean residual variance of a row.
     whole
         Gives one member as a fit with its own rows.
+    linear
+        Where the members share one linear criterion, that and their optima, from which the tests
+        of all follow at once.
     """
 
     beta: Floats
@@ -42,16 +51,36 @@ class Refits(NamedTuple):
     values: Floats
     converged: Flags
     whole: Callable[[int], Fitted]
+    linear: tuple[Criterion, Descent] | None = None
 
 
 class Simulator(ABC):
-    """Simulates a fit. Its draws are rows × replicates, in the form that `refit` takes.
+    """Simulates a fit's model. Its draws are rows × replicates, in the form that `refit` takes.
+
+    All parameters come from ``truth``, and none from the fit. To draw, a simulator needs no more
+    than the fit's design, rows, layout and working basis, so that it can draw on rows that could
+    not be fitted. What only `refit` needs is made when it is first used.
 
     ``batch_size`` is how many replicates it pays to fit at once.
     """
 
-    def __init__(self, fit: Fitted, batch_size: int) -> None:
+    def __init__(self, fit: Fitted, truth: Truth | None, batch_size: int) -> None:
         self.fit, self.batch_size = fit, batch_size
+        self.truth = truth or Truth.of(fit.solution)
+
+    @cached_property
+    def fixed_part(self) -> Floats:
+        """Xβ and the offsets."""
+        return self.fit.linear_predictor(self.fit.rows, [], self.truth.beta)
+
+    @cached_property
+    def _z(self) -> sparse.csr_array:
+        return working.random_matrix(self.fit)
+
+    def random_part(self, normal: Floats) -> Floats:
+        """Zb over σ as rows × replicates, from replicates × effects of standard normal values."""
+        problem = self.fit.problem
+        return self._z @ problem.layout.multiply(self.truth.lambdas(problem), normal).T
 
     @abstractmethod
     def draw(self, batch: Batch) -> Floats:

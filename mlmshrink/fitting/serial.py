@@ -23,6 +23,7 @@ from mlmshrink.fitting.linear import LinearFit, LinearSimulator
 from mlmshrink.fitting.replicates import Refits, Simulator
 from mlmshrink.fitting.residual_cov import SerialCov, structure_of
 from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.truth import Truth
 from mlmshrink.limits import require_memory
 from mlmshrink.notices import examples, warn
 
@@ -103,9 +104,9 @@ class SerialFit(LinearFit):
         state = {name: getattr(self.solution, name) for name in ("psi", "free", "shares")}
         return {"serial": state | {"errors": self.solution.errors and tuple(self.solution.errors)}}
 
-    def simulator(self) -> Simulator:
+    def simulator(self, truth: Truth | None = None) -> Simulator:
         """Replicates are fitted one by one."""
-        return SerialSimulator(self)
+        return SerialSimulator(self, truth, _BATCH)
 
     def surface(self, strata: Ints | None = None) -> SerialSurface:
         """The criterion in the covariances, σ and ψ."""
@@ -137,31 +138,39 @@ class SerialSimulator(LinearSimulator):
 
     fit: SerialFit
 
-    def __init__(self, fit: SerialFit) -> None:
-        super().__init__(fit, _BATCH)
-        self._profiled = profiled_of(fit)
+    @cached_property
+    def _profiled(self) -> Profiled:
+        return profiled_of(self.fit)
+
+    @cached_property
+    def _psi(self) -> Floats:
+        origin, values = self.truth.origin, self.truth.residual_params
+        assert isinstance(origin, SerialSolution)
+        if values == origin.residual_params:
+            return origin.psi
+        return self.fit.residual_cov.learnt.psi(list(values.values()))
 
     def _errors(self, normal: Floats) -> Floats:
-        structure, errors = self._profiled.rows.structure, np.empty_like(normal)
-        errors[:, structure.order] = structure.band(self.fit.solution.psi).unwhiten(normal)
+        structure, errors = structure_of(self.fit.design, self.fit.rows), np.empty_like(normal)
+        errors[:, structure.order] = structure.band(self._psi).unwhiten(normal)
         return errors
 
     @np.errstate(all="ignore")
     def refit(self, draws: Floats) -> Refits:
-        """From the fit's own estimates, or where a bound or a second peak is near, from afar."""
-        fit, truth, ends = self.fit, self.fit.solution, []
+        """From the true values, or where a bound or a second peak is near, from afar."""
+        fit, truth, solution, ends = self.fit, self.truth, self.fit.solution, []
         # The search has no first stratum, and keeps the sds around one.
         psi, lambdas = rescaled(
-            truth.psi,
-            truth.optimum.lambdas,
-            float(truth.psi[1:].min() + truth.psi[1:].max()) / 2 * (fit.known_scale is None),
+            self._psi,
+            truth.start(fit.problem),
+            float(self._psi[1:].min() + self._psi[1:].max()) / 2 * (fit.known_scale is None),
         )
         psi, held = np.clip(psi, *self._profiled.bounds), np.equal(*self._profiled.bounds)
         for draw in draws.T:
             profiled = replace(self._profiled, rows=self._profiled.rows.with_response(draw))
             end = profiled.minimise(profiled.at(psi, lambdas))
             if (
-                not (truth.free | held).all()
+                not (solution.free | held).all()
                 or end.optimum.zero.any()
                 or not end.optimum.converged
                 or profiled.extremes(end.psi).any()
@@ -178,7 +187,7 @@ class SerialSimulator(LinearSimulator):
             return SerialFit.at_estimate(prepared, profiled, moved)
 
         return Refits(
-            beta=truth.beta + np.array([end.final.beta[0] for end in ends]) @ truth.fixed_map.T,
+            beta=truth.beta + np.array([end.final.beta[0] for end in ends]) @ solution.fixed_map.T,
             roots=np.array([end.optimum.exact for end in ends]) * np.sqrt(scales)[:, None, None],
             scales=scales * np.exp([2 * end.psi[1] for end in ends]),
             residual_params=np.array([fit.residual_cov.learnt.values(end.psi) for end in ends]),

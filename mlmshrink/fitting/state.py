@@ -21,6 +21,7 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
 from mlmshrink.fitting.family import Family, Gaussian
 from mlmshrink.fitting.residual_cov import Independent
+from mlmshrink.fitting.truth import Truth
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped
 
@@ -149,8 +150,8 @@ class Fitted(Prepared, ABC):
         """The same design and rows with other values of the response, ready to be solved."""
 
     @abstractmethod
-    def simulator(self) -> "Simulator":
-        """What draws new responses and fits them."""
+    def simulator(self, truth: Truth | None = None) -> "Simulator":
+        """What draws new responses and fits them, by default under the fit's own estimates."""
 
     @abstractmethod
     def surface(self, strata: Ints | None = None) -> LinearSurface | GeneralizedSurface:
@@ -188,11 +189,13 @@ class Fitted(Prepared, ABC):
             raise ValueError(f"{what} cannot allow for correlation= or variance_by=. {instead}")
 
     @single_threaded_blas()
-    def linear_predictor(self, rows: Rows, factors: Sequence[int]) -> Floats:
-        """Xβ, the offsets, and the BLUPs of some factors."""
+    def linear_predictor(
+        self, rows: Rows, factors: Sequence[int], coefficients: Floats | None = None
+    ) -> Floats:
+        """Xβ, the offsets, and the BLUPs of some factors. ``coefficients`` replace the fit's β."""
         design = self.design
         beta = np.zeros(len(design.fixed.names))
-        beta[self.problem.kept] = self.solution.beta
+        beta[self.problem.kept] = self.solution.beta if coefficients is None else coefficients
         # The code -1, of a level that was not seen, picks the column of zeros at the end.
         effects = {f: np.pad(self.solution.effects[f], ((0, 0), (0, 1))) for f in factors}
         result = rows.offset(self.design)

@@ -171,6 +171,19 @@ class Residuals:
             2 * (psi[2:] - psi[1])
         ).tolist()
 
+    def psi(self, values: Sequence[float]) -> Floats:
+        """The inverse of `values`."""
+        rho, *ratios = values if self.time is not None else [0.0, *values]
+        if not -1 < rho < 1 or (rho < 0 and not self.regular):
+            raise ValueError(
+                f"rho must lie between -1 and 1, not at {rho:g}. It can be negative only if all "
+                "gaps are multiples of the smallest."
+            )
+        if min(ratios, default=1) <= 0:
+            raise ValueError("The ratios of the residual variances must be positive.")
+        per_step = rho ** (self.step / self.unit) if rho > 0 else rho
+        return np.r_[np.arctanh(per_step), 0, np.log(ratios) / 2]
+
 
 def learn_residuals(
     spec: ResidualSpec, columns: Mapping[str, Column], count: int
