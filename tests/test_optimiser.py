@@ -8,6 +8,7 @@ from scipy import optimize
 from mlmshrink.engine.optimiser.cone import Cone
 from mlmshrink.engine.optimiser.differences import differences
 from mlmshrink.engine.optimiser.quadratic import minimise_quadratic
+from mlmshrink.engine.optimiser.smooth import minimise_smooth
 
 
 @pytest.mark.parametrize("free", [0, 2])
@@ -55,3 +56,43 @@ def test_differences_in_batches_give_the_derivatives(central, error):
     sines, product = differences(function, steps, centre, 2, central=central)
     assert_allclose(sines, np.diag(np.cos(point)), atol=error)
     assert_allclose(product, point.prod() / point, atol=error)
+
+
+def valley(positions):
+    """Rosenbrock's function, which cannot be computed far from the origin."""
+    values = np.where(np.abs(positions).max(axis=1) < 2.5, optimize.rosen(positions.T), np.nan)
+    return values, optimize.rosen_der(positions.T).T
+
+
+@pytest.mark.parametrize("secants", [False, True])
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        [[-9, -9, -9], [9, 9, 9]],
+        [[-9, -9, 0], [0.6, 9, 9]],
+        [[0.5, -9, 0.5], [0.5, 9, 9]],
+        [[1.2, 1.2, 1.2], [1.2, 1.2, 1.2]],
+    ],
+)
+def test_a_smooth_function_falls_as_far_as_scipy_takes_it(bounds, secants):
+    bounds, starts = np.array(bounds, float), np.array([[0.1, 1, 2], [2, 0.1, -1]])
+    found = minimise_smooth(
+        valley, starts, 1e-9, bounds=bounds, hessians=np.eye(3)[None] if secants else None
+    )
+    best = optimize.minimize(
+        optimize.rosen, starts[0], jac=optimize.rosen_der, bounds=bounds.T, tol=1e-14
+    )
+    assert_allclose(found.values, best.fun, atol=1e-6)
+    assert_allclose(found.positions, [best.x] * 2, atol=2e-3)
+
+
+def test_a_search_with_a_biased_gradient_ends_soon_at_its_best_point():
+    seen = []
+
+    def biased(positions):
+        seen.append((positions**2).sum())
+        return np.array(seen[-1:]), 2 * positions + 0.02
+
+    found = minimise_smooth(biased, np.array([[0.003, 0.0]]), 1e-9, hessians=np.eye(2)[None])
+    assert found.values[0] == min(seen) == (found.positions**2).sum()
+    assert len(seen) < 4

@@ -6,6 +6,11 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, diagonals, transposed
 
+# From a batch of positions to their values and gradients, which need not be finite.
+Smooth = Callable[[Floats], tuple[Floats, Floats]]
+# For variables whose standard errors are not far from one.
+DIFFERENCE = 1e-4
+
 
 def differences(
     function: Callable[[Floats], Sequence[Floats]],
@@ -29,6 +34,18 @@ def differences(
         for out, a, b in zip(slopes, ahead, behind, strict=True):
             out[part] = ((a - b).T / spans[part]).T
     return slopes
+
+
+def second_order(
+    function: Smooth, positions: Floats, signs: Floats | None = None
+) -> tuple[Floats, Floats, Floats]:
+    """Values, gradients and Hessians at a batch, in one call. ``signs`` are those of the steps."""
+    (count, size), signs = positions.shape, np.ones(positions.shape) if signs is None else signs
+    changes = DIFFERENCE * np.eye(size + 1, size, -1)[:, None] * signs
+    values, gradients = function((positions + changes).reshape(-1, size))
+    around = np.where(np.isfinite(gradients), gradients, 0).reshape(changes.shape)
+    slopes = (around[1:] - around[0]).swapaxes(0, 1) * signs[:, :, None] / DIFFERENCE
+    return values[:count], gradients[:count], (slopes + transposed(slopes)) / 2
 
 
 def principal_axes(hessians: Floats) -> tuple[Floats, Floats]:

@@ -11,7 +11,6 @@ from scipy import special
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.linear.solution import Nodes
-from mlmshrink.engine.optimiser.differences import differences
 from mlmshrink.engine.variances.posterior import VariancePosterior
 
 # The nodes for one parameter, for several, and for several where evaluations cost next to nothing.
@@ -21,11 +20,8 @@ _CHEAP_BATCH, _CHEAP_ROWS = 50, 5000
 _RESIDUAL_VALUES = 8
 # The weights are flattened until at least this share of the nodes counts.
 _LEAST_EFFICIENCY = 0.2
-_DIFFERENCE = 1e-4
 # In sds: where the posterior's skew is measured.
 _REACH = 3.5
-# The coordinates are logarithms, whose prior alone gives more curvature than this.
-_FLATTEST = 0.3
 
 
 def posterior_nodes(posterior: VariancePosterior) -> Nodes:
@@ -38,7 +34,7 @@ def posterior_nodes(posterior: VariancePosterior) -> Nodes:
     cheap = criterion.batch_size >= _CHEAP_BATCH and criterion.nobs <= _CHEAP_ROWS
     count = _LINE if len(peak) == 1 else _MANY if cheap else _FEW * (1 + len(peak) // 30)
     points, log_proposal = _lattice(count, n_residual, len(peak) - n_residual)
-    root = _covariance_root(posterior, peak, n_residual)
+    root = _covariance_root(posterior.curvature, n_residual)
     stretch = np.where(points > 0, *_side_scales(posterior, peak, root))
     positions = peak + np.einsum("ni,ij->nj", points * stretch, root)
 
@@ -56,16 +52,10 @@ def posterior_nodes(posterior: VariancePosterior) -> Nodes:
     return Nodes(parts, special.softmax(log_weights))
 
 
-def _covariance_root(posterior: VariancePosterior, peak: Floats, n_residual: int) -> Floats:
+def _covariance_root(hessian: Floats, n_residual: int) -> Floats:
     """R with R'R the inverse curvature, whose later rows leave the residuals' parameters alone."""
-
-    def slopes(changes: Floats) -> list[Floats]:
-        return [-np.nan_to_num(posterior.at(peak + changes, gradient=True)[1], posinf=0, neginf=0)]
-
-    steps = np.full(len(peak), _DIFFERENCE)
-    (hessian,) = differences(slopes, steps, slopes(0 * peak[None]), len(peak))
-    curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-    root = axes / np.sqrt(np.maximum(curvatures, _FLATTEST)) @ axes.T
+    curvatures, axes = np.linalg.eigh(hessian)
+    root = axes / np.sqrt(curvatures) @ axes.T
     return np.linalg.cholesky(root @ root).T if n_residual else root
 
 

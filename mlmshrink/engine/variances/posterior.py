@@ -3,12 +3,13 @@
 from itertools import groupby
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from mlmshrink.arrays import Flags, Floats, diagonals, transposed
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.linear.criterion import Criterion, Evaluation
 from mlmshrink.engine.linear.solution import Solution
+from mlmshrink.engine.optimiser.smooth import minimise_smooth
 from mlmshrink.engine.variances.correlations import Correlations
 
 # Near zero an sd's prior density rises as this power. Coverage dips to 92% with a flat prior, and
@@ -16,6 +17,10 @@ from mlmshrink.engine.variances.correlations import Correlations
 _PRIOR_POWER = 0.3
 # Beyond this, rounding error in the criterion could pass for a high density.
 _MOST_ROUNDING = 0.05
+# The coordinates are logarithms, whose prior alone gives more curvature than this.
+_FLATTEST = 0.3
+# A step that gains less than this starts a twentieth of a standard deviation from the peak.
+ARRIVED = 1e-3
 
 
 class Likelihood:
@@ -65,6 +70,7 @@ class VariancePosterior:
         log_sds = np.minimum(np.log(above.diagonal()) / 2, self._log_scale)
         partial = self._correlations.positions(above[None] * (1 + 1e-9 * np.eye(len(above))))[0]
         self.start = np.r_[likelihood.start, log_sds, partial]
+        self.curvature: Floats = np.eye(len(self.start))
 
     def lambdas(self, positions: Floats) -> Floats:
         """Λ at each position."""
@@ -111,16 +117,13 @@ class VariancePosterior:
         return density, np.hstack([-np.concatenate(in_residual) / 2, in_sds, in_partial])
 
     def climb(self) -> Floats:
-        """Move ``start`` to the peak, and return it."""
+        """Move ``start`` to the peak, and return it. ``curvature`` is then the Hessian there."""
 
-        def objective(position: Floats) -> tuple[float, Floats]:
-            (density,), (slope,) = self.at(position[None], gradient=True)
-            sound = np.isfinite(density + slope.sum())
-            return (-density, -slope) if sound else (1e100, 0 * position)
+        def depth(positions: Floats) -> tuple[Floats, Floats]:
+            density, slopes = self.at(positions, gradient=True)
+            return -density, -slopes
 
         if len(self.start):
-            options = {"ftol": 0, "gtol": 0.05, "maxfun": 50}
-            self.start = optimize.minimize(
-                objective, self.start, (), "L-BFGS-B", True, options=options
-            ).x
+            found = minimise_smooth(depth, self.start[None], ARRIVED, flattest=_FLATTEST)
+            self.start, self.curvature = found.positions[0], found.hessians[0]
         return self.start
