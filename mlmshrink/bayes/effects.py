@@ -43,7 +43,7 @@ class EffectDraws:
             for first in range(0, len(chosen), size):
                 numbers = chosen[first : first + size]
                 point = self.marginal.conditional(self.positions[numbers])
-                standard = point.cholesky.solve(self._normal(numbers), transpose=True)[:, 0]
+                standard = point.solver.draws(self._normal(numbers))[:, 0]
                 standard += point.modes
                 standard -= (self.errors[numbers, None] @ point.loadings[:, :-1])[:, 0]
                 lambdas = self.fit.problem.random_map @ point.lambdas

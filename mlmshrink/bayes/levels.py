@@ -43,7 +43,7 @@ def _reliabilities(batch: Batch, f: int, column: int) -> Floats:
     """For each draw and level, one less an effect's conditional variance over its whole one."""
     root = batch.point.criterion.layout.corner(batch.lambdas, f)[:, column]
     unit = root / np.linalg.norm(root, axis=1, keepdims=True)
-    return 1 - np.einsum("da,dabl,db->dl", unit, batch.point.cholesky.inverse_blocks[f], unit)
+    return 1 - np.einsum("da,dabl,db->dl", unit, batch.point.solver.inverse_blocks[f], unit)
 
 
 @single_threaded_blas()

@@ -96,7 +96,7 @@ def errors_at(problem: Problem, point: Evaluation, estimates: Combination) -> Er
         loadings = part.of_levels(layout.of_factor(point.loadings[:, :-1], part.factor))
         means = means + np.einsum("bkr,bkr->br", modes, load)
         through_fixed = through_fixed - np.einsum("bpkr,bkr->bpr", loadings, load)
-        blocks = part.of_levels(point.cholesky.inverse_blocks[part.factor])
+        blocks = part.of_levels(point.solver.refined.inverse_blocks[part.factor])
         conditional = conditional + _form(load, blocks, load)
     for (left, a), (right, b) in combinations(zip(estimates.random, loads, strict=True), 2):
         conditional += 2 * _form(a, _between(problem, point, left, right), b)
@@ -109,14 +109,15 @@ def _form(left: Floats, blocks: Floats, right: Floats) -> Floats:
 
 def _between(problem: Problem, point: Evaluation, first: RandomPart, second: RandomPart) -> Floats:
     """The blocks of (LL')⁻¹ between pairs of levels. The selected inverse has those of edges."""
-    layout, cholesky, (f, left, _), (g, right, _) = problem.layout, point.cholesky, first, second
+    layout, solver = problem.layout, point.solver.refined
+    (f, left, _), (g, right, _) = first, second
     assert left is not None
     assert right is not None
     if f == g:
-        blocks, missing = cholesky.inverse_blocks[f][..., left], left != right
+        blocks, missing = solver.inverse_blocks[f][..., left], left != right
     else:
         edges = problem.edge_numbers(f, g, left, right)
-        blocks, missing = cholesky.inverse_between[f, g][..., edges], edges < 0
+        blocks, missing = solver.inverse_between[f, g][..., edges], edges < 0
     new = np.flatnonzero(missing & (left >= 0) & (right >= 0))
     if not len(new):
         return blocks
@@ -133,7 +134,7 @@ def _between(problem: Problem, point: Evaluation, first: RandomPart, second: Ran
         chosen = distinct[start : start + size]
         units = np.zeros((batch, len(chosen), width, layout.n_effects))
         layout.of_factor(units, solved)[:, np.arange(len(chosen)), :, :, chosen] = np.eye(width)
-        cholesky.solve(cholesky.solve(units.reshape(batch, -1, layout.n_effects)), transpose=True)
+        solver.solved(units.reshape(batch, -1, layout.n_effects))
         in_factor = (which >= start) & (which < start + size)
         found = layout.of_factor(units, read)[:, which[in_factor] - start, :, :, others[in_factor]]
         view[..., new[in_factor]] = found.transpose(1, 2, 3, 0)

@@ -72,6 +72,11 @@ class Layout:
         shape = (*vectors.shape[:-1], self.widths[factor], self.levels[factor])
         return vectors[..., self.effects[factor]].reshape(shape)
 
+    def level_blocks(self, squares: Floats) -> list[Floats]:
+        """Views of a batch of all levels' blocks, as batch × k × k × levels for each factor."""
+        shapes = zip(self.squares, self.widths, self.levels, strict=True)
+        return [squares[:, part].reshape(len(squares), k, k, n) for part, k, n in shapes]
+
     def corner(self, matrices: Floats, factor: int) -> Floats:
         """A view of one factor's diagonal block of K × K matrices."""
         columns = self.columns[factor]

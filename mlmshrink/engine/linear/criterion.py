@@ -12,7 +12,6 @@ from mlmshrink.engine.dense import inverse_cholesky, row_products
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.optimiser.coordinates import natural_coordinates
 from mlmshrink.engine.rows.crossproducts import CrossProducts
-from mlmshrink.engine.sparse.cholesky import Cholesky
 from mlmshrink.engine.sparse.schedule import Plan
 
 _WORK_PER_BATCH = 2e6
@@ -140,19 +139,19 @@ class Evaluation:
     def __init__(self, criterion: Criterion, lambdas: Floats) -> None:
         products, layout = criterion.products, criterion.layout
         self.criterion, self.lambdas = criterion, lambdas
-        self.cholesky = Cholesky(criterion.plan, products, lambdas)
+        self.solver = self.cholesky = criterion.plan.solver(products, lambdas)
 
         shared = products.random_fixed.ndim == 2
         border = products.random_fixed[None] if shared else products.random_fixed
-        self._border = self.cholesky.solve(layout.multiply(lambdas, border, transpose=True))
-        self.r_inverse = inverse_cholesky(products.fixed - row_products(self._border, self._border))
+        self._border = layout.multiply(lambdas, border, transpose=True)
+        self.r_inverse = inverse_cholesky(products.fixed - self.solver.half_solve(self._border))
 
         pivots, known = diagonals(self.r_inverse), criterion.scale
         self.rss = pivots[:, -1] ** -2
         self.scale = self.rss / criterion.df if known is None else np.zeros(len(lambdas)) + known
         self._misfit = self.rss / self.scale
         self.value = criterion.df * np.log(2 * np.pi * self.scale) + self._misfit
-        self.value += self.cholesky.log_determinant + criterion.constant
+        self.value += self.solver.log_determinant + criterion.constant
         if criterion.reml:
             self.value -= 2 * np.add.reduce(np.log(pivots[:, :-1]), axis=1)
 
@@ -181,7 +180,7 @@ class Evaluation:
     @cached_property
     def loadings(self) -> Floats:
         """Batch × (p + 1) × q. The first p rows are V, with S = (LL')⁻¹ + V'V. The last is u/r."""
-        return self.cholesky.solve(self.r_inverse @ self._border, transpose=True)
+        return self.solver.finish_solve(self.r_inverse @ self._border)
 
     @property
     def modes(self) -> Floats:
@@ -194,7 +193,7 @@ class Evaluation:
         If a block's covariance ΛΛ' changes to Λ(I + E)Λ', the gradient in E is the first
         minus the second.
         """
-        criterion, inverse = self.criterion, self.cholesky.inverse_squares
+        criterion, inverse = self.criterion, self.solver.inverse_squares
         first = 0 if criterion.reml else criterion.n_fixed
         moments = criterion.layout.moments(inverse, self.loadings, first)
         moments[1] *= self._misfit[:, None, None]
@@ -222,5 +221,4 @@ class Evaluation:
         """
         through_fixed = row_products(vectors, self.loadings)[:, :, :-1]
         products = row_products(vectors, vectors) - through_fixed @ transposed(through_fixed)
-        self.cholesky.solve(vectors)
-        return products - row_products(vectors, vectors)
+        return products - self.solver.half_solve(vectors)

@@ -52,7 +52,7 @@ def require_identified(point: Evaluation) -> None:
         # Adding ZΛw to the response adds (I - S)w to the modes.
         w = generator.normal(size=(len(modes), 1, layout.n_effects))
         fixed = point.loadings[:, :-1]
-        solved = point.cholesky.solve(point.cholesky.solve(w.copy()), transpose=True)
+        solved = point.solver.solved(w.copy())
         added = (w - solved - w @ transposed(fixed) @ fixed)[:, 0]
         grown = rss + ((2 * modes + added) * w[:, 0]).sum(axis=1)
         information += _profiled_information(point, modes + added, grown)

@@ -129,7 +129,7 @@ class Solution:
     def conditional_covariances(self, factor: int) -> Floats:
         """Levels × k × k: the covariance of the random effects given y and β."""
         root = self.layout.corner(self.root, factor)
-        blocks = self.near_final.cholesky.inverse_blocks[factor][0]
+        blocks = self.near_final.solver.refined.inverse_blocks[factor][0]
         half = np.tensordot(root, blocks, (1, 0))
         return np.tensordot(transposed(half), root, (2, 1)).swapaxes(0, 1).copy()
 
@@ -146,9 +146,8 @@ class Solution:
         The third result takes coefficients in that basis to the user's.
         """
         point, layout = self.near_final, self.layout
-        precision = (
-            np.eye(layout.widths[factor])[:, :, None] - point.cholesky.inverse_blocks[factor][0]
-        )
+        blocks = point.solver.refined.inverse_blocks[factor][0]
+        precision = np.eye(layout.widths[factor])[:, :, None] - blocks
         basis = layout.corner(self.problem.random_map @ self.optimum.lambdas, factor)
         modes = point.modes[0]
         if beta is not self.beta:

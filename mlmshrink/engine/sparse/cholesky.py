@@ -1,25 +1,30 @@
 """The numerical factorisation at a batch of Λ."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.congruence import write_congruence
+from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts, Pair
+from mlmshrink.engine.solver import Solver
 from mlmshrink.engine.sparse import leaves
-from mlmshrink.engine.sparse.schedule import CoreSchedule, Plan
+
+if TYPE_CHECKING:
+    from mlmshrink.engine.sparse.schedule import CoreSchedule, Plan
 
 
-class Cholesky:
+class Cholesky(Solver):
     """``L`` with ``LL' = Λ'Z'WZΛ + I``, for a batch of K × K matrices Λ.
 
     A member that rounding has left without a factor has a NaN ``log_determinant``.
     """
 
-    def __init__(self, plan: Plan, products: Blocks | CrossProducts, lambdas: Floats) -> None:
+    def __init__(self, plan: "Plan", products: Blocks | CrossProducts, lambdas: Floats) -> None:
         layout, (start, k, levels), batch = plan.layout, plan.leaves, len(lambdas)
-        self._plan, self.log_determinant = plan, np.zeros(batch)
+        self._plan, self.layout, self.log_determinant = plan, layout, np.zeros(batch)
         self._values = values = np.zeros((batch, start + k * k * levels))
         if not layout.factors:
             return
@@ -58,22 +63,27 @@ class Cholesky:
             leaves.multiply(values, plan.leaves, vectors, offset, plan.leaves[2], True)
         return vectors
 
-    def inverse_times(self, vectors: Floats) -> Floats:
-        """``(LL')⁻¹`` times one vector for each member."""
-        return self.solve(self.solve(vectors[:, None].copy()), transpose=True)[:, 0]
+    def half_solve(self, vectors: Floats) -> Floats:
+        """Overwrite vectors with ``L⁻¹`` times each, and return the products of those."""
+        return row_products(self.solve(vectors), vectors)
+
+    def finish_solve(self, halves: Floats) -> Floats:
+        """Multiply by ``L⁻ᵀ``."""
+        return self.solve(halves, transpose=True)
+
+    def draws(self, normal: Floats) -> Floats:
+        """``L⁻ᵀ`` is a root of the inverse."""
+        return self.finish_solve(normal)
+
+    def solved(self, vectors: Floats) -> Floats:
+        """Overwrite vectors with ``(LL')⁻¹`` times each."""
+        return self.finish_solve(self.solve(vectors))
 
     @cached_property
     def inverse_squares(self) -> Floats:
         """All levels' k × k blocks of ``(LL')⁻¹``, as the layout's ``squares`` lays them out."""
         core = self._plan.core
         return self._squares(None if core is None else self._core_inverse(core, whole=False), 1.0)
-
-    @property
-    def inverse_blocks(self) -> list[Floats]:
-        """For each factor, its levels' blocks of ``(LL')⁻¹``, as batch × k × k × levels."""
-        layout, squares = self._plan.layout, self.inverse_squares
-        shapes = zip(layout.squares, layout.widths, layout.levels, strict=True)
-        return [squares[:, part].reshape(len(squares), k, k, n) for part, k, n in shapes]
 
     @cached_property
     def inverse_between(self) -> dict[Pair, Floats]:
@@ -92,14 +102,7 @@ class Cholesky:
             coupled[:, i] = -np.einsum("bce,bce->be", columns, coupled[:, i:])
         return {(f, g): inverse.take(at, axis=1) for f, g, at in core.places if g is not None}
 
-    @property
-    def selected_inverse(self) -> Blocks:
-        """The blocks of ``(LL')⁻¹`` wherever Z'WZ has one."""
-        # In this order, one sweep gives both.
-        between = self.inverse_between
-        return Blocks(tuple(self.inverse_blocks), between)
-
-    def _core_inverse(self, core: CoreSchedule, *, whole: bool) -> Floats:
+    def _core_inverse(self, core: "CoreSchedule", *, whole: bool) -> Floats:
         """In the places of the factor's values: S times the coupling, and the core's S itself."""
         inverse = core.invert(self._values)
         core.sweep(self._values, inverse, gather=True, whole=whole)

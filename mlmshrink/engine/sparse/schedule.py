@@ -8,7 +8,9 @@ import numpy as np
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine import threads
 from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts
 from mlmshrink.engine.sparse import leaves, panels
+from mlmshrink.engine.sparse.cholesky import Cholesky
 from mlmshrink.engine.sparse.pattern import Core, Pattern
 
 # In floating-point operations: an update worth sharing, and the most between looks for Ctrl-C.
@@ -37,6 +39,10 @@ class Plan:
         start = 0 if self.core is None else self.core.size
         shape = (layout.widths[self.leaf], layout.levels[self.leaf]) if layout.factors else (0, 0)
         self.leaves = start, int(shape[0]), int(shape[1])
+
+    def solver(self, products: Blocks | CrossProducts, lambdas: Floats) -> Cholesky:
+        """The factor for these blocks of Z'WZ, at a batch of Λ."""
+        return Cholesky(self, products, lambdas)
 
 
 class CoreSchedule:

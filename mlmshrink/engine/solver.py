@@ -1,0 +1,122 @@
+"""What the objectives ask of ``C = Λ'Z'WZΛ + I``, whichever way it is solved."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Protocol
+
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts, Pair
+
+
+class NumericalError(NamedTuple):
+    """How far an approximate solver's results may be from the exact ones.
+
+    Attributes
+    ----------
+    estimates
+        For coefficients, variances and BLUPs, as a share of their standard errors.
+    errors
+        For those standard errors, as a share of them.
+    criterion
+        For minus twice the log-likelihood.
+    """
+
+    estimates: float
+    errors: float
+    criterion: float
+
+    @property
+    def acceptable(self) -> bool:
+        """Whether each is within its tolerance."""
+        return all(found <= most for found, most in zip(self, TOLERANCE, strict=True))
+
+
+TOLERANCE = NumericalError(estimates=0.05, errors=0.01, criterion=0.5)
+
+
+class Solver(ABC):
+    """C at a batch of K × K matrices Λ. Vectors are batch × m × q.
+
+    Solves are exact, or as good as. The log determinant and the blocks of the inverse may be
+    estimates. Those are smooth in Λ and good enough for a search; results come from `refined`.
+
+    Attributes
+    ----------
+    log_determinant
+        NaN for a member that is not positive definite, as far as rounding can tell.
+    doubt, noise
+        How far the log determinant may be off, and the relative error of the solves.
+    """
+
+    layout: Layout
+    log_determinant: Floats
+    doubt: Floats | float = 0.0
+    noise = 0.0
+
+    @abstractmethod
+    def half_solve(self, vectors: Floats) -> Floats:
+        """Overwrite vectors with a first half of their solve, and return a'C⁻¹b for each pair."""
+
+    @abstractmethod
+    def finish_solve(self, halves: Floats) -> Floats:
+        """Overwrite those halves, or combinations of them, with C⁻¹ times the vectors."""
+
+    @abstractmethod
+    def solved(self, vectors: Floats) -> Floats:
+        """Overwrite vectors with C⁻¹ times each."""
+
+    @abstractmethod
+    def draws(self, normal: Floats) -> Floats:
+        """Overwrite standard normal vectors with ones that have the covariance C⁻¹."""
+
+    def inverse_times(self, vectors: Floats) -> Floats:
+        """C⁻¹ times one vector for each member."""
+        return self.solved(vectors[:, None].copy())[:, 0]
+
+    @property
+    @abstractmethod
+    def inverse_squares(self) -> Floats:
+        """All levels' k × k blocks of C⁻¹, as the layout's ``squares`` lays them out."""
+
+    @property
+    @abstractmethod
+    def inverse_between(self) -> dict[Pair, Floats]:
+        """For each pair of factors, its edges' blocks of C⁻¹, as batch × k × k × edges."""
+
+    @property
+    def inverse_blocks(self) -> list[Floats]:
+        """For each factor, its levels' blocks of C⁻¹, as batch × k × k × levels."""
+        return self.layout.level_blocks(self.inverse_squares)
+
+    @property
+    def selected_inverse(self) -> Blocks:
+        """The blocks of C⁻¹ wherever Z'WZ has one."""
+        # In this order, one sweep of a factor gives both.
+        between = self.inverse_between
+        return Blocks(tuple(self.inverse_blocks), between)
+
+    @property
+    def refined(self) -> "Solver":
+        """The same, with the log determinant and each level's block within the `TOLERANCE`."""
+        return self
+
+    @property
+    def error(self) -> NumericalError | None:
+        """That of the first member's `refined` results, unless they are exact."""
+        return None
+
+
+class SolverPlan(Protocol):
+    """What is worked out once for a pattern of edges.
+
+    Attributes
+    ----------
+    work
+        Roughly the floating-point operations, at BLAS speed, of solving at one Λ.
+    """
+
+    layout: Layout
+    work: float
+
+    def solver(self, products: Blocks | CrossProducts, lambdas: Floats) -> Solver:
+        """C for these blocks of Z'WZ, at a batch of Λ."""
