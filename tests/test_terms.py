@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import mlmshrink as mlm
-from mlmshrink.inference import tukey
+from mlmshrink.inference import multiplicity
 
 FORMULA = "y ~ x*f + h + f:h + z + (1 + x | a) + (1 | b)"
 TERMS = ["x", "f", "h", "z", "x:f", "f:h"]
@@ -115,12 +115,11 @@ def test_bad_arguments_are_named(data):
 @pytest.mark.parametrize("means", [3, 40])
 def test_studentized_range_matches_scipy(means):
     q, df = np.array([0.3, 3, 5, 9, 40, 6]), np.array([2, 1, 17.5, 60, 4, 5000])
-    assert_allclose(
-        tukey.range_sf(q, means, df), stats.studentized_range.sf(q, means, df), rtol=1e-4
-    )
-    assert_allclose(
-        stats.studentized_range.sf(tukey.range_isf(0.05, means, df), means, df), 0.05, rtol=1e-4
-    )
+    tail, pairs = multiplicity.range_tail(means), means * (means - 1) // 2
+    p = multiplicity.largest_sf(tail, q / 2**0.5, df)
+    assert_allclose(p, stats.studentized_range.sf(q, means, df), rtol=1e-4)
+    critical = multiplicity.largest_isf(tail, 0.05, pairs, df) * 2**0.5
+    assert_allclose(stats.studentized_range.sf(critical, means, df), 0.05, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

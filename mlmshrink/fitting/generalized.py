@@ -33,6 +33,7 @@ from mlmshrink.engine.variances.posterior import VariancePosterior
 from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.generalized_rows import model_of, prepare_rows
 from mlmshrink.fitting.replicates import Batch, Refits, Simulator
+from mlmshrink.fitting.separation_cause import cause_of_separation
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.fitting.truth import Truth
 from mlmshrink.notices import examples
@@ -136,13 +137,20 @@ class GeneralizedFit(Fitted):
         first = f"Generalized linear mixed model fit by maximum likelihood ({method})"
         return [first, ", ".join(details)]
 
+    def _cause(self) -> str:
+        model = None if self.kept_rows is None else model_of(self, 1)
+        if model is None or (found := find_separation(model.outcome, model.fixed)) is None:
+            return f"they predict {self.design.response_name!r} perfectly in some rows"
+        bounded = model.outcome.bounded
+        return cause_of_separation(self.design, self.rows, found.signs != 0, binomial=bounded)
+
     def separation(self) -> list[str]:
         """What there is to say of estimates that are infinite, or as good as."""
         findings, name = [], self.design.response_name
         if self.separated:
             findings.append(
                 f"Separation: {examples(self.separated, 10)} have no finite estimates, because "
-                f"they predict {name!r} perfectly in some rows. They have no Wald tests. "
+                f"{self._cause()}. They have no Wald tests. "
                 "Use profile() or compare(), merge those levels, or drop the predictor."
             )
         root, layout = self.solution.optimum.exact, self.problem.layout

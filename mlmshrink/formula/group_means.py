@@ -21,10 +21,10 @@ class GroupMean:
     """The mean of x in each row's level, as a stateful transform of patsy's.
 
     A level that the fit did not see gets the mean of its new rows. With None for the levels,
-    every row gets the mean of all fitted rows.
+    every row gets the mean of all fitted rows. If it ``forgets``, all levels count as new.
     """
 
-    refuses_unseen = False
+    refuses_unseen = forgets = False
 
     def memorize_chunk(self, x: Any, g: Any, *more: Any) -> None:
         """Add up x by level, in some rows."""
@@ -45,6 +45,9 @@ class GroupMean:
         if any(part is None for part in (g, *more)):
             return np.full(len(x), self.overall)
         (codes, levels), known = _encoded(g, *more), from_plain(self.group_levels)
+        new_means = np.bincount(codes, _numbers(x)) / np.bincount(codes)
+        if self.forgets:
+            return np.asarray(new_means[codes])
         for part in range(levels.nlevels):
             new, old = levels.get_level_values(part), known.get_level_values(part).unique()
             if len(unseen := new[old.get_indexer(new) < 0]):
@@ -55,7 +58,6 @@ class GroupMean:
                 f"the fit did not see {examples(levels[places < 0].tolist())}, whose rows may lie "
                 "in several partitions. Predict the rows of new levels from a table in memory."
             )
-        new_means = np.bincount(codes, _numbers(x)) / np.bincount(codes)
         return np.asarray(np.where(places < 0, new_means, self.means[places])[codes])
 
 

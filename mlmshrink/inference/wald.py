@@ -1,6 +1,6 @@
 """t and F tests of linear hypotheses about the fixed effects."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from mlmshrink.arrays import Floats, Ints
 from mlmshrink.confidence import require_alpha
 from mlmshrink.engine.dense import triangular_root
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.formula.design import Design
+from mlmshrink.formula.spelling import respelt
 from mlmshrink.notices import examples
 
 # SciPy's F distribution gives NaN at infinite df, which a known scale can lead to.
@@ -34,8 +36,15 @@ def estimates_of(fit: Fitted, contrasts: Floats, root: Floats) -> tuple[Floats, 
     return estimate, np.where(np.isfinite(estimate), se, np.nan)
 
 
-def hypothesis(names: Sequence[str], stated: Any) -> tuple[Floats, Floats]:
-    """R and q of Rβ = q, from any form that statsmodels takes."""
+def hypothesis(design: Design, names: Sequence[str], stated: Any) -> tuple[Floats, Floats]:
+    """R and q of Rβ = q, from any form that statsmodels takes, in any spelling of the names."""
+
+    def spelt(part: Any) -> Any:
+        return respelt(design, names, part) if isinstance(part, str) else part
+
+    if isinstance(stated, Mapping):
+        stated = {spelt(name): value for name, value in stated.items()}
+    stated = list(map(spelt, stated)) if isinstance(stated, list) else spelt(stated)
     try:
         parsed = patsy.DesignInfo(names).linear_constraint(stated)
     except (patsy.PatsyError, ValueError) as error:

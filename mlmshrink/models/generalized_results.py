@@ -1,6 +1,5 @@
 """The results of a generalized linear mixed model."""
 
-from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,11 +11,10 @@ from mlmshrink.arrays import Floats
 from mlmshrink.effects import response_scale
 from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.effects.rates import rate_shrinkage
-from mlmshrink.effects.response_scale import back_transformed, on_response_scale
-from mlmshrink.engine.families.links import LINKS
+from mlmshrink.effects.response_scale import on_response_scale
 from mlmshrink.fitting.family import IDENTITY
 from mlmshrink.fitting.generalized import GeneralizedFit
-from mlmshrink.inference import adequacy, means
+from mlmshrink.inference import adequacy
 from mlmshrink.inference.denominator import Denominator, Normal
 from mlmshrink.inference.intervals import MeanPrediction, get_prediction
 from mlmshrink.models.results import MixedResults
@@ -159,41 +157,6 @@ class GeneralizedMixedResults(MixedResults):
         table = super().anova(type, ddf)
         table.insert(0, "chi2", table["F"] * table["df_num"])
         return table
-
-    def marginal_means(
-        self,
-        factors: means.Names,
-        by: means.Names = None,
-        *,
-        at: Mapping[str, Any] | None = None,
-        ddf: str | None = None,
-        alpha: float = 0.05,
-        which: str = "linear",
-    ) -> pd.DataFrame:
-        """As in a linear model, on the link's scale. ``which="mean"`` transforms them back."""
-        table = super().marginal_means(factors, by, at=at, ddf=ddf, alpha=alpha)
-        if on_response_scale(which):
-            return back_transformed(table, self._fit.family.link, "estimate", [])
-        return table
-
-    def pairwise(
-        self,
-        factor: means.Names,
-        by: means.Names = None,
-        adjust: str | None = "tukey",
-        *,
-        at: Mapping[str, Any] | None = None,
-        ddf: str | None = None,
-        alpha: float = 0.05,
-        which: str = "linear",
-    ) -> pd.DataFrame:
-        """As in a linear model. With ``which="mean"`` they are odds, rate or hazard ratios."""
-        if not on_response_scale(which):
-            return super().pairwise(factor, by, adjust, at=at, ddf=ddf, alpha=alpha)
-        response_scale.require_ratios(self._fit)
-        grid = means.Grid.of(self._fit, factor, by, at)
-        table = means.pairwise(self._fit, grid, self._denominator(ddf), alpha, adjust, "/")
-        return back_transformed(table, LINKS["log"], "estimate", [])
 
     def _plotted_residuals(self) -> tuple[Floats, Floats, tuple[str, str]]:
         """Against fitted values that hold the BLUPs, these residuals would show a false trend."""

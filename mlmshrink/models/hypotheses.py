@@ -73,7 +73,7 @@ class FixedEffectTests(Estimates):
 
         The arguments are those of statsmodels. ``use_t=False`` gives z tests.
         """
-        contrasts, values = wald.hypothesis(self._fit.names, r_matrix)
+        contrasts, values = wald.hypothesis(self._fit.design, self._fit.names, r_matrix)
         effect, se = wald.estimates_of(self._fit, contrasts, self._root(cov_p))
         t, df = (effect - values) / se, self._usual.df(contrasts)
         if self.use_t if use_t is None else use_t:
@@ -98,7 +98,7 @@ class FixedEffectTests(Estimates):
         The arguments are those of statsmodels. ``use_f=False`` gives a chi-squared test.
         Rows that follow from the others are not counted.
         """
-        contrasts, values = wald.hypothesis(self._fit.names, r_matrix)
+        contrasts, values = wald.hypothesis(self._fit.design, self._fit.names, r_matrix)
         effect = contrasts @ self._fit.solution.beta - values
         spread = contrasts @ self._root(cov_p).T
         rows = wald.independent_rows(spread)
@@ -185,4 +185,4 @@ class FixedEffectTests(Estimates):
 
     def _root(self, cov_p: Any) -> Floats:
         """F with Cov(β) = F'F, which keeps digits that the square loses."""
-        return self._fit.solution.cov_root if cov_p is None else np.linalg.cholesky(cov_p).T
+        return self._usual.cov_root if cov_p is None else np.linalg.cholesky(cov_p).T

@@ -1,11 +1,15 @@
-"""The results' methods that are about whole terms: ANOVA tables and marginal means."""
+"""The results' methods that are about whole terms: ANOVA tables, means, slopes and contrasts."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from mlmshrink.inference import anova, means
+from mlmshrink.effects.response_scale import on_response_scale
+from mlmshrink.inference import anova
+from mlmshrink.inference.marginal.contrasts import Plan, of_contrasts
+from mlmshrink.inference.marginal.grid import Grid, Names
+from mlmshrink.inference.marginal.tables import of_cells
 from mlmshrink.models.hypotheses import FixedEffectTests
 
 
@@ -31,16 +35,19 @@ class TermTests(FixedEffectTests):
 
     def marginal_means(
         self,
-        factors: means.Names,
-        by: means.Names = None,
+        factors: Names,
+        by: Names = None,
         *,
         at: Mapping[str, Any] | None = None,
+        weights: str = "equal",
+        which: str = "linear",
         ddf: str | None = None,
         alpha: float = 0.05,
     ) -> pd.DataFrame:
         """The mean response at each level of some factors, as in emmeans.
 
-        The other factors' levels are averaged with equal weights. Covariates are at their means.
+        The other factors' levels are averaged, and covariates are at their means. A factor that is
+        nested in another is averaged within that one's levels, and is shown with them.
 
         Parameters
         ----------
@@ -48,35 +55,114 @@ class TermTests(FixedEffectTests):
             Columns of the fixed part. ``by`` makes the outer levels of the index.
         at : dict, optional
             Values for some columns, in place of their levels or means.
+        weights : {"equal", "proportional"}
+            The other factors' levels count equally, or by their shares of the fitted rows.
+        which : {"linear", "mean"}
+            The scale of the linear predictor, or of the response. The second takes the averages
+            back through the link, or through a ``log`` or ``sqrt`` on the formula's left side.
         ddf, alpha
             As in `coef_table`.
 
         Returns
         -------
         DataFrame
-            The columns of `coef_table`. What an empty cell makes inestimable is NaN, with the
-            reason in a warning and in ``attrs["reason"]``.
+            The columns of `coef_table`, and with ``which="mean"`` the value ``null`` that p tests.
+            What an empty cell makes inestimable is NaN, with the reason in a warning and in
+            ``attrs["reason"]``.
         """
-        grid = means.Grid.of(self._fit, factors, by, at)
-        return means.marginal_means(self._fit, grid, self._denominator(ddf), alpha)
+        grid = Grid(self._fit, factors, by, at, weights)
+        return of_cells(grid, self._denominator(ddf), alpha, mean=on_response_scale(which))
 
-    def pairwise(
+    def slopes(
         self,
-        factor: means.Names,
-        by: means.Names = None,
-        adjust: str | None = "tukey",
+        x: str,
+        by: Names = None,
         *,
         at: Mapping[str, Any] | None = None,
+        weights: str = "equal",
+        which: str = "linear",
         ddf: str | None = None,
         alpha: float = 0.05,
     ) -> pd.DataFrame:
-        """The difference between each pair of `marginal_means`, whose arguments it takes.
+        """The derivative of `marginal_means` in a numeric predictor, as emmeans' emtrends.
 
         Parameters
         ----------
-        adjust : {"tukey", "holm", "bonferroni", "none"}
-            The adjustment of the p-values and intervals, within each cell of ``by``. With Holm's,
-            the intervals are Bonferroni's.
+        x : str
+            A column, which is followed through every term that has it. For the slope in a term
+            such as ``log(x)``, name that. Where the slope varies with x, it is taken at x's mean.
+        by : str or list of str, optional
+            Gives a slope for each level of these, or for each of their values in ``at``.
+        at, weights, which, ddf, alpha
+            As in `marginal_means`.
         """
-        grid = means.Grid.of(self._fit, factor, by, at)
-        return means.pairwise(self._fit, grid, self._denominator(ddf), alpha, adjust)
+        grid = Grid(self._fit, None, by, at, weights, x)
+        return of_cells(grid, self._denominator(ddf), alpha, mean=on_response_scale(which))
+
+    def contrast(
+        self,
+        factors: Names,
+        method: Any = "pairwise",
+        by: Names = None,
+        *,
+        slope: str | None = None,
+        control: Any = None,
+        adjust: str | None = "auto",
+        at: Mapping[str, Any] | None = None,
+        weights: str = "equal",
+        which: str = "linear",
+        ratios: bool | None = None,
+        ddf: str | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Contrasts among `marginal_means` or `slopes`, whose arguments it takes.
+
+        Parameters
+        ----------
+        factors : str or list of str
+            Several give their interaction contrasts, which are contrasts of contrasts.
+        method : {"pairwise", "control", "consecutive", "polynomial"}, dict or list
+            Each pair of levels, each level less the control, each less the one before, or trends
+            over equal steps. A dict has weights by name, each as a list for all cells of the
+            factors or as a dict by level. A list has a method for each factor.
+        slope : str, optional
+            Compare the slopes in this predictor instead of the means.
+        control : level, or dict of levels by factor, optional
+            By default the first level.
+        adjust : {"auto", "tukey", "dunnett", "sidak", "holm", "bonferroni", "fdr", "none"}
+            The adjustment of the p-values and intervals, within each cell of ``by``. "auto" is
+            Tukey's for pairs, Dunnett's for a control or consecutive levels, and otherwise none.
+            With "holm" and "fdr" the intervals are Bonferroni's.
+        ratios : bool, optional
+            With ``which="mean"``, contrasts are odds, rate or hazard ratios where the link makes
+            them so, and otherwise differences of the means. False asks for the differences.
+
+        Returns
+        -------
+        DataFrame
+            As `marginal_means`, with the adjustment in ``attrs["adjust"]``.
+        """
+        grid, mean = Grid(self._fit, factors, by, at, weights, slope), on_response_scale(which)
+        plan, denominator = Plan.of(grid, method, control), self._denominator(ddf)
+        return of_contrasts(grid, plan, adjust, denominator, alpha, mean=mean, ratios=ratios)
+
+    def pairwise(
+        self,
+        factor: Names,
+        by: Names = None,
+        adjust: str | None = "tukey",
+        *,
+        at: Mapping[str, Any] | None = None,
+        weights: str = "equal",
+        which: str = "linear",
+        ratios: bool | None = None,
+        ddf: str | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Each pair of `marginal_means` compared. The arguments are those of `contrast`.
+
+        With several factors it compares all of their cells, and not their interaction.
+        """
+        grid, mean = Grid(self._fit, factor, by, at, weights), on_response_scale(which)
+        plan, denominator = Plan.of(grid, "pairwise", cells=True), self._denominator(ddf)
+        return of_contrasts(grid, plan, adjust, denominator, alpha, mean=mean, ratios=ratios)
