@@ -7,6 +7,7 @@ from mlmshrink.arrays import Floats, diagonals
 from mlmshrink.effects.uncertainty import level_errors
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.formula.spelling import labels
 
 # Below this share of its whole variance, what is left of an estimate's is rounding error.
 _NOTHING_LEFT = 1e-9
@@ -40,9 +41,8 @@ def standardised_effects(fit: Fitted) -> dict[str, Floats]:
         error = diagonals(solution.conditional_covariances(f)).T
         error = error + (solution.fixed_loadings(f) ** 2).sum(axis=0)
         scaled = standardise(solution.effects[f], whole, error)
-        found |= {
-            f"{term} | {group.name}": z for term, z in zip(group.columns, scaled, strict=True)
-        }
+        terms = labels(fit.design, group.columns).values()
+        found |= {f"{term} | {group.name}": z for term, z in zip(terms, scaled, strict=True)}
     return found
 
 

@@ -8,6 +8,12 @@ from mlmshrink.formula.design import Design, Variable
 from mlmshrink.formula.evaluate import MAKES_CATEGORIES
 
 _CODED_LEVEL = re.compile(r"\[[TSHD]\.(.*)\]", re.DOTALL)
+_PLAINER = {
+    r"I\(([\w.]+) ?(?:\*\*|\^) ?(\d+)\)": r"\1^\2",
+    r"(?:I|C|factor)\(([^(),]+[<>=][^(),]+)\)": r"\1",
+    r"group_center\(([^(),]+), ?([^(),]+)\)": r"\1 within \2",
+    r"group_mean\(([^(),]+), ?([^(),]+)\)": r"\2 mean of \1",
+}
 
 
 def squeezed(text: str) -> str:
@@ -56,12 +62,14 @@ def distinct(labelled: dict[str, str]) -> dict[str, str]:
 
 
 def variable_label(variable: Variable) -> str:
-    """``task`` for ``C(task, Sum)``, and ``x^2`` for ``I(x ** 2)``."""
+    """``task`` for ``C(task, Sum)``, ``x^2`` for ``I(x ** 2)``, and so on."""
     expression = variable.expression
     if (wrapped := MAKES_CATEGORIES.match(expression.code)) and wrapped[1]:
         return expression.columns.get(wrapped[1][:-1], expression.name)
-    is_power = re.fullmatch(r"I\((\w+) ?(?:\*\*|\^) ?(\d+)\)", expression.name)
-    return "^".join(is_power.groups()) if is_power else expression.name
+    for pattern, template in _PLAINER.items():
+        if found := re.fullmatch(pattern, expression.name):
+            return found.expand(template)
+    return expression.name
 
 
 def _part_label(text: str, variable: Variable | None) -> str:

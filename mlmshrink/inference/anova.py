@@ -18,16 +18,22 @@ from mlmshrink.notices import examples, warn
 _TYPES = {1: 1, 2: 2, 3: 3, "I": 1, "II": 2, "III": 3}
 
 
-def anova(fit: Fitted, kind: int | str, denominator: Denominator) -> pd.DataFrame:
-    """A row for each term, by degree and then as written."""
+def term_hypotheses(fit: Fitted, kind: int | str) -> dict[str, Floats]:
+    """Each term's contrasts, by degree and then as written. The intercept's only if it is alone."""
     if kind not in _TYPES:
         raise ValueError(f"type must be 1, 2 or 3, not {kind!r}. For two fits, use compare().")
     fixed = fit.design.fixed
     terms = sorted(fixed.written, key=lambda name: len(fixed.terms[name][0]))
     hypotheses = (_adjusted, _marginal, _equal_weights)[_TYPES[kind] - 1](fit, terms)
+    return {t: rows for t, rows in hypotheses.items() if fixed.terms[t][0] or len(terms) == 1}
+
+
+def anova(fit: Fitted, kind: int | str, denominator: Denominator) -> pd.DataFrame:
+    """A row for each term."""
+    fixed = fit.design.fixed
     rows = {
-        name: _test(fit, contrasts, denominator)
-        for name, contrasts in hypotheses.items()
+        name: f_test(fit, contrasts, denominator)
+        for name, contrasts in term_hypotheses(fit, kind).items()
         if fixed.terms[name][0]
     }
     table = pd.DataFrame(list(rows.values()), list(rows), ["F", "df_num", "df_den", "p"], float)
@@ -40,9 +46,10 @@ def anova(fit: Fitted, kind: int | str, denominator: Denominator) -> pd.DataFram
     return table.astype({"df_num": int})
 
 
-def _test(
+def f_test(
     fit: Fitted, contrasts: Floats, denominator: Denominator
 ) -> tuple[float, int, float, float]:
+    """F, its two degrees of freedom and p, for those of some contrasts that are independent."""
     spread = contrasts @ denominator.cov_root.T
     if not (rows := wald.independent_rows(spread)):
         return np.nan, 0, np.nan, np.nan

@@ -1,8 +1,10 @@
 """Satterthwaite's degrees of freedom, from the observed Hessian of the fitted criterion."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.arrays import Flags, Floats, Ints, transposed
 from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.linear.curvature import Curvature, observed_curvature, same_zeros
 from mlmshrink.engine.linear.solution import Solution
@@ -27,13 +29,30 @@ def _along_errors(local: Curvature, criterion: Criterion) -> tuple[Floats, Float
     return size, np.concatenate(slopes, axis=1), np.c_[local.scale_slopes * size, from_sigma]
 
 
-def coefficient_df(criterion: Criterion, lambdas: Floats, zero: Flags, contrasts: Floats) -> Floats:
-    """The degrees of freedom of some contrasts of the working β, at each of a batch of optima."""
-    df = np.empty((len(lambdas), len(contrasts)))
+def batch_slopes(
+    criterion: Criterion, lambdas: Floats, zero: Flags
+) -> Iterator[tuple[Ints, Floats, Floats]]:
+    """The optima of a batch that share their zeros, with their roots of Cov(β) and its slopes."""
     for pattern, chosen in same_zeros(zero):
         centre = criterion.members(chosen).at(lambdas[chosen])
         _, slopes, _ = _along_errors(observed_curvature(centre, pattern), centre.criterion)
-        df[chosen] = degrees_of_freedom(contrasts @ transposed(centre.cov_root), slopes)
+        yield chosen, centre.cov_root, slopes
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def combined_df(each: Floats) -> Floats:
+    """Fai and Cornelius' combination of the df along a test's principal axes, which come last."""
+    if each.shape[-1] == 1:
+        return each[..., 0]
+    excess = (2 / (each - 2)).sum(axis=-1)
+    return np.where((each <= 2).any(axis=-1), 2.0, 2 * (each.shape[-1] + excess) / excess)
+
+
+def coefficient_df(criterion: Criterion, lambdas: Floats, zero: Flags, contrasts: Floats) -> Floats:
+    """The degrees of freedom of some contrasts of the working β, at each of a batch of optima."""
+    df = np.empty((len(lambdas), len(contrasts)))
+    for chosen, cov_roots, slopes in batch_slopes(criterion, lambdas, zero):
+        df[chosen] = degrees_of_freedom(contrasts @ transposed(cov_roots), slopes)
     return df
 
 
@@ -68,12 +87,6 @@ class Satterthwaite(Denominator):
         super().__init__(solution.cov_root, solution.cov_root, slopes)
 
     def joint(self, contrasts: Floats) -> tuple[float, float]:
-        """Fai and Cornelius' combination of the df along the contrasts' principal axes."""
+        """The df along the contrasts' principal axes, combined."""
         axes = np.linalg.svd(contrasts @ self.cov_root.T, full_matrices=False)[0]
-        each = self.df(axes.T @ contrasts)
-        if len(each) == 1 or np.isinf(each).all():
-            return float(each[0]), 1.0
-        if (each <= 2).any():
-            return 2.0, 1.0
-        excess = (2 / (each - 2)).sum()
-        return float(2 * (len(each) + excess) / excess), 1.0
+        return float(combined_df(self.df(axes.T @ contrasts))), 1.0

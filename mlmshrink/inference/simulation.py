@@ -9,21 +9,36 @@ import pandas as pd
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.truth import Truth
 from mlmshrink.formula import labels
 from mlmshrink.formula.table import Table
+from mlmshrink.inference.assumptions import on_table, truth_of
 from mlmshrink.limits import require_count, require_memory
 from mlmshrink.notices import warn
 
 
 @single_threaded_blas()
-def simulate(fit: Fitted, count: int, seed: Any) -> pd.DataFrame:
-    """A column for each new response."""
+def simulate(
+    fit: Fitted, count: int, seed: Any, new: Any = None, params: Any = None, weights: Any = None
+) -> pd.DataFrame:
+    """A column for each new response, with NaN in the rows of ``new`` that lack a value."""
     require_count("The number of replicates", count)
+    truth = Truth.of(fit.solution) if params is None else truth_of(fit, params)
+    if new is None:
+        if weights is not None:
+            raise ValueError("weights= is for the rows of new=. The fitted rows have their own.")
+        return pd.DataFrame(_responses(fit, truth, count, seed), fit.rows.index, copy=False)
+    study, kept = on_table(fit, table := Table(new), weights, truth)
+    drawn = pd.DataFrame(_responses(study, truth, count, seed), kept, copy=False)
+    return drawn.reindex(range(len(table))).set_axis(table.index)
+
+
+def _responses(fit: Fitted, truth: Truth, count: int, seed: Any) -> Floats:
     what = f"Simulating {count:,} responses of {len(fit.rows):,} rows"
     require_memory(16 * count * len(fit.rows), what, "Draw fewer at a time, or use bootstrap().")
-    simulator = fit.simulator()
+    simulator = fit.simulator(truth)
     parts = [simulator.responses(simulator.draw(batch)) for batch in simulator.batches(count, seed)]
-    return pd.DataFrame(np.hstack(parts), fit.rows.index, copy=False)
+    return np.hstack(parts)
 
 
 def new_response(fit: Fitted, values: Any) -> Floats:

@@ -19,8 +19,8 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
 
     _remedy = (
         "A fit is read-only: work on a copy of the value, or get another fit with refit(y). To "
-        "simulate under other coefficients, add model.exog @ (others - params) to the linear "
-        "predictor. For other tests, t_test and wald_test take cov_p=, use_t= and use_f=."
+        "simulate under other values, use simulate(params=). For other tests, t_test and wald_test "
+        "take cov_p=, use_t= and use_f=."
     )
     _reserved = frozenset({
         "cov_params_default", "cov_type", "fe_params", "bse_fe", "vcomp", "random_effects",

@@ -1,6 +1,6 @@
 """The results' methods that draw a fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,13 @@ import pandas as pd
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import choice, lines, standardised, variance
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.formula import spelling
+from mlmshrink.inference.denominator import Denominator
+from mlmshrink.inference.marginal.curves import effects_of
+from mlmshrink.inference.marginal.grid import Names
+from mlmshrink.models.forest import plot_coefficients
 from mlmshrink.plots.diagnostics import plot_diagnostics
+from mlmshrink.plots.effects import plot_effects
 from mlmshrink.plots.lines import plot_lines
 from mlmshrink.plots.ranef import plot_ranef
 from mlmshrink.plots.shrinkage import plot_shrinkage
@@ -21,6 +27,71 @@ class Pictures:
     _fit: Fitted
     shrinkage: Callable[..., pd.DataFrame]
     _plotted_residuals: Callable[[], tuple[Floats, Floats, tuple[str, str]]]
+    _denominator: Callable[[str | None], Denominator]
+
+    def plot_effects(
+        self,
+        x: str | None = None,
+        by: Names = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        weights: str = "equal",
+        which: str | None = None,
+        data: bool = True,
+        ddf: str | None = None,
+        alpha: float = 0.05,
+        ax: Any = None,
+        fig: Any = None,
+    ) -> Any:
+        """Draw `marginal_means` along a predictor, with confidence intervals, over the data.
+
+        Parameters
+        ----------
+        x : str, optional
+            A column of the fixed part, by default the first. A number gives curves, and a factor
+            gives a point for each level.
+        by : str or list of str, optional
+            The first gets the colours, and the others the panels. A covariate is taken at its mean
+            and one sd to each side.
+        at : dict, optional
+            Other values for any of the columns. For a numeric x, the ends of its range.
+        which : {"mean", "linear"}, optional
+            By default the response's scale, or that of a left side which cannot be taken back.
+        data : bool
+            Draw the fitted rows too, if the fit has them. Zeros and ones become proportions.
+        weights, ddf, alpha
+            As in `marginal_means`.
+        ax : Axes or list of Axes, optional
+            One for each panel.
+        fig : Figure or SubFigure, optional
+            It gets all the panels. By default pyplot makes one.
+
+        Returns
+        -------
+        Figure
+        """
+        tests = self._denominator(ddf)
+        effects = effects_of(self._fit, x, by, at, weights, which, data, tests, alpha)
+        return plot_effects(effects, ax, fig)
+
+    def plot_coefficients(
+        self,
+        *,
+        ratios: bool = False,
+        intercept: bool = False,
+        labels: Mapping[str, str] | None = None,
+        ddf: str | None = None,
+        alpha: float = 0.05,
+        ax: Any = None,
+        fig: Any = None,
+    ) -> Any:
+        """Draw a forest plot of `coef_table`, as `mlmshrink.plot_coefficients` does for several."""
+        options: dict[str, Any] = {"labels": labels, "ddf": ddf, "alpha": alpha, "ax": ax}
+        return plot_coefficients(self, ratios=ratios, intercept=intercept, fig=fig, **options)
+
+    def _by_label(self, by_term: Mapping[str, Any]) -> dict[str, Any]:
+        labels = spelling.labels(self._fit.design, by_term)
+        return {labels[term]: value for term, value in by_term.items()}
 
     def plot_shrinkage(
         self,
@@ -66,8 +137,14 @@ class Pictures:
             for name, by_term in tables.items()
             if len(by_term) == 1
         }
+        covariances = {}
+        for name, covariance in variance.cov_re(self._fit).items():
+            labels = spelling.labels(self._fit.design, covariance.index)
+            covariances[name] = covariance.rename(index=labels, columns=labels)
+            if name in tables:
+                tables[name] = {labels[term]: table for term, table in tables[name].items()}
         response = self._fit.design.response_name
-        return plot_shrinkage(tables, predictors, response, variance.cov_re(self._fit), ax, fig)
+        return plot_shrinkage(tables, predictors, response, covariances, ax, fig)
 
     def plot_lines(
         self,
@@ -141,7 +218,7 @@ class Pictures:
         Figure
         """
         tables = {
-            name: standardised.effect_intervals(self._fit, name, columns, alpha)
+            name: self._by_label(standardised.effect_intervals(self._fit, name, columns, alpha))
             for name, columns in choice.terms(self._fit, factor, term).items()
         }
         return plot_ranef(tables, f"{100 * (1 - alpha):g}% interval", ax, fig)

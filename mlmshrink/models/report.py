@@ -8,20 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-_LATEX = str.maketrans(
-    {
-        **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
-        **{symbol: f"{{{symbol}}}" for symbol in "[]*"},
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "|": r"\textbar{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "`": r"\textasciigrave{}",
-        "\n": " ",
-    }
-)
+from mlmshrink.models.markup import NO_MATHJAX, latex, latex_number
 
 
 def figures(values: ArrayLike, digits: int = 4) -> list[str]:
@@ -81,19 +68,18 @@ class Section:
         """A ``tabular`` and lines, which need no package."""
 
         def row(cells: Sequence[str]) -> str:
-            texts = [cell.translate(_LATEX) for cell in cells]
-            texts[self.labels :] = [text.replace("-", "$-$") for text in texts[self.labels :]]
+            texts = [*map(latex, cells[: self.labels]), *map(latex_number, cells[self.labels :])]
             return " & ".join(texts) + r" \\"
 
-        parts = [rf"\textbf{{{self.title.translate(_LATEX)}}}"] if self.title else []
+        parts = [rf"\textbf{{{latex(self.title)}}}"] if self.title else []
         if self.rows:
             sides = "l" * self.labels + "r" * (len(self.header) - self.labels)
             parts.append("\n".join([
                 rf"\begin{{tabular}}{{{sides}}}", r"\hline", row(self.header), r"\hline",
                 *map(row, self.rows), r"\hline", r"\end{tabular}",
             ]))  # fmt: skip
-        parts += [line.translate(_LATEX) for line in self.lines]
-        return "\\noindent " + " \\\\\n".join(parts)
+        parts += map(latex, self.lines)
+        return "\\noindent " + " \\\\*[3pt]\n".join(parts)
 
 
 class Tables(dict[str | int, pd.DataFrame]):
@@ -133,8 +119,7 @@ class Summary:
     def as_html(self) -> str:
         """An HTML fragment, in which the user's names stay text."""
         body = "\n".join(section.as_html() for section in self.sections)
-        # The classes keep MathJax from reading a name with two dollar signs as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore">\n{body}\n</div>'
+        return f"<div {NO_MATHJAX}>\n{body}\n</div>"
 
     def as_latex(self) -> str:
         """A LaTeX fragment, in which the user's names stay text."""

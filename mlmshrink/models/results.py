@@ -1,6 +1,6 @@
 """What the results of every mixed model have."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from typing import IO, Any, Self, TypeVar
@@ -130,14 +130,33 @@ class MixedResults(TermTests, Pictures):
         """
         return Profile(self._fit, parameters)
 
-    def simulate(self, n: int = 1, *, seed: Any = None) -> pd.DataFrame:
+    def simulate(
+        self,
+        n: int = 1,
+        *,
+        new: Any = None,
+        params: Mapping[str, float] | None = None,
+        weights: Any = None,
+        seed: Any = None,
+    ) -> pd.DataFrame:
         """Draw ``n`` new responses, one in each column, with new random effects.
 
-        They are for the fitted rows, and on the scale of the formula's left side: successes
-        for ``cbind``, and 0 or 1 for labels. ``seed`` is anything that
-        ``numpy.random.default_rng`` takes.
+        They are on the scale of the formula's left side: successes for ``cbind``, and 0 or 1 for
+        labels.
+
+        Parameters
+        ----------
+        n : int
+        new : table, optional
+            Rows to draw for in place of the fitted ones, with any levels of the grouping factors.
+        params : dict, optional
+            Values in place of some estimates, named as in `profile`.
+        weights : str or array_like, optional
+            Those of the new rows, if the fit has any.
+        seed : optional
+            Anything that ``numpy.random.default_rng`` takes.
         """
-        return detached(simulation.simulate(self._fit, n, seed))
+        return detached(simulation.simulate(self._fit, n, seed, new, params, weights))
 
     def refit(self, y: Any) -> Self:
         """Fit the same design to a new response.
@@ -148,7 +167,7 @@ class MixedResults(TermTests, Pictures):
             On the scale of the formula's left side, for the fitted rows or for all of the table's.
         """
         fit = solve(self._fit.with_response(simulation.new_response(self._fit, y)))
-        return _results_of(type(self), type(self.model), fit)
+        return results_of(type(self), type(self.model), fit)
 
     def bootstrap(
         self,
@@ -179,7 +198,7 @@ class MixedResults(TermTests, Pictures):
         """
         if statistic is None:
             return bootstrap(self._fit, n, None, seed, n_jobs)
-        wrap = partial(_results_of, type(self), type(self.model))
+        wrap = partial(results_of, type(self), type(self.model))
         return bootstrap(self._fit, n, lambda fit: statistic(wrap(fit)), seed, n_jobs)
 
     def summary(self, alpha: float | None = None) -> Summary:
@@ -216,5 +235,6 @@ class MixedResults(TermTests, Pictures):
         return f"<{self._fit.title} mixed model {self.model.formula!r}, fitted by {self.method}>"
 
 
-def _results_of(results: type[Results], model: type[PreparedModel], fit: Fitted) -> Results:
+def results_of(results: type[Results], model: type[PreparedModel], fit: Fitted) -> Results:
+    """A fit as the results of one of these classes."""
     return results(model.of(fit.with_options()), fit)

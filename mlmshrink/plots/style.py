@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mlmshrink.arrays import Ints
+from mlmshrink.arrays import Floats, Ints
 from mlmshrink.notices import level_text
 from mlmshrink.plots.figure import inches, require_matplotlib
 
@@ -18,6 +18,28 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 SMALL = 8
 # More marks than this become one image inside a vector file.
 MOST_VECTORS = 1500
+BAND: dict[str, Any] = {"alpha": 0.18, "linewidth": 0}
+_SERIES = SHRUNK, OWN, "#1B8A6B", "#B0457F", "#555555", "#56B4E9", "#8C6D1F"
+_MARKERS = "osD^vPX"
+
+
+def series(count: int, *, ordered: bool = False) -> list[dict[str, Any]]:
+    """A colour and a marker for each of some series. Many or ordered ones go dark to light."""
+    require_matplotlib()
+    from matplotlib import colormaps
+
+    shaded = count > len(_SERIES) or (ordered and count > 2)
+    colours = colormaps["viridis"](np.linspace(0.05, 0.8, count)) if shaded else _SERIES
+    markers = (_MARKERS * count)[:count]
+    return [
+        {"color": c if isinstance(c, str) else tuple(c), "marker": marker, "markersize": 5}
+        for c, marker in zip(colours, markers, strict=False)
+    ]
+
+
+def dodged(count: int) -> Floats:
+    """Shifts that put so many marks side by side around a whole number."""
+    return (np.arange(count) - (count - 1) / 2) * min(0.22, 0.75 / count)
 
 
 def name(level: Any, most: int = 28) -> str:
@@ -68,7 +90,7 @@ def note(axes: Any, text: str) -> None:
     axes.text(0.5, 0.5, text, fontsize=SMALL + 1, bbox=backing, **place, **LITERAL)
 
 
-def legend(panels: Sequence[Any], *, in_panel: bool) -> None:
+def legend(panels: Sequence[Any], *, in_panel: bool, title: str = "") -> None:
     """One key for all panels: under the figure, or in the first of the user's own Axes."""
     entries: dict[str, Any] = {}
     for axes in panels:
@@ -83,5 +105,6 @@ def legend(panels: Sequence[Any], *, in_panel: bool) -> None:
         across = len(entries) if widths.sum() <= room else max(int(room / widths.max()), 1)
         place = {"loc": "outside lower center", "ncols": across, "frameon": False}
         key = fig.legend(entries.values(), entries, fontsize=SMALL + 1, **place)
-    for text in key.get_texts():
+    key.set_title(title, {"size": SMALL + 1})
+    for text in (*key.get_texts(), key.get_title()):
         text.set(**LITERAL)

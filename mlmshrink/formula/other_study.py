@@ -1,0 +1,151 @@
+"""A learnt formula on the rows of another study, whose groups and series are all new."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmshrink.arrays import Floats, Ints
+from mlmshrink.formula import labels
+from mlmshrink.formula.apply import codes_in_table, column_codes, new_rows, new_series
+from mlmshrink.formula.design import Design, Rows
+from mlmshrink.formula.evaluate import evaluate
+from mlmshrink.formula.frame import complete_rows
+from mlmshrink.formula.residuals import Residuals, Serial
+from mlmshrink.formula.scope import unknown_column
+from mlmshrink.formula.table import Column, Table
+from mlmshrink.notices import examples
+
+
+def study_of_table(design: Design, table: Table, weights: Any) -> tuple[Design, Rows, Ints]:
+    """The design and the complete rows of a table without a response, and where those rows are.
+
+    Transforms keep what they learnt, so that the coefficients keep their meaning.
+    """
+    codes = [*design.predictors, *design.offsets, *(c for g in design.groups for c in g.parts)]
+    names = [name for code in codes for name in design.variables[code].expression.columns.values()]
+    names += _residual_columns(design.residuals)
+    if missing := [name for name in names if name not in table]:
+        raise ValueError(unknown_column(missing[0], table.names))
+    frame = complete_rows(names, table, {}, weights)
+    frame.tally.require_rows(weights)
+    kept = frame.dropped.others(len(table))
+    whole = Table(pd.DataFrame({name: column.array for name, column in frame.columns.items()}))
+    variables = {
+        code: replace(v, states=[s | {"forgets": True} if "overall" in s else s for s in v.states])
+        for code, v in design.variables.items()
+    }
+    rows, _ = new_rows(replace(design, variables=variables), whole, design.groups, fixed=True)
+    values = rows.values | {design.response: _blank_response(design, table, kept)}
+    levels = {group.name: codes_in_table(design, group, whole) for group in design.groups}
+    serial = None
+    if design.residuals is not None:
+        learnt, serial = _serial(design.residuals, whole)
+        design = replace(design, residuals=learnt)
+    return *_renumbered(design, Rows(frame.index, values, levels, frame.weights, serial)), kept
+
+
+def _residual_columns(learnt: Residuals | None) -> list[str]:
+    if learnt is None:
+        return []
+    indexes = [index for index in (learnt.series, learnt.strata) if index is not None]
+    names = [learnt.time, *(name for index in indexes for name in index.names)]
+    return [name for name in names if name is not None]
+
+
+def _blank_response(design: Design, table: Table, kept: Ints) -> Floats:
+    """Zeros, and for ``cbind`` the trials as failures."""
+    variable, zeros = design.variables[design.response], np.zeros(len(kept))
+    if "cbind(" not in variable.expression.code:
+        return zeros[None]
+    columns = {
+        name: table.column(name).take(kept) if name in table else Column.of(zeros)
+        for name in variable.expression.columns.values()
+    }
+    counts = evaluate(variable.expression, columns, dict(design.captured), variable.states).numbers
+    trials = counts.sum(axis=0)
+    if not ((trials > 0) & (trials == trials.round())).all():
+        raise ValueError(
+            f"The new rows need the columns of {design.response_name} that give their numbers of "
+            "trials, as positive whole numbers. The successes may be left out."
+        )
+    return np.array([zeros, trials])
+
+
+def _serial(learnt: Residuals, table: Table) -> tuple[Residuals, Serial]:
+    """The rows' strata, their own series, and their times on the fitted clock."""
+    count = len(table)
+    strata = np.zeros(count, int) if learnt.strata is None else column_codes(learnt.strata, table)
+    if learnt.strata is not None and (strata < 0).any():
+        raise ValueError(
+            f"{learnt.strata.name!r} has levels without a residual variance. "
+            f"Use those of the fit: {examples(learnt.strata.tolist())}."
+        )
+    if learnt.time is None:
+        return learnt, Serial(np.zeros(count), np.arange(count), strata)
+    times, series = new_series(replace(learnt, series=None), table)
+    if learnt.series is not None:
+        series = labels.combinations([table.column(n).encode() for n in learnt.series.names])[0]
+    order, gaps = (serial := Serial(times, series, strata)).sorted_gaps()
+    later = np.flatnonzero(np.isfinite(gaps))
+    steps = learnt.steps_between(times[order[later - 1]], times[order[later]])
+    if not steps.all():
+        raise ValueError(f"A series of the new rows repeats a value of {learnt.time!r}.")
+    return replace(learnt, regular=learnt.regular and np.allclose(steps, steps.round())), serial
+
+
+def resized(design: Design, rows: Rows, factor: str, count: int) -> tuple[Design, Rows]:
+    """The study with so many levels of a factor, which repeat its own in turn.
+
+    What is nested in those levels is repeated with them, and what crosses them is shared.
+    """
+    own = rows.codes[design.groups[design.group_number(factor)].name]
+    order = _in_proportion(design, rows, own)
+    members = np.split(np.argsort(own, kind="stable"), np.cumsum(np.bincount(own))[:-1])
+    chosen = [members[level] for level in np.resize(order, count)]
+    positions = np.concatenate(chosen)
+    copies = np.repeat(np.arange(count) // len(order), list(map(len, chosen)))
+
+    def repeated(codes: Ints) -> Ints:
+        return codes[positions] + copies * (codes.max() + 1) * _is_constant(own, codes)
+
+    taken = rows.take(positions)
+    serial = taken.serial
+    if serial is not None and rows.serial is not None:
+        if count > len(order) and not _is_constant(own, rows.serial.series):
+            raise ValueError(f"A series spans several levels of {factor!r}, which cannot be added.")
+        serial = serial._replace(series=repeated(rows.serial.series))
+    codes = {name: repeated(levels) for name, levels in rows.codes.items()}
+    index = pd.RangeIndex(len(positions))
+    return _renumbered(design, replace(taken, index=index, codes=codes, serial=serial))
+
+
+def _is_constant(values: Any, within: Ints) -> bool:
+    """Whether some columns × rows have one value in each level."""
+    first = np.zeros(within.max() + 1, int)
+    first[within] = np.arange(len(within))
+    return bool((values == values[..., first[within]]).all())
+
+
+def _in_proportion(design: Design, rows: Rows, own: Ints) -> Ints:
+    """The levels in an order that keeps the shares of their arms, however many are taken."""
+    firsts = np.unique(own, return_index=True)[1]
+    between = [rows.values[c] for c in design.predictors if _is_constant(rows.values[c], own)]
+    between += [codes for codes in rows.codes.values() if _is_constant(codes, own)]
+    arms = np.zeros(len(firsts), int)
+    for values in between:
+        split = np.unique(np.vstack([arms, values[..., firsts]]), axis=1, return_inverse=True)[1]
+        # A covariate would put each level in an arm of its own.
+        arms = split.ravel() if 2 * split.max() < len(arms) else arms
+    places = (pd.Series(arms).groupby(arms).cumcount() + 0.5) / np.bincount(arms)[arms]
+    return np.lexsort((arms, places))
+
+
+def _renumbered(design: Design, rows: Rows) -> tuple[Design, Rows]:
+    """With each factor's levels numbered from zero, and none without rows."""
+    codes: dict[str, Ints] = {
+        name: np.unique(old, return_inverse=True)[1] for name, old in rows.codes.items()
+    }
+    groups = [replace(g, levels=pd.RangeIndex(codes[g.name].max() + 1)) for g in design.groups]
+    return replace(design, groups=groups), replace(rows, codes=codes)
