@@ -2,7 +2,14 @@
 
 from mlmshrink import bayes
 from mlmshrink.bayes.regression import ExactPosterior
-from mlmshrink.formula.residuals import AR1
+from mlmshrink.formula.structures import (
+    AR1,
+    CompoundSymmetry,
+    Exponential,
+    KnownCovariance,
+    Toeplitz,
+    Unstructured,
+)
 from mlmshrink.inference.bootstrap import Bootstrap
 from mlmshrink.inference.intervals import MeanPrediction, Prediction
 from mlmshrink.inference.profile import Profile
@@ -26,12 +33,17 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AR1",
+    "CompoundSymmetry",
+    "Exponential",
     "GeneralizedMixedModel",
     "GeneralizedMixedResults",
+    "KnownCovariance",
     "LinearMixedModel",
     "LinearMixedResults",
     "ManyResults",
     "MixedResults",
+    "Toeplitz",
+    "Unstructured",
     "bayes",
     "compare",
     "glmer",
@@ -46,7 +58,8 @@ __all__ = [
 ]
 
 explain_methods(
-    AR1, LinearMixedModel, GeneralizedMixedModel, LinearMixedResults, GeneralizedMixedResults,
+    AR1, CompoundSymmetry, Exponential, KnownCovariance, Toeplitz, Unstructured,
+    LinearMixedModel, GeneralizedMixedModel, LinearMixedResults, GeneralizedMixedResults,
     ManyResults, Summary, ModelTable, Profile, Bootstrap, Prediction, MeanPrediction,
     bayes.LKJ, bayes.ConjugateResults, bayes.Posterior, ExactPosterior,
 )  # fmt: skip

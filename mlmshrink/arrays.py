@@ -50,6 +50,14 @@ def rank_keys(keys: Ints, bound: int) -> tuple[Ints, Ints]:
     return distinct, ranks.take(keys)
 
 
+def series_order(times: Floats, series: Ints) -> Ints:
+    """The order of some rows by series, and within those by time."""
+    same = np.diff(series)
+    if ((same > 0) | ((same == 0) & (np.diff(times) >= 0))).all():
+        return np.arange(len(times))
+    return np.lexsort((times, series))
+
+
 def scattered(count: int, most: int) -> Ints:
     """All positions, or some by the golden ratio. Equal steps could miss a phase of a design."""
     if count <= most:

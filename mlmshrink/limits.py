@@ -7,6 +7,8 @@ from mlmshrink.memory import available_memory
 MAX_FIXED_COLUMNS = 5000
 MAX_RANDOM_COLUMNS = 60
 MAX_STRATA = 1000
+# Of a structure that has a parameter for each pair of visits, or for each lag.
+MAX_VISITS = 50
 # Leaves room for products of columns and weights to be squared.
 MAX_MAGNITUDE = 1e50
 # Beyond this, rounding error in a count's log-likelihood reaches its third decimal.

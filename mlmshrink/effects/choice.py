@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, Ints
+from mlmshrink.arrays import Floats, Ints, series_order
 from mlmshrink.effects.group_level import pooled_contrasts
+from mlmshrink.fitting.residual_cov import positions_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Group, Variable
 
@@ -136,7 +137,8 @@ def telling_rows(fit: Fitted) -> Ints:
     Rows taken at random from a large table would share no group. So each factor in turn keeps its
     commonest levels among the rows that remain, within each group that it is nested in.
     """
-    order, by_time = coarse_to_fine(fit), fit.residual_cov.series(fit.rows).sorted_gaps()[0]
+    places, series, _ = positions_of(fit.rows)
+    order, by_time = coarse_to_fine(fit), series_order(places[0], series)
     if not order:
         return by_time[: _SOME_ROWS if len(by_time) > _ALL_ROWS else None]
     table = pd.DataFrame({f: fit.rows.codes[fit.design.groups[f].name] for f in order}).iloc[

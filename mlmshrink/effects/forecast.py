@@ -1,4 +1,4 @@
-"""What a series' residuals say of its residual at another time."""
+"""What a series' residuals say of its residual at another place."""
 
 from typing import NamedTuple
 
@@ -6,20 +6,23 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.engine.serial.structure import correlations
-from mlmshrink.fitting.residual_cov import SerialCov
+from mlmshrink.engine.residuals.correlations import AR1
+from mlmshrink.engine.residuals.series import Positions
+from mlmshrink.engine.residuals.whitened import series_of
+from mlmshrink.fitting.residual_cov import StructuredCov, positions_of
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.formula.apply import new_series
+from mlmshrink.formula.apply import new_places
 from mlmshrink.formula.table import Table
+from mlmshrink.limits import require_memory
 
 
 class Neighbours(NamedTuple):
-    """The fitted rows before and after each new one. In an AR(1) series, no others matter.
+    """The fitted rows that say something of each new one's residual.
 
     Attributes
     ----------
     positions, weights
-        2 × rows. The new residual's mean is the weighted sum of theirs.
+        Neighbours × rows. The new residual's mean is the weighted sum of theirs.
     left
         The share of its variance that remains.
     """
@@ -31,18 +34,28 @@ class Neighbours(NamedTuple):
 
 def neighbours(fit: Fitted, table: Table, complete: Flags, variances: Floats) -> Neighbours:
     """For a table's complete rows, whose residuals have these variances over σ²."""
-    fitted = (cov := fit.residual_cov).series(fit.rows)
-    if not isinstance(cov, SerialCov) or not cov.correlated:
-        raise ValueError("forecast=True needs a model with correlation=mlm.AR1(time=, within=).")
-    times, series = (values[complete] for values in new_series(cov.learnt, table))
-    known = np.flatnonzero(~np.isnan(times))
-    old = (
-        pd.DataFrame({"time": fitted.times, "series": fitted.series})
-        .sort_values("time")
-        .reset_index()
+    if not isinstance(cov := fit.residual_cov, StructuredCov) or not len(cov.x):
+        raise ValueError(
+            "forecast=True needs a model with an estimated correlation, such as "
+            "correlation=mlm.AR1(time=, within=)."
+        )
+    places, series = new_places(cov.learnt, table)
+    places, series = (
+        places[:, complete],
+        np.where(np.isnan(places).any(axis=0), -1, series)[complete],
     )
-    new = pd.DataFrame({"time": times, "series": series}).iloc[known].sort_values("time")
+    find = _adjacent if isinstance(cov.correlation, AR1) else _whole_series
+    positions, weights, left = find(cov, positions_of(fit.rows), places, series)
+    sds = np.sqrt(variances / cov.variances(fit.rows)[positions])
+    return Neighbours(positions, weights * sds, left)
 
+
+def _adjacent(cov: StructuredCov, fitted: Positions, places: Floats, series: Ints) -> Neighbours:
+    """The rows before and after each new one. In an AR(1) series, no others matter."""
+    (times,), (earlier,), learnt, correlation = places, fitted.places, cov.learnt, cov.correlation
+    assert isinstance(correlation, AR1)
+    old = pd.DataFrame({"time": earlier, "series": fitted.series}).sort_values("time").reset_index()
+    new = pd.DataFrame({"time": times, "series": series})[series >= 0].sort_values("time")
     positions, gaps = np.zeros((2, len(times)), int), np.full((2, len(times)), np.inf)
     for side, direction in enumerate(("backward", "forward")):
         found = pd.merge_asof(
@@ -50,15 +63,42 @@ def neighbours(fit: Fitted, table: Table, complete: Flags, variances: Floats) ->
         )["index"]
         ours, theirs = new.index[found.notna()], found.dropna().to_numpy(int)
         positions[side, ours] = theirs
-        pair = np.sort([times[ours], fitted.times[theirs]], axis=0)
-        gaps[side, ours] = cov.learnt.steps_between(*pair)
-    x = cov.psi[0]
+        gaps[side, ours] = learnt.steps_between(*np.sort([times[ours], earlier[theirs]], axis=0))
+    (x,) = cov.x
     if x < 0 and not np.allclose(gaps, gaps.round(), rtol=0, atol=0.01):
         raise ValueError(
-            f"A negative correlation is defined only at whole steps of {cov.learnt.step_text} in "
-            f"{cov.learnt.time!r}. Give times on that grid."
+            f"A negative correlation is defined only at whole steps of {learnt.step_text} in "
+            f"{learnt.axes[0]!r}. Give times on that grid."
         )
-    phi, rest = correlations(x, gaps.round() if x < 0 else gaps)
+    phi, rest, _ = correlation.across(x, gaps.round() if x < 0 else gaps)
     between = 1 - (phi[0] * phi[1]) ** 2
-    sds = np.sqrt(variances / cov.variances(fit.rows)[positions])
-    return Neighbours(positions, phi * rest[::-1] / between * sds, rest[0] * rest[1] / between)
+    return Neighbours(positions, phi * rest[::-1] / between, rest[0] * rest[1] / between)
+
+
+def _whole_series(
+    cov: StructuredCov, fitted: Positions, places: Floats, series: Ints
+) -> Neighbours:
+    """All rows of each new one's series. The n-th new rows of all series are solved for at once."""
+    ordered, known = series_of(cov.structure, fitted), np.flatnonzero(series >= 0)
+    whitening = ordered.at(cov.structure.joined(cov.x))
+    first, lengths = np.empty((2, len(ordered.bounds) - 1), int)
+    codes = ordered.positions.series[ordered.bounds[:-1]]
+    first[codes], lengths[codes] = ordered.bounds[:-1], np.diff(ordered.bounds)
+    shape = lengths[series[known]].max(initial=1), len(series)
+    what = f"Forecasting {shape[1]:,} rows from series of {shape[0]:,}"
+    require_memory(100.0 * shape[0] * shape[1], what, "Forecast fewer at a time.")
+    near = Neighbours(np.zeros(shape, int), np.zeros(shape), np.ones(len(series)))
+    if not len(known):
+        return near
+
+    depth, new = np.nonzero(np.arange(shape[0])[:, None] < lengths[series[known]])
+    turn = pd.Series(series[known]).groupby(series[known]).cumcount().to_numpy()[new]
+    rows, columns = (
+        first[series[new := known[new]]] + depth,
+        np.zeros((turn.max() + 1, len(ordered.order))),
+    )
+    columns[turn, rows] = cov.between(places[:, new], ordered.positions.places[:, rows])
+    weights = whitening.transposed(whitening.whiten(columns))[turn, rows]
+    near.positions[depth, new], near.weights[depth, new] = ordered.order[rows], weights
+    explained = np.bincount(new, weights * columns[turn, rows], len(series))
+    return near._replace(left=np.maximum(1 - explained, 0))

@@ -133,7 +133,9 @@ def _lines(
     elif np.isfinite(estimates).all():
         unpooled = along @ estimates
     else:
-        white = fit.residual_cov.whitened(rows, np.vstack([columns.T, fit.observed(rows) - base]))
+        white = fit.residual_cov.root(rows).whiten(
+            np.vstack([columns.T, fit.observed(rows) - base])
+        )
         unpooled = _least_squares(white[:-1].T, white[-1], along)
     return {"unpooled": pooled + unpooled, "pooled": pooled, "shrunk": pooled + along @ blups}
 

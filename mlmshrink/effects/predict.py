@@ -10,6 +10,7 @@ import pandas as pd
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.forecast import Neighbours, neighbours
 from mlmshrink.effects.strata import strata_of, stratum_ratios
+from mlmshrink.fitting.residual_cov import positions_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.apply import codes_in_table, new_rows
 from mlmshrink.formula.design import Rows
@@ -62,8 +63,8 @@ class Target:
 
     def strata(self, fit: Fitted) -> Ints | None:
         """Each complete row's stratum, or -1 for a missing one, if the model and table have any."""
-        if self.rows.serial is not None:
-            return self.rows.serial.strata
+        if self.rows.positions:
+            return positions_of(self.rows).strata
         strata = strata_of(fit, self.table)
         return None if strata is None else strata[self.complete]
 
@@ -81,8 +82,8 @@ class Target:
         """The fitted rows whose residuals say something of these rows'."""
         if self.rows is fit.kept_rows or len(self.factors) < len(fit.design.groups):
             raise ValueError("forecast=True needs a table of new rows, and all random effects.")
-        if fit.design.strata is not None and self.strata(fit) is None:
-            raise ValueError(f"forecast=True needs the column {fit.design.strata.name!r} too.")
+        if (columns := fit.design.residuals.strata_columns) and self.strata(fit) is None:
+            raise ValueError(f"forecast=True needs the column {examples(columns)} too.")
         return neighbours(fit, self.table, self.complete, self.inverse_weights(fit, weights))
 
     def all_codes(self, fit: Fitted, f: int) -> Ints:
@@ -127,10 +128,9 @@ def pearson_residuals(fit: Fitted) -> pd.Series:
 
 
 def normalized_residuals(fit: Fitted) -> pd.Series:
-    """The residuals with their variances and their serial correlation taken out."""
-    values = (
-        fit.residual_cov.whitened(fit.rows, residuals(fit).to_numpy()) / fit.solution.scale**0.5
-    )
+    """The residuals with their variances and their correlation taken out."""
+    (values,) = fit.residual_cov.root(fit.rows).whiten(residuals(fit).to_numpy()[None])
+    values /= fit.solution.scale**0.5
     return pd.Series(values, fit.rows.index, copy=False)
 
 

@@ -4,23 +4,16 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.formula.apply import column_codes
+from mlmshrink.formula.apply import known_codes
 from mlmshrink.formula.table import Table
-from mlmshrink.notices import examples
 
 
 def strata_of(fit: Fitted, table: Table) -> Ints | None:
     """Each row's stratum, or -1 for a missing one, if both the model and the table have any."""
-    levels = fit.design.strata
-    if levels is None or levels.name not in table.names:
+    levels = fit.design.residuals.strata
+    if levels is None or not all(name in table.names for name in levels.names):
         return None
-    codes = column_codes(levels, table)
-    if ((codes < 0) & ~table.column(levels.name).missing).any():
-        raise ValueError(
-            f"{levels.name!r} has levels that the fit has no residual variance for. "
-            f"Use those that it saw: {examples(levels.tolist())}."
-        )
-    return codes
+    return known_codes(levels, table, "residual variance")
 
 
 def stratum_ratios(fit: Fitted, strata: Ints | None) -> Floats:

@@ -14,9 +14,10 @@ from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.apply import new_rows
 from mlmshrink.formula.design import Rows
+from mlmshrink.formula.residuals import of_level
 from mlmshrink.formula.table import Table
 from mlmshrink.limits import require_memory
-from mlmshrink.notices import examples
+from mlmshrink.notices import examples, level_text
 
 
 def cov_re(fit: Fitted) -> dict[str, pd.DataFrame]:
@@ -54,12 +55,12 @@ def component_table(
 
 def residual_variances(fit: Fitted) -> dict[str, tuple[str | None, float]]:
     """By name, each stratum, if any, and its variance. A generalized model has none."""
-    strata, scale = fit.design.strata, fit.solution.scale
+    strata, scale = fit.design.residuals.strata, fit.solution.scale
     if strata is None:
         return {} if fit.family.latent else {"sigma": (None, scale)}
     return {
-        f"sigma({level}|{strata.name})": (str(level), variance)
-        for level, variance in zip(strata, scale * fit.residual_cov.ratios, strict=True)
+        of_level("sigma", strata, n): (level_text(strata[n]), variance)
+        for n, variance in enumerate(scale * fit.residual_cov.ratios)
     }
 
 
@@ -104,25 +105,26 @@ def rows_at(fit: Fitted, at: Any) -> tuple[Floats, Ints | None]:
         known = {
             name for v in fit.design.variables.values() for name in v.expression.columns.values()
         }
-        known |= set() if fit.design.strata is None else {fit.design.strata.name}
+        known |= set(fit.design.residuals.strata_columns)
         if not known & set(at):
             raise ValueError(
                 f"at= names none of the model's columns: {examples(sorted(known), 12)}."
             )
         at = dict(zip(at, np.broadcast_arrays(*map(np.atleast_1d, at.values())), strict=True))
     table, layout = Table(at), fit.problem.layout
+    columns = fit.design.residuals.strata_columns
     if (
-        fit.design.strata is not None
-        and table.names == [fit.design.strata.name]
-        and not _has_slope(fit, table.names[0])
+        columns
+        and set(table.names) == set(columns)
+        and not any(_has_slope(fit, c) for c in columns)
     ):
         return fit.problem.mean_squares, strata_of(fit, table)
     rows, complete = new_rows(fit.design, table, fit.design.groups, fixed=False)
     if not len(rows) or not complete.all():
         raise ValueError("at= needs a value, with no gaps, for each variable of the random slopes.")
     parts = [random_columns(fit, rows, slice(0, len(rows)), f) for f in layout.factors]
-    columns = np.vstack([np.zeros((0, len(rows))), *parts])
-    return columns @ columns.T / len(rows) * layout.in_block, strata_of(fit, table)
+    random = np.vstack([np.zeros((0, len(rows))), *parts])
+    return random @ random.T / len(rows) * layout.in_block, strata_of(fit, table)
 
 
 def _has_slope(fit: Fitted, column: str) -> bool:

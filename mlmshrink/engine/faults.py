@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from mlmshrink.arrays import Flags
+
 
 class Unidentified(Exception):  # noqa: N818
     """The data cannot determine the variances of some of the K random columns.
@@ -19,6 +21,14 @@ class Unidentified(Exception):  # noqa: N818
     ) -> None:
         super().__init__(cause, columns)
         self.cause, self.columns = cause, columns
+
+
+class Confounded(Exception):  # noqa: N818
+    """Some ``entries`` of ψ can be offset by each other, X or some of the K random columns."""
+
+    def __init__(self, columns: list[int], entries: Flags) -> None:
+        super().__init__(columns, entries)
+        self.columns, self.entries = columns, entries
 
 
 class PerfectFit(Exception):  # noqa: N818

@@ -83,6 +83,8 @@ def level_products(fit: Fitted) -> tuple[CrossProducts, Floats]:
 def without_rows(fit: Fitted) -> Fitted:
     """The fit, once what its tests and tables need of the rows has been taken from them."""
     fit.residual_errors()
+    if fit.reml and fit.kept_rows is not None:
+        fit.covariance_inflation()
     if fit.kept_rows is not None and fit.design.groups and fit.needs_rows:
         nodes_of(fit)
         level_products(fit)

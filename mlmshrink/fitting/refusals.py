@@ -5,8 +5,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from mlmshrink.engine.faults import PerfectFit, Unidentified
-from mlmshrink.formula.design import Design, Rows
+from mlmshrink.arrays import Flags
+from mlmshrink.engine.faults import Confounded, PerfectFit, Unidentified
+from mlmshrink.engine.residuals.structure import Structure
+from mlmshrink.formula.design import Design, Group, Rows
+from mlmshrink.formula.residuals import Residuals
+from mlmshrink.notices import examples
 
 _UNIDENTIFIED = {
     "collinear": (
@@ -16,7 +20,9 @@ _UNIDENTIFIED = {
     "residual": (
         "they cannot be told from the residual, because no group has more rows than random "
         "effects ({levels}). Remove a slope or the term, or give a known "
-        "residual variance with scale=."
+        "residual variance with scale=. For a residual variance that differs between the levels of "
+        "a column, pass variance_by=, and for one that differs between visits that are correlated, "
+        "correlation=mlm.Unstructured(time=, within=)."
     ),
     "fixed": (
         "the fixed effects already fit each of the groups. "
@@ -50,11 +56,66 @@ def named_refusals(design: Design, rows: Rows | None) -> Iterator[None]:
         raise ValueError(_perfect_fit(design, rows, fault)) from None
 
 
-def _unidentified(design: Design, fault: Unidentified) -> str:
+def _effects(design: Design, chosen: list[int]) -> tuple[str, list[Group]]:
+    """Some of the K random columns as a formula has them, and their factors."""
     columns = [(group, name) for group in design.groups for name in group.columns]
-    involved = [columns[column] for column in fault.columns]
-    effects = ", ".join(f"({name} | {group.name})" for group, name in involved)
-    levels = {f"{len(group.levels):,} levels of {group.name!r}": None for group, _ in involved}
+    involved = [columns[column] for column in chosen]
+    return ", ".join(f"({name} | {g.name})" for g, name in involved), [g for g, _ in involved]
+
+
+def confounded(design: Design, structure: Structure, fault: Confounded) -> ValueError:
+    """The error for a residual structure that the other parts of the model can mimic."""
+    learnt, first = design.residuals, structure.main.start
+    of_structure = (
+        structure.main.stop
+        if len(learnt.factors) > bool(learnt.variance_by) and learnt.strata is not None
+        else first
+    )
+    parts = [f"correlation={learnt.kind}"] * bool(fault.entries[:of_structure].any())
+    parts += [f"variance_by={learnt.variance_by!r}"] * bool(
+        learnt.variance_by and fault.entries[of_structure:].any()
+    )
+    start = "The data cannot tell the residual structure from the other effects:"
+    if fault.columns:
+        return ValueError(
+            f"{start} {' with '.join(parts)} can give the covariance that the random effects "
+            f"{_effects(design, fault.columns)[0]} give. Drop that random term, or "
+            f"{' or '.join(parts)}."
+        )
+    if len(parts) > 1:
+        return ValueError(f"{start} {' and '.join(parts)} can stand in for each other. Drop one.")
+    names = [
+        name
+        for name, used in zip(learnt.names, np.delete(fault.entries, first), strict=True)
+        if used
+    ]
+    return ValueError(
+        f"{start} nothing is left to estimate {examples(names or learnt.names)} of {parts[0]} "
+        "from, as where the fixed effects fit exactly the rows of a visit or a level. Merge that "
+        f"with another, or drop a fixed term or {parts[0]}."
+    )
+
+
+def without_maximum(learnt: Residuals, structure: Structure, past: Flags) -> ValueError:
+    """The error for a criterion that still falls at the bounds of some entries of ψ."""
+    if learnt.strata is None or not past[structure.main.start :].any():
+        return ValueError(
+            f"The likelihood has no maximum: correlation={learnt.kind} tends to a singular matrix "
+            "that fits some rows exactly. There are too few series for so many visits, or one "
+            "visit is computed from others. Drop or merge the visits with the fewest rows, or "
+            "choose a structure with fewer parameters."
+        )
+    levels = learnt.strata[structure.log_sds @ past > 0]
+    return ValueError(
+        f"The residual variance of {examples(levels)} in {':'.join(levels.names)!r} differs from "
+        "another level's by a factor of more than 1e9. If the levels have different units, rescale "
+        "the response. If a level's rows are fitted exactly, merge or drop it."
+    )
+
+
+def _unidentified(design: Design, fault: Unidentified) -> str:
+    effects, groups = _effects(design, fault.columns)
+    levels = {f"{len(group.levels):,} levels of {group.name!r}": None for group in groups}
     cause = _UNIDENTIFIED[fault.cause].format(levels=", ".join(levels))
     return f"The data cannot identify the random effects {effects}: {cause}"
 

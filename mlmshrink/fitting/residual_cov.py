@@ -7,14 +7,101 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.linear.solution import Solution
-from mlmshrink.engine.serial.solution import SerialSolution
-from mlmshrink.engine.serial.structure import Structure, correlations
-from mlmshrink.formula.design import Design, Rows
-from mlmshrink.formula.residuals import Serial
+from mlmshrink.engine.residuals.correlations import correlation_of
+from mlmshrink.engine.residuals.series import Positions, Series
+from mlmshrink.engine.residuals.solution import StructuredSolution
+from mlmshrink.engine.residuals.structure import Structure
+from mlmshrink.engine.residuals.whitened import series_of
+from mlmshrink.formula.design import Rows
+from mlmshrink.formula.residuals import Residuals
+from mlmshrink.formula.structures import STRUCTURES
 
-# A serial correlation competes with the groups' variance, and leaves about this share of the rows.
+# A correlation competes with the groups' variance, and leaves about this share of the rows.
 _CORRELATED_SHARE = 0.05
 _ZERO_RHO = "rho is zero. It can be negative only if all gaps are multiples of the smallest."
+
+
+def structure_of(learnt: Residuals) -> Structure:
+    """The engine's form of a structure."""
+    correlation, (main, *others) = correlation_of(learnt.kind, learnt.settings), learnt.factors
+    log_sds = [np.zeros((len(main), correlation.size)), np.eye(main.max() + 1)[main]]
+    log_sds += [np.eye(levels.max() + 1)[levels, 1:] for levels in others]
+    return Structure(
+        correlation, np.hstack(log_sds), slice(correlation.size, correlation.size + main.max() + 1)
+    )
+
+
+def positions_of(rows: Rows) -> Positions:
+    """Some fitted rows' places, series and strata. An uncorrelated row is a series by itself."""
+    if rows.positions:
+        return Positions(**rows.positions)
+    return Positions(np.zeros((1, len(rows))), np.arange(len(rows)), np.zeros(len(rows), int))
+
+
+class Root:
+    """D with D'D = R⁻¹, where σ²R is the covariance of some rows' residuals, weights included.
+
+    Its methods take and return columns × rows, in the order of those rows. D joins only the rows of
+    one series, and here is diagonal.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        self._roots = np.sqrt(rows.precisions)
+
+    def whiten(self, values: Floats) -> Floats:
+        """D times the columns, whose errors it makes independent and alike."""
+        return values * self._roots
+
+    def transposed(self, values: Floats) -> Floats:
+        """D' times the columns."""
+        return values * self._roots
+
+    def unwhiten(self, values: Floats, *, transpose: bool = False) -> Floats:
+        """D⁻¹, or its transpose, times the columns."""
+        return values / self._roots
+
+    def covariance_times(self, values: Floats) -> Floats:
+        """R times the columns."""
+        return self.unwhiten(self.unwhiten(values, transpose=True))
+
+    def entries(self) -> list[tuple[Ints, Floats]]:
+        """The terms of each whitened row: the positions of the rows in it, and their weights."""
+        return [(np.arange(len(self._roots)), self._roots)]
+
+
+class SeriesRoot(Root):
+    """A structure's D at one ψ."""
+
+    def __init__(self, rows: Rows, series: Series, psi: Floats) -> None:
+        super().__init__(rows)
+        self._order, self._whitening = series.order, series.at(psi)
+        self._back = np.empty_like(series.order)
+        self._back[series.order] = np.arange(len(rows))
+
+    def whiten(self, values: Floats) -> Floats:  # noqa: D102
+        return self._whitening.whiten((values * self._roots).take(self._order, 1)).take(
+            self._back, 1
+        )
+
+    def transposed(self, values: Floats) -> Floats:  # noqa: D102
+        return (
+            self._whitening.transposed(values.take(self._order, 1)).take(self._back, 1)
+            * self._roots
+        )
+
+    def unwhiten(self, values: Floats, *, transpose: bool = False) -> Floats:  # noqa: D102
+        before, after = (self._roots, 1) if transpose else (1, self._roots)
+        solved = self._whitening.unwhiten(
+            (values / before).take(self._order, 1), transpose=transpose
+        )
+        return solved.take(self._back, 1) / after
+
+    def entries(self) -> list[tuple[Ints, Floats]]:  # noqa: D102
+        terms = [
+            (self._order[rows[self._back]], by[self._back])
+            for rows, by in self._whitening.entries()
+        ]
+        return [(rows, by * self._roots[rows]) for rows, by in terms]
 
 
 class Independent:
@@ -44,77 +131,76 @@ class Independent:
         """The summary's lines on the correlation."""
         return []
 
-    def series(self, rows: Rows) -> Serial:
-        """Some fitted rows' times, series and strata. An uncorrelated row is a series by itself."""
-        count = len(rows)
-        return rows.serial or Serial(np.zeros(count), np.arange(count), np.zeros(count, int))
+    def series(self, rows: Rows) -> Ints:
+        """A code for each of some fitted rows. Residuals with different codes are independent."""
+        return positions_of(rows).series
 
     def variances(self, rows: Rows) -> Floats:
         """The residual variances of some fitted rows, over σ²."""
         return 1 / rows.precisions
 
-    def correlations(self, rows: Rows, positions: Ints) -> Floats:
+    def between(self, first: Floats, second: Floats) -> Floats:
+        """The correlation of two rows of one series at each pair of places."""
+        return np.zeros(first.shape[1])
+
+    def among(self, places: Floats) -> Floats:
+        """That of two rows of one series at any two of some places, as a matrix."""
+        count = places.shape[1]
+        return self.between(places.repeat(count, axis=1), np.tile(places, count)).reshape(
+            count, count
+        )
+
+    def correlations(self, rows: Rows, chosen: Ints) -> Floats:
         """The correlation matrix of the residuals of the fitted rows at these positions."""
-        return 1.0 * (positions[:, None] == positions)
+        places, series, _ = positions_of(rows).take(chosen)
+        matrix = 1.0 * (chosen[:, None] == chosen)
+        first, second = np.nonzero((series[:, None] == series) & (matrix == 0))
+        if len(first):
+            matrix[first, second] = self.between(places[:, first], places[:, second])
+        return matrix
 
-    def whitening(self, rows: Rows) -> list[tuple[Ints, Floats]]:
-        """The terms of each whitened row: the positions of the rows in it, and their weights."""
-        return [(np.arange(len(rows)), np.sqrt(rows.precisions))]
-
-    def whitened(self, rows: Rows, values: Floats) -> Floats:
-        """Columns × rows of some fitted rows, transformed so that their errors are alike."""
-        return np.sum([values[..., at] * weights for at, weights in self.whitening(rows)], axis=0)
+    def root(self, rows: Rows) -> Root:
+        """What whitens some fitted rows, and multiplies by their residuals' covariance."""
+        return Root(rows)
 
 
-class SerialCov(Independent):
-    """AR(1) within series, a variance for each stratum, or both."""
+class StructuredCov(Independent):
+    """A correlation within series, a variance for each stratum, or both."""
 
-    def __init__(self, design: Design, solution: SerialSolution) -> None:
-        assert design.residuals is not None
-        self._design, self.learnt = design, design.residuals
-        self.psi, self.ratios, self.shares = solution.psi, solution.ratios, solution.shares
-        self.correlated, self.series_levels = self.learnt.time is not None, self.learnt.series
-        self.df_per_row = _CORRELATED_SHARE if self.correlated else 1.0
-        self.notes = [_ZERO_RHO] * (self.correlated and not self.psi[0])
+    def __init__(self, learnt: Residuals, solution: StructuredSolution) -> None:
+        self.learnt, self.structure, self.psi = learnt, structure_of(learnt), solution.psi
+        self.correlation, self.x = self.structure.correlation, self.psi[: self.structure.main.start]
+        self.ratios, self.shares = self.structure.ratios(self.psi), solution.shares
+        self.correlated, self.series_levels = bool(learnt.kind), learnt.series
+        self.df_per_row = _CORRELATED_SHARE if len(self.x) else float(bool(learnt.names))
+        ends = solution.at_bounds[: len(self.x)]
+        self.notes = [_ZERO_RHO] * (
+            learnt.parameters == ["rho"] and bool(ends[0] and not self.x[0])
+        )
         self.at_bounds = found = []
-        if self.correlated and not solution.free[0] and self.psi[0]:
-            found.append("the correlation of the residuals tends to ±1")
-        if (strata := self.learnt.strata) is not None:
-            held = np.arange(len(strata)) < (solution.criterion.scale is not None)
-            for level in np.flatnonzero(~solution.free[1:] & ~held):
-                end = "zero" if self.ratios[level] < self.ratios.max() else "infinity"
-                found.append(f"the residual variance of {strata.tolist()[level]!r} tends to {end}")
+        if (ends & (self.x != 0)).any():
+            found.append(
+                f"the correlation of the residuals tends to {STRUCTURES[learnt.kind].limit}"
+            )
+        levels = [] if learnt.strata is None else learnt.strata.tolist()
+        for stratum in np.flatnonzero(self.structure.log_sds @ solution.at_bounds):
+            end = "zero" if self.ratios[stratum] < self.ratios.max() else "infinity"
+            found.append(f"the residual variance of {levels[stratum]!r} tends to {end}")
 
-    def description(self) -> list[str]:
-        """The estimate of rho, with its unit of time."""
-        return [self.learnt.correlation_text(self.psi[0])] if self.correlated else []
+    def description(self) -> list[str]:  # noqa: D102
+        values, nearest = self.correlation.reported(self.x[None])[0], float(np.tanh(self.psi[0]))
+        return [
+            STRUCTURES[self.learnt.kind].describe(self.learnt, values, nearest)
+        ] * self.correlated
 
     def variances(self, rows: Rows) -> Floats:
         """Each row's is its stratum's, over its weight."""
-        return self.ratios[self.series(rows).strata] / rows.precisions
+        return self.ratios[positions_of(rows).strata] / rows.precisions
 
-    def correlations(self, rows: Rows, positions: Ints) -> Floats:
-        """They fall with the time between two rows of a series."""
-        times, series, _ = (values[positions] for values in self.series(rows))
-        gaps = np.where(series[:, None] == series, np.abs(times[:, None] - times), np.inf)
-        return correlations(self.psi[0], self.learnt.steps(gaps))[0]
+    def between(self, first: Floats, second: Floats) -> Floats:  # noqa: D102
+        return self.correlation.between(self.x[None], first, second)[0]
 
-    def whitening(self, rows: Rows) -> list[tuple[Ints, Floats]]:
-        """A whitened row is made of the row itself and the one before it in its series."""
-        structure = structure_of(self._design, rows)
-        order, band, places = structure.order, structure.band(self.psi), np.empty(len(rows), int)
-        places[order] = np.arange(len(rows))
-        return [(order[places - lag], weights[places]) for lag, weights in enumerate(band)]
-
-
-def structure_of(design: Design, rows: Rows) -> Structure:
-    """The engine's form of the series and strata of the fitted rows, or of some of them."""
-    learnt = design.residuals
-    assert learnt is not None
-    assert rows.serial is not None
-    order, gaps = rows.serial.sorted_gaps()
-    count = 1 if learnt.strata is None else len(learnt.strata)
-    roots = np.sqrt(rows.precisions[order])
-    return Structure(
-        order, learnt.steps(gaps), learnt.regular, rows.serial.strata[order], count, roots
-    )
+    def root(self, rows: Rows, psi: Floats | None = None) -> Root:
+        """At the estimate, or at another ψ."""
+        series = series_of(self.structure, positions_of(rows))
+        return SeriesRoot(rows, series, self.psi if psi is None else psi)

@@ -7,8 +7,8 @@ from mlmshrink.fitting.family import Gaussian
 from mlmshrink.fitting.generalized import GeneralizedFit
 from mlmshrink.fitting.linear import LinearFit
 from mlmshrink.fitting.refusals import named_refusals
-from mlmshrink.fitting.serial import SerialFit
 from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.structured import StructuredFit
 from mlmshrink.notices import warn
 from mlmshrink.progress import progress
 
@@ -20,7 +20,7 @@ def estimator_of(model: Prepared) -> type[Fitted]:
     """The class that solves, simulates, profiles, saves and restores this kind of model."""
     if not isinstance(model.family, Gaussian):
         return GeneralizedFit
-    return LinearFit if model.design.residuals is None else SerialFit
+    return StructuredFit if model.design.residuals.labels else LinearFit
 
 
 @single_threaded_blas()

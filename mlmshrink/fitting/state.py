@@ -15,8 +15,8 @@ from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.linear.solution import Solution
 from mlmshrink.engine.optimiser.minimise import Optimum, Report
 from mlmshrink.engine.profiles.surfaces import LinearSurface
+from mlmshrink.engine.residuals.solution import ResidualErrors
 from mlmshrink.engine.rows.problem import Problem
-from mlmshrink.engine.serial.solution import ResidualErrors
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
 from mlmshrink.fitting.family import Family, Gaussian
@@ -81,8 +81,7 @@ class Prepared:
     @property
     def residual_names(self) -> list[str]:
         """The names of the ``residual_params``."""
-        structure = self.design.residuals
-        return [*self.family.parameters, *(structure.names if structure else ())]
+        return [*self.family.parameters, *self.design.residuals.names]
 
     def observed(self, rows: Rows) -> Floats:
         """The response of some rows, with two binomial columns as proportions."""
@@ -173,6 +172,10 @@ class Fitted(Prepared, ABC):
         """What the errors of a residual structure's parameters add to those of the variances."""
         return None
 
+    def covariance_inflation(self) -> Floats | None:
+        """Kenward and Roger's adjustment of Cov(β), unless the cross-products give it."""
+        return None
+
     def variance_posterior(self, varied: Flags) -> VariancePosterior:
         """The posterior of the variances of some random columns."""
         likelihood = Likelihood(replace(self.solution.criterion, reml=True))
@@ -185,7 +188,7 @@ class Fitted(Prepared, ABC):
 
     def require_independent(self, what: str, instead: str) -> None:
         """Refuse a method that would ignore a residual structure."""
-        if self.design.residuals is not None:
+        if self.design.residuals.labels:
             raise ValueError(f"{what} cannot allow for correlation= or variance_by=. {instead}")
 
     @single_threaded_blas()

@@ -157,15 +157,31 @@ def column_codes(levels: pd.Index, table: Table) -> Ints:
     return _combined(levels, codes)
 
 
-def new_series(learnt: Residuals, table: Table) -> tuple[Floats, Ints]:
-    """Each row's time, or NaN, and its series."""
-    column, times = _named_column(table, str(learnt.time)), np.full(len(table), np.nan)
-    times[~column.missing] = read_times(
-        str(learnt.time), column.take(~column.missing), learnt.clock
+def new_places(learnt: Residuals, table: Table) -> tuple[Floats, Ints]:
+    """Each row's place, which is NaN where it is missing, and its series."""
+    places = np.zeros((max(len(learnt.axes), 1), len(table)))
+    if learnt.visits is not None:
+        codes = known_codes(learnt.visits, table, "correlation")
+        places[0] = np.where(codes < 0, np.nan, codes)
+    for out, name in zip(places, learnt.axes if learnt.visits is None else (), strict=False):
+        column, out[:] = _named_column(table, name), np.nan
+        out[~column.missing] = read_times(name, column.take(~column.missing), learnt.clock)
+    series = (
+        np.zeros(len(table), int) if learnt.series is None else column_codes(learnt.series, table)
     )
-    return times, np.zeros(len(table), int) if learnt.series is None else column_codes(
-        learnt.series, table
-    )
+    return places, series
+
+
+def known_codes(levels: pd.Index, table: Table, what: str) -> Ints:
+    """`column_codes` where a new level is refused, since the fit has ``what`` for each."""
+    codes = column_codes(levels, table)
+    missing = np.any([table.column(name).missing for name in levels.names], axis=0)
+    if ((codes < 0) & ~missing).any():
+        raise ValueError(
+            f"{':'.join(levels.names)!r} has levels that the fit has no {what} for. "
+            f"Use those that it saw: {examples(levels.tolist())}."
+        )
+    return codes
 
 
 def _named_column(table: Table, name: str) -> Column:

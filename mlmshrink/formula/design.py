@@ -1,7 +1,7 @@
 """What a formula learnt from its data, and the rows that it applies to."""
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from mlmshrink.arrays import Flags, Floats, Ints, consecutive
 from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.parse import Expression
-from mlmshrink.formula.residuals import Residuals, Serial
+from mlmshrink.formula.residuals import INDEPENDENT, Residuals
 from mlmshrink.formula.scope import Captured
 from mlmshrink.formula.summaries import TransformStates
 from mlmshrink.notices import examples
@@ -110,7 +110,7 @@ class Design:
     fixed: Matrix
     groups: list[Group]
     zones: Zones
-    residuals: Residuals | None = None
+    residuals: Residuals = INDEPENDENT
 
     @property
     def response_name(self) -> str:
@@ -123,17 +123,6 @@ class Design:
         matrices = [self.fixed, *(matrix for group in self.groups for matrix, _ in group.terms)]
         terms = (codes for matrix in matrices for codes, _ in matrix.terms.values())
         return list(dict.fromkeys(code for codes in terms for code in codes))
-
-    @property
-    def strata(self) -> pd.Index | None:
-        """The levels that have their own residual variances."""
-        return None if self.residuals is None else self.residuals.strata
-
-    @property
-    def structure(self) -> list[str]:
-        """The residuals' structure, in a word or two for each part."""
-        correlated = self.residuals is not None and self.residuals.time is not None
-        return ["AR1"] * correlated + ([] if self.strata is None else [f"by {self.strata.name}"])
 
     def in_average_group(self, known: Container[str]) -> "Design":
         """The design with each group mean at its mean, unless its groups are ``known`` columns."""
@@ -172,13 +161,15 @@ class Rows:
         Fitted rows also have the numeric columns inside the predictors, such as x of ``log(x)``.
     codes
         By grouping factor, each row's level, or -1 for one that the design has not seen.
+    positions
+        What a residual structure knows of each fitted row: its "places", "series" and "strata".
     """
 
     index: pd.Index
     values: dict[str, Any]
     codes: dict[str, Ints]
     weights: Floats | None = None
-    serial: Serial | None = None
+    positions: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -209,5 +200,5 @@ class Rows:
             {code: values[..., rows] for code, values in self.values.items()},
             {name: codes[rows] for name, codes in self.codes.items()},
             None if self.weights is None else self.weights[rows],
-            self.serial and Serial._make(values[rows] for values in self.serial),
+            {name: values[..., rows] for name, values in self.positions.items()},
         )

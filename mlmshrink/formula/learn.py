@@ -1,7 +1,6 @@
 """Learning a design from a formula and its training data, and refusing data that is unfit."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, cast
 
 import pandas as pd
@@ -14,13 +13,16 @@ from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.matrix import Matrix, code_terms
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.reading import ObservedLevels, States, read
-from mlmshrink.formula.residuals import ResidualSpec, learn_residuals
+from mlmshrink.formula.residual_spec import ResidualSpec
+from mlmshrink.formula.residuals import INDEPENDENT, Residuals
 from mlmshrink.formula.scope import Captured, resolve
 from mlmshrink.formula.summaries import TransformStates
 from mlmshrink.formula.table import Table
 from mlmshrink.formula.typical import TypicalValues, partial_typical
 from mlmshrink.limits import MAX_RANDOM_COLUMNS
 from mlmshrink.notices import examples
+
+_PLAIN = ResidualSpec()
 
 
 def learn(
@@ -29,12 +31,12 @@ def learn(
     weights: Any,
     caller: Mapping[str, Any],
     reader: response.Reader = response.numbers,
-    spec: ResidualSpec | None = None,
+    spec: ResidualSpec = _PLAIN,
 ) -> tuple[Design, Rows, Dropped]:
     """The design, the complete rows, and the positions of the other rows."""
     table = data if isinstance(data, Table) else Table(data)
     formula, arrays, variables = resolve(text, table, caller)
-    others = spec.columns(table) if spec else []
+    others = spec.columns(table)
     frame = complete_rows([*formula.columns, *others], table, arrays, weights)
     frame.tally.require_rows(weights)
 
@@ -42,16 +44,14 @@ def learn(
     reading = read(formula, frame, variables, states, reader, learn=True)
     parts = partial_typical(formula, frame.columns, reading.factors, variables)
     typical = cast("dict[str, pd.Index]", TypicalValues(parts, reading.seen.levels))
-    design, serial = assemble(formula, variables, states, reading.seen, typical), None
-    if spec is not None:
-        residuals, serial = learn_residuals(spec, frame.columns, len(frame.index))
-        design = replace(design, residuals=residuals)
+    residuals, positions, precisions = spec.learn(table, frame)
+    design = assemble(formula, variables, states, reading.seen, typical, residuals)
     values = reading.values
     for bare in _numbers_behind(formula, frame, variables):
         design.variables.setdefault(bare.code, Variable(bare, [], None, 1))
         if bare.code not in values:
             values[bare.code] = Value(frame.columns[bare.name]).numbers
-    return design, Rows(frame.index, values, reading.codes, frame.weights, serial), frame.dropped
+    return design, Rows(frame.index, values, reading.codes, precisions, positions), frame.dropped
 
 
 def _numbers_behind(formula: Formula, frame: Frame, variables: dict[str, Any]) -> list[Expression]:
@@ -71,6 +71,7 @@ def assemble(
     states: States,
     seen: ObservedLevels,
     typical: dict[str, pd.Index],
+    residuals: Residuals = INDEPENDENT,
 ) -> Design:
     """Check the levels of all rows, and make the design from them."""
     for expression, (shape, _) in seen.shapes.items():
@@ -94,6 +95,7 @@ def assemble(
         fixed=fixed,
         groups=_groups(formula, random, seen.groups),
         zones=seen.zones,
+        residuals=residuals,
     )
 
 

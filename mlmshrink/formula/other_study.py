@@ -8,12 +8,13 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.formula import labels
-from mlmshrink.formula.apply import codes_in_table, column_codes, new_rows, new_series
+from mlmshrink.formula.apply import codes_in_table, known_codes, new_places, new_rows
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.evaluate import evaluate
 from mlmshrink.formula.frame import complete_rows
-from mlmshrink.formula.residuals import Residuals, Serial
+from mlmshrink.formula.residuals import Residuals
 from mlmshrink.formula.scope import unknown_column
+from mlmshrink.formula.structures import STRUCTURES
 from mlmshrink.formula.table import Column, Table
 from mlmshrink.notices import examples
 
@@ -39,19 +40,14 @@ def study_of_table(design: Design, table: Table, weights: Any) -> tuple[Design, 
     rows, _ = new_rows(replace(design, variables=variables), whole, design.groups, fixed=True)
     values = rows.values | {design.response: _blank_response(design, table, kept)}
     levels = {group.name: codes_in_table(design, group, whole) for group in design.groups}
-    serial = None
-    if design.residuals is not None:
-        learnt, serial = _serial(design.residuals, whole)
-        design = replace(design, residuals=learnt)
-    return *_renumbered(design, Rows(frame.index, values, levels, frame.weights, serial)), kept
+    learnt, positions = _placed(design.residuals, whole, len(kept))
+    rows = Rows(frame.index, values, levels, frame.weights, positions)
+    return *_renumbered(replace(design, residuals=learnt), rows), kept
 
 
-def _residual_columns(learnt: Residuals | None) -> list[str]:
-    if learnt is None:
-        return []
-    indexes = [index for index in (learnt.series, learnt.strata) if index is not None]
-    names = [learnt.time, *(name for index in indexes for name in index.names)]
-    return [name for name in names if name is not None]
+def _residual_columns(learnt: Residuals) -> list[str]:
+    series = [] if learnt.series is None else learnt.series.names
+    return [*learnt.axes, *series, *learnt.strata_columns]
 
 
 def _blank_response(design: Design, table: Table, kept: Ints) -> Floats:
@@ -73,26 +69,24 @@ def _blank_response(design: Design, table: Table, kept: Ints) -> Floats:
     return np.array([zeros, trials])
 
 
-def _serial(learnt: Residuals, table: Table) -> tuple[Residuals, Serial]:
-    """The rows' strata, their own series, and their times on the fitted clock."""
-    count = len(table)
-    strata = np.zeros(count, int) if learnt.strata is None else column_codes(learnt.strata, table)
-    if learnt.strata is not None and (strata < 0).any():
-        raise ValueError(
-            f"{learnt.strata.name!r} has levels without a residual variance. "
-            f"Use those of the fit: {examples(learnt.strata.tolist())}."
-        )
-    if learnt.time is None:
-        return learnt, Serial(np.zeros(count), np.arange(count), strata)
-    times, series = new_series(replace(learnt, series=None), table)
+def _placed(learnt: Residuals, table: Table, count: int) -> tuple[Residuals, dict[str, Any]]:
+    """The rows' strata, their own series, and their places as the fit counts them."""
+    if not learnt.labels:
+        return learnt, {}
+    strata, series = np.zeros(count, int), np.arange(count) * (not learnt.kind)
+    if learnt.strata is not None:
+        strata = known_codes(learnt.strata, table, "residual variance")
     if learnt.series is not None:
         series = labels.combinations([table.column(n).encode() for n in learnt.series.names])[0]
-    order, gaps = (serial := Serial(times, series, strata)).sorted_gaps()
-    later = np.flatnonzero(np.isfinite(gaps))
-    steps = learnt.steps_between(times[order[later - 1]], times[order[later]])
-    if not steps.all():
-        raise ValueError(f"A series of the new rows repeats a value of {learnt.time!r}.")
-    return replace(learnt, regular=learnt.regular and np.allclose(steps, steps.round())), serial
+    places = new_places(replace(learnt, series=None), table)[0]
+    if learnt.axes and pd.DataFrame(np.vstack([places, series]).T).duplicated().any():
+        raise ValueError(f"A series of the new rows repeats a value of {examples(learnt.axes)}.")
+    settings = learnt.settings | STRUCTURES[learnt.kind].in_other_study(learnt, places, series)
+    return replace(learnt, settings=settings), {
+        "places": places,
+        "series": series,
+        "strata": strata,
+    }
 
 
 def resized(design: Design, rows: Rows, factor: str, count: int) -> tuple[Design, Rows]:
@@ -111,14 +105,14 @@ def resized(design: Design, rows: Rows, factor: str, count: int) -> tuple[Design
         return codes[positions] + copies * (codes.max() + 1) * _is_constant(own, codes)
 
     taken = rows.take(positions)
-    serial = taken.serial
-    if serial is not None and rows.serial is not None:
-        if count > len(order) and not _is_constant(own, rows.serial.series):
+    placed = taken.positions
+    if placed:
+        if count > len(order) and not _is_constant(own, rows.positions["series"]):
             raise ValueError(f"A series spans several levels of {factor!r}, which cannot be added.")
-        serial = serial._replace(series=repeated(rows.serial.series))
+        placed = placed | {"series": repeated(rows.positions["series"])}
     codes = {name: repeated(levels) for name, levels in rows.codes.items()}
     index = pd.RangeIndex(len(positions))
-    return _renumbered(design, replace(taken, index=index, codes=codes, serial=serial))
+    return _renumbered(design, replace(taken, index=index, codes=codes, positions=placed))
 
 
 def _is_constant(values: Any, within: Ints) -> bool:

@@ -102,6 +102,8 @@ def on_table(fit: Fitted, table: Table, weights: Any, truth: Truth) -> tuple[Fit
                 "The new rows depend on columns that the fit could not estimate: "
                 f"{examples(fit.aliased)}. Leave out those cells."
             )
-    if truth.residual_params.get("rho", 0) < 0 and not getattr(design.residuals, "regular", True):
+    if truth.residual_params.get("rho", 0) < 0 and not design.residuals.settings.get(
+        "regular", True
+    ):
         raise ValueError("A negative rho needs gaps that are multiples of the fit's smallest.")
     return on_rows(fit, design, rows), kept

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, Ints, scattered
+from mlmshrink.arrays import Floats, Ints, scattered, series_order
 from mlmshrink.confidence import normal_quantile
 from mlmshrink.effects.errors import Combination, errors_at
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.residual_cov import positions_of
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.formula.residuals import Serial
 from mlmshrink.limits import require_count
 
 # The expected correlation at a lag is the mean over at most this many pairs of rows.
@@ -21,10 +21,10 @@ def autocorrelation(
 ) -> pd.DataFrame:
     """A row for each lag, in visits, that some series has."""
     require_count("lags", lags)
-    serial = _series(fit, time, within)
-    order, _ = serial.sorted_gaps()
+    times, series = _series(fit, time, within)
+    order = series_order(times, series)
     values = residuals[order] / np.sqrt((residuals**2).mean())
-    series = serial.series[order]
+    series = series[order]
     rows, fitted = [], _WhitenedFits(fit)
     left = 1 - fitted.variance(order[scattered(len(order), _MOST_PAIRS)])
     for lag in range(1, lags + 1):
@@ -45,7 +45,7 @@ class _WhitenedFits:
     """The fitted values of the rows, transformed as their residuals are normalised."""
 
     def __init__(self, fit: Fitted) -> None:
-        self._fit, self._terms = fit, fit.residual_cov.whitening(fit.rows)
+        self._fit, self._terms = fit, fit.residual_cov.root(fit.rows).entries()
 
     def variance(self, *sets: Ints) -> float:
         """The mean error variance, over σ², of their sum over some equally long sets of rows."""
@@ -59,10 +59,10 @@ class _WhitenedFits:
         )
 
 
-def _series(fit: Fitted, time: str | None, within: str | None) -> Serial:
+def _series(fit: Fitted, time: str | None, within: str | None) -> tuple[Floats, Ints]:
     design, rows = fit.design, fit.rows
     if time is None and within is None and fit.residual_cov.correlated:
-        return fit.residual_cov.series(rows)
+        return positions_of(rows).places[0], positions_of(rows).series
     clocks = {
         variable.expression.name: rows.values[code]
         for code, variable in design.variables.items()
@@ -74,4 +74,4 @@ def _series(fit: Fitted, time: str | None, within: str | None) -> Serial:
             f"{list(clocks)} and within= from {list(rows.codes)}. For other columns, fit with "
             "correlation= and pass normalized=False."
         )
-    return Serial(np.ravel(clocks[str(time)]), rows.codes[str(within)], np.zeros(0, int))
+    return np.ravel(clocks[str(time)]), rows.codes[str(within)]

@@ -50,7 +50,7 @@ def compare_fits(
 
 def _labels(fits: Sequence[Fitted]) -> list[str]:
     """The formulas, and whatever else the models differ in."""
-    kinds = [", ".join([*fit.family.labels, *fit.design.structure]) for fit in fits]
+    kinds = [", ".join([*fit.family.labels, *fit.design.residuals.labels]) for fit in fits]
     return [
         " ".join(fit.design.formula.split()) + f" [{kind}]" * (len(set(kinds)) > 1 and bool(kind))
         for fit, kind in zip(fits, kinds, strict=True)

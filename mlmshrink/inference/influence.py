@@ -1,6 +1,6 @@
 """How much single rows and whole groups move a fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,10 +13,13 @@ from mlmshrink.effects.errors import Combination, errors_at
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.linear.newton import descend
+from mlmshrink.engine.residuals.search import search_from
 from mlmshrink.engine.rows.crossproducts import CrossProducts, Incidence, cross_products
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.structured import StructuredFit, structured_criterion
+from mlmshrink.formula.design import Group
 from mlmshrink.notices import examples, warn
 from mlmshrink.progress import in_parallel
 
@@ -28,8 +31,11 @@ _GROUPS_PER_TASK = 20
 @single_threaded_blas()
 def leverage(fit: Fitted) -> pd.Series:
     """The diagonal of the matrix that takes y to the fitted values."""
-    fit.require_independent("leverage()", "Look at resid_normalized instead.")
     rows, values = fit.rows, np.empty(len(fit.rows))
+    if isinstance(fit, StructuredFit):
+        whole_rows = structured_criterion(fit, condense=False).rows
+        values[whole_rows.all.order] = whole_rows.at(fit.solution.psi).leverages(fit.solution.final)
+        return pd.Series(values, rows.index, copy=False)
     whole = [(rows, np.ones(len(rows)))]
     for chunk in rows.chunks((len(fit.names) + 1) * max(fit.problem.layout.widths)):
         fitted = Combination.of_rows(fit, whole, chunk, fit.problem.layout.factors)
@@ -39,11 +45,9 @@ def leverage(fit: Fitted) -> pd.Series:
 
 def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: int) -> pd.DataFrame:
     """Cook's distance and each coefficient's standardised change, for leaving out each level."""
-    fit.require_independent("influence()", "Fit again without the levels in question.")
-    f = fit.design.group_number(factor)
-    index, counts = fit.design.groups[f].levels, fit.problem.counts[f]
-    chosen = fit.design.groups[f].positions(levels)
-    order, starts = np.argsort(fit.rows.codes[factor], kind="stable"), offsets(counts)
+    group, codes = _groups(fit, factor)
+    index, counts, chosen = group.levels, np.bincount(codes), group.positions(levels)
+    order, starts = np.argsort(codes, kind="stable"), offsets(counts)
     groups = [order[starts[level] : starts[level + 1]] for level in chosen]
     jobs = [
         groups[first : first + _GROUPS_PER_TASK]
@@ -72,16 +76,48 @@ def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: in
 def _changes(fit: Fitted, groups: list[Ints]) -> Floats:
     """β less its estimate without each set of rows, in units that make Cov(β) the identity."""
     final, changes = fit.solution.final, np.full((len(groups), len(fit.names)), np.nan)
-    unit = inverse_cholesky(fit.problem.products.fixed[None])[0, :-1]
+    unit = inverse_cholesky(fit.problem.products.fixed[None, :-1, :-1])[0]
+
+    def estimable(criterion: Criterion) -> bool:
+        left = unit @ criterion.products.fixed[:-1, :-1] @ unit.T
+        return bool(np.linalg.eigvalsh(left).min(initial=1) >= _VANISHED)
+
+    refit: Any = _structured_beta if isinstance(fit, StructuredFit) else _beta
     for change, positions in zip(changes, groups, strict=True):
-        criterion = _without(fit, positions)
-        if np.linalg.eigvalsh(unit @ criterion.products.fixed @ unit.T).min(initial=1) < _VANISHED:
-            continue
-        descent = descend(criterion.at(fit.solution.optimum.lambdas[None]))
-        if descent.converged[0]:
-            beta = criterion.at(descent.lambdas * ~descent.zero[:, None]).beta[0]
+        if (beta := refit(fit, positions, estimable)) is not None:
             change[:] = np.linalg.solve(final.cov_root[0].T, final.beta[0] - beta)
     return changes
+
+
+def _groups(fit: Fitted, factor: str) -> tuple[Group, Ints]:
+    """A grouping factor or else the residuals' series, and each row's level of it."""
+    series = fit.residual_cov.series_levels
+    if series is not None and factor not in fit.rows.codes:
+        if factor == (name := ":".join(series.names)):
+            return Group(name, [], series, []), fit.residual_cov.series(fit.rows)
+        raise ValueError(
+            f"There is no grouping factor {factor!r}. Choose from {[*fit.rows.codes, name]}."
+        )
+    return fit.design.groups[fit.design.group_number(factor)], fit.rows.codes[factor]
+
+
+def _beta(fit: Fitted, positions: Ints, estimable: Callable[[Criterion], bool]) -> Floats | None:
+    """The working β without some rows, if there is one."""
+    if not estimable(criterion := _without(fit, positions)):
+        return None
+    descent = descend(criterion.at(fit.solution.optimum.lambdas[None]))
+    return criterion.at(descent.exact).beta[0] if descent.converged[0] else None
+
+
+def _structured_beta(
+    fit: StructuredFit, positions: Ints, estimable: Callable[[Criterion], bool]
+) -> Floats | None:
+    """The same where the other rows of their series must be whitened again."""
+    criterion, psi = structured_criterion(fit, positions), fit.solution.psi
+    if not estimable(criterion.linear(criterion.rows.at(psi))):
+        return None
+    end = search_from(criterion, psi, fit.solution.optimum.lambdas)
+    return end.final.beta[0] if end.optimum.converged else None
 
 
 def _without(fit: Fitted, positions: Ints) -> Criterion:

@@ -3,18 +3,22 @@
 from collections.abc import Callable, Iterable
 
 import numpy as np
+from scipy import optimize
 
-from mlmshrink.arrays import Floats, probe_generator
+from mlmshrink.arrays import Floats, Ints, probe_generator, scattered, series_order
 from mlmshrink.engine.dense import inverse_cholesky, stacked_root
-from mlmshrink.engine.serial.structure import Structure
 from mlmshrink.fitting import working
-from mlmshrink.fitting.residual_cov import structure_of
+from mlmshrink.fitting.residual_cov import positions_of, structure_of
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.formula.series import varies_within
+from mlmshrink.limits import MAX_VISITS
 
 # The share of a column that may lie outside a span, by rounding.
 _OUTSIDE = 1e-6
 # Uncorrelated effects of 1 and a calendar year have eigenvalues a million times apart.
 _ZERO = 1e-10
+# Correlations are compared at this many pairs of rows for each lag.
+_MOST_PAIRS = 5000
 
 
 def _in_span(chunks: Iterable[Floats]) -> Floats | None:
@@ -56,33 +60,66 @@ def residual_zeros(small: Fitted, large: Fitted) -> int | None:
     if large.family.latent:
         added = len(large.family.parameters) - len(small.family.parameters)
         return added if added >= 0 and small.family.link is large.family.link else None
-    # Any variances of the smaller model must be the larger one's, up to a factor a stratum.
-    inner_strata, strata = (fit.residual_cov.series(fit.rows).strata for fit in (small, large))
-    ratio = small.rows.precisions / large.rows.precisions * np.sqrt(1 + inner_strata * np.pi)
-    factors = np.empty(strata.max() + 1)
-    factors[strata] = ratio
-    same = np.allclose(ratio, factors[strata], rtol=1e-10, atol=0) and (
-        large.known_scale is None
-        or np.isclose((small.known_scale or 0) / factors[0], large.known_scale, atol=0)
+    return _correlation_zeros(small, large) if _spans_variances(small, large) else None
+
+
+def _spans_variances(small: Fitted, large: Fitted) -> bool:
+    """Whether the larger model can give the rows some arbitrary variances of the smaller."""
+    inner, outer = (structure_of(fit.design.residuals) for fit in (small, large))
+    psi, strata = probe_generator().normal(size=inner.size), positions_of(large.rows).strata
+    psi[inner.main.start] *= small.known_scale is None
+    logs = np.log(inner.ratios(psi)[positions_of(small.rows).strata] * (small.known_scale or 1))
+    logs += np.log(large.rows.precisions / small.rows.precisions / (large.known_scale or 1))
+    free = np.delete(outer.log_sds, [outer.main.start] * (large.known_scale is not None), axis=1)
+    of_strata = np.empty(len(free))
+    of_strata[strata] = logs
+    return np.allclose(
+        (free @ np.linalg.lstsq(free, of_strata)[0])[strata], logs, rtol=0, atol=1e-9
     )
-    inner, outer = _series(small), _series(large)
-    if inner is None:
-        # On an irregular grid the correlation cannot be negative.
-        return int(outer is not None and not outer.regular) if same else None
-    if not same or outer is None:
+
+
+def _correlation_zeros(small: Fitted, large: Fitted) -> int | None:
+    """The same for an arbitrary correlation. It counts the parameters that must be at a bound."""
+    inner, outer = (structure_of(fit.design.residuals).correlation for fit in (small, large))
+    (places, series, _), (own_places, own_series, _) = map(positions_of, (large.rows, small.rows))
+    if len(varies_within(series, own_series)):
         return None
-    return 0 if np.allclose(_links(inner), _links(outer), rtol=1e-12, atol=1e-5) else None
+    if not large.residual_cov.correlated:
+        return 0
+    a, b = _pairs(places[0], series, 2 if outer.markov else MAX_VISITS)
+    x = inner.bounded(probe_generator().uniform(0.2, 0.3, (1, inner.size)))
+    wanted = inner.between(x, own_places[:, a], own_places[:, b])[0] * (
+        own_series[a] == own_series[b]
+    )
+    chosen = np.unique(np.vstack([places[:, a], places[:, b], wanted]), axis=1, return_index=True)[
+        1
+    ]
+    ends, wanted = (places[:, a[chosen]], places[:, b[chosen]]), wanted[chosen]
+
+    def misses(x: Floats) -> Floats:
+        return outer.between(x[None], *ends)[0] - wanted
+
+    found = np.zeros(outer.size)
+    if outer.size and wanted.any():
+        start = outer.bounded(np.full((1, outer.size), 0.1))[0]
+        found = optimize.least_squares(
+            misses, start, lambda x: outer.slopes(x, *ends).T, tuple(outer.bounds), gtol=1e-14
+        ).x
+    return (
+        int((found == outer.bounds[0]).sum())
+        if np.abs(misses(found)).max(initial=0) < 1e-5
+        else None
+    )
 
 
-def _links(structure: Structure) -> Floats:
-    """For each fitted row, the position of its predecessor and the gap to it."""
-    links = np.empty((2, len(structure.order)))
-    links[:, structure.order] = np.roll(structure.order, 1), structure.gaps
-    return np.where(np.isinf(links[1]), -1, links)
-
-
-def _series(fit: Fitted) -> Structure | None:
-    return structure_of(fit.design, fit.rows) if fit.residual_cov.correlated else None
+def _pairs(times: Floats, series: Ints, lags: int) -> tuple[Ints, Ints]:
+    """Some pairs of rows of one series, at each lag up to this many rows."""
+    order, pairs = series_order(times, series), [np.zeros((2, 0), int)]
+    for lag in range(1, min(lags + 1, np.bincount(series).max())):
+        first = np.flatnonzero(series[order[lag:]] == series[order[:-lag]])
+        pairs.append(order[first[scattered(len(first), _MOST_PAIRS)] + np.array([[0], [lag]])])
+    first, second = np.hstack(pairs)
+    return first, second
 
 
 def zero_variances(small: Fitted, large: Fitted) -> int | None:

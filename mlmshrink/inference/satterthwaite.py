@@ -8,7 +8,7 @@ from mlmshrink.arrays import Flags, Floats, Ints, transposed
 from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.linear.curvature import Curvature, observed_curvature, same_zeros
 from mlmshrink.engine.linear.solution import Solution
-from mlmshrink.engine.serial.solution import ResidualErrors
+from mlmshrink.engine.residuals.solution import ResidualErrors
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.inference.denominator import Denominator, degrees_of_freedom
 

@@ -38,7 +38,7 @@ class Diagnostics:
 
     @property
     def resid_normalized(self) -> pd.Series:
-        """The scaled residuals with their serial correlation taken out."""
+        """The scaled residuals with their correlation taken out."""
         return of_fitted_rows(self._fit, predict.normalized_residuals)
 
     def autocorrelation(
@@ -90,12 +90,12 @@ class Diagnostics:
     ) -> pd.DataFrame:
         """What leaving out each group does to the fixed effects.
 
-        The model is fitted again without each, variances included, from the cross-products.
+        The model is fitted again without each, variances and correlations included.
 
         Parameters
         ----------
         factor : str
-            A grouping factor.
+            A grouping factor, or the ``within`` of ``correlation=``.
         levels : list, optional
             Leave out only these, one at a time.
         n_jobs : int
@@ -148,7 +148,7 @@ class Diagnostics:
         if groups:
             codes, levels, name = fit.rows.codes[groups[0].name], groups[0].levels, groups[0].name
         elif (levels := fit.residual_cov.series_levels) is not None:
-            codes, name = fit.residual_cov.series(fit.rows).series, ":".join(levels.names)
+            codes, name = fit.residual_cov.series(fit.rows), ":".join(levels.names)
         else:
             codes, levels, name = np.zeros(len(fit.rows), int), pd.Index([""]), ""
         outer = levels[np.atleast_1d(codes[positions])].to_flat_index().rename(name)
@@ -167,7 +167,7 @@ class Diagnostics:
         fitted = predict.predict(fit, None, True).to_numpy()
         name = f"Fitted {fit.design.response_name}"
         residuals = predict.normalized_residuals(fit).to_numpy()
-        if fit.design.residuals is not None:
+        if fit.design.residuals.labels:
             return fitted, residuals, (name, "Normalised residual")
         residuals = standardised.standardise(residuals, 1, influence.leverage(fit).to_numpy())
         return fitted, residuals, (name, "Standardised residual")

@@ -10,8 +10,9 @@ from mlmshrink.fitting.linear import prepare_linear
 from mlmshrink.fitting.refusals import require_random_term
 from mlmshrink.fitting.solve import solve
 from mlmshrink.formula.learn import learn
-from mlmshrink.formula.residuals import AR1, ResidualSpec
+from mlmshrink.formula.residual_spec import ResidualSpec
 from mlmshrink.formula.scope import environment
+from mlmshrink.formula.structures import Structure
 from mlmshrink.formula.table import is_partitioned
 from mlmshrink.keywords import explained
 from mlmshrink.models.base import PreparedModel, warn_of_aliased
@@ -32,21 +33,20 @@ class LinearMixedModel(PreparedModel):
         reml: bool = True,
         weights: Any = None,
         scale: float | None = None,
-        correlation: AR1 | None = None,
+        correlation: Structure | None = None,
         variance_by: str | None = None,
         eval_env: Any = 0,
     ) -> None:
-        known = checked_scale(scale)
         caller, spec = environment(eval_env).namespace, ResidualSpec.of(correlation, variance_by)
-        reml = checked_reml(reml)
-        if is_partitioned(data) and spec is None:
+        known, reml = checked_scale(scale) or spec.structure.default_scale, checked_reml(reml)
+        if is_partitioned(data) and spec.plain:
             from mlmshrink.partitioned import reduce
 
             super().__init__(reduce.prepare(formula, data, weights, caller, reml, known))
         else:
             with single_threaded_blas():
                 design, rows, dropped = learn(formula, data, weights, caller, spec=spec)
-                if spec is None:
+                if spec.plain:
                     require_random_term(formula, design.groups, "ols")
                 super().__init__(prepare_linear(design, rows, dropped, reml, known))
         warn_of_aliased(self.prepared)
@@ -92,7 +92,7 @@ def lmer(
     reml: bool = True,
     weights: Any = None,
     scale: float | None = None,
-    correlation: AR1 | None = None,
+    correlation: Structure | None = None,
     variance_by: str | None = None,
     eval_env: Any = 0,
 ) -> LinearMixedResults:
@@ -113,8 +113,9 @@ def lmer(
     scale : float, optional
         The residual variance, if it is known. ``weights=1 / se**2, scale=1`` shrinks published
         estimates.
-    correlation : AR1, optional
-        Serial correlation of the residuals. With it or with ``variance_by``, the formula needs no
+    correlation : optional
+        How the residuals are correlated: `AR1`, `Unstructured`, `Toeplitz`, `CompoundSymmetry`,
+        `Exponential` or `KnownCovariance`. With it or with ``variance_by``, the formula needs no
         random term.
     variance_by : str, optional
         A column, each of whose levels gets its own residual variance.

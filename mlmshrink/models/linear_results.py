@@ -11,7 +11,7 @@ from mlmshrink.effects import predict
 from mlmshrink.effects.predict import Random
 from mlmshrink.inference.denominator import Denominator
 from mlmshrink.inference.intervals import Prediction, get_prediction
-from mlmshrink.inference.kenward_roger import KenwardRoger
+from mlmshrink.inference.kenward_roger import KenwardRoger, kenward_roger
 from mlmshrink.inference.satterthwaite import Satterthwaite
 from mlmshrink.models.diagnostics import Diagnostics
 from mlmshrink.models.results import MixedResults
@@ -31,8 +31,7 @@ class LinearMixedResults(Diagnostics, MixedResults):
 
     @cached_property
     def _kenward_roger(self) -> KenwardRoger:
-        self._fit.require_independent("Kenward-Roger's method", "Satterthwaite's does.")
-        return KenwardRoger(self._fit.solution)
+        return kenward_roger(self._fit, lambda: self._usual)
 
     def _denominator(self, ddf: str | None) -> Denominator:
         method = "satterthwaite" if ddf is None else str(ddf).lower().replace("_", "-")
@@ -54,8 +53,8 @@ class LinearMixedResults(Diagnostics, MixedResults):
             The grouping factors whose random effects are included: all, none, or some. A level
             that the fit has not seen, or a missing one, gets the population value.
         forecast : bool
-            With AR(1) residuals, add what the nearest fitted rows of a new row's series say of its
-            own residual.
+            With ``correlation=``, add what the fitted rows of a new row's series say of its own
+            residual.
         exog : table, optional
             statsmodels' name for ``new``.
         """

@@ -3,9 +3,17 @@
 import numpy as np
 import pandas as pd
 
+from mlmshrink.arrays import series_order
 from mlmshrink.engine.rows.problem import nesting_of
 from mlmshrink.fitting.reduce import layout_of
+from mlmshrink.formula.residuals import of_level
 from mlmshrink.models.saved_design import State, design_of, rows_of
+
+_INDEPENDENT: State = {
+    "kind": "", "settings": {}, "parameters": [], "axes": [], "variance_by": "", "ratios": [],
+    "visits": None, "series": None, "strata": None, "clock": None, "cells": None,
+    "factors": np.zeros((1, 1), int),
+}  # fmt: skip
 
 
 def migrated(state: State) -> State:
@@ -21,12 +29,12 @@ def _from_format_1(state: State) -> State:
         state | dict.fromkeys(("family", "estimates", "limits", "serial", "spread")) | {"format": 2}
     )
     state["design"] = state["design"] | {"residuals": None}
-    design = design_of(_design_from_format_2(state["design"]))
+    design = design_of(_design_from_format_2(state["design"]) | {"residuals": _INDEPENDENT})
     nesting = nesting_of(layout_of(design), state["products"]["edges"])
     state["problem"] = state["problem"] | {"nesting": nesting}
     if state["rows"] is not None:
         state["rows"] = state["rows"] | {"serial": None}
-        rows = rows_of(_rows_from_format_2(state["rows"]))
+        rows = rows_of(_rows_from_format_2(state["rows"]) | {"positions": {}})
         means = [rows.build(group, slice(0, len(rows))).mean(axis=1) for group in design.groups]
         response = rows.values[design.response][0] - rows.offset(design)
         working = np.concatenate(means) @ state["problem"]["random_map"]
@@ -47,7 +55,55 @@ def _from_format_2(state: State) -> State:
 
 def _from_format_3(state: State) -> State:
     """Format 4 has more families and residual structures."""
-    return state | {"format": 4}
+    return _structure_from_format_3(state) | {"format": 4}
+
+
+def _structure_from_format_3(state: State) -> State:
+    """AR(1) was the one correlation, and ψ had its entry with or without it."""
+    old, rows, estimates = state["design"]["residuals"], state["rows"], state["serial"]
+    residuals, positions, structure = dict(_INDEPENDENT), {}, None
+    if old is not None:
+        psi, errors = estimates["psi"][old["time"] is None :], estimates["errors"]
+        # Errors can be computed again from the rows, with what Kenward and Roger's method needs.
+        errors = None if rows else errors and (*errors, np.zeros((0, 0)), np.zeros((0, 0, 0)))
+        structure = {"psi": psi, "shares": estimates["shares"], "errors": errors, "inflation": None}
+        residuals |= {key: old[key] for key in ("series", "strata", "clock")}
+        if rows is not None:
+            times, series, strata = rows["serial"]
+            positions = {"places": times[None], "series": series, "strata": strata}
+        if (levels := old["strata"]) is not None:
+            ratios = [of_level("ratio", levels, n) for n in range(1, len(levels))]
+            residuals |= {
+                "variance_by": levels.name,
+                "factors": np.arange(len(levels))[None],
+                "ratios": ratios,
+            }
+        if old["time"] is not None:
+            settings = {key: old[key] for key in ("step", "regular")}
+            settings |= {"unit": old["clock"]["unit"] if old["clock"] else 1.0}
+            settings["typical"] = _typical_steps(old, positions, estimates)
+            residuals |= {
+                "kind": "AR1",
+                "settings": settings,
+                "parameters": ["rho"],
+                "axes": [old["time"]],
+            }
+    return state | {
+        "design": state["design"] | {"residuals": residuals},
+        "rows": rows and rows | {"positions": positions},
+        "structure": structure,
+    }
+
+
+def _typical_steps(old: State, positions: State, estimates: State) -> float:
+    """The median gap. Without the rows it only says where the correlation's bound is."""
+    if not positions:
+        at_bound = (x := abs(estimates["psi"][0])) and not estimates["free"][0]
+        return float(np.log1p(-1e-8) / -np.log1p(2 / np.expm1(2 * x))) if at_bound else 1.0
+    (times,), series = positions["places"], positions["series"]
+    order = series_order(times, series)
+    steps = np.diff(times[order])[np.diff(series[order]) == 0] / old["step"]
+    return float(np.median(np.rint(steps) if old["regular"] else steps))
 
 
 def _design_from_format_2(design: State) -> State:

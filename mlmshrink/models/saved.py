@@ -59,7 +59,7 @@ def to_state(fit: Fitted) -> State:
         "spread": fit.problem.spread and tuple(fit.problem.spread),
         "optimum": fields_of(fit.solution.optimum, _OPTIMUM),
         "criterion": float(fit.solution.final.value[0]),
-        **dict.fromkeys(("family", "estimates", "limits", "serial")) | fit.saved(),
+        **dict.fromkeys(("family", "estimates", "limits", "structure")) | fit.saved(),
         "lasting": _lasting_state(fit),
         "dropped": (fit.dropped.missing, fit.dropped.zero_weight),
         "rows": None if fit.kept_rows is None else rows_state(fit.kept_rows),

@@ -5,7 +5,7 @@ from typing import Any
 from mlmshrink.formula.design import Design, Group, Rows, Variable
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.parse import Expression
-from mlmshrink.formula.residuals import Residuals, Serial
+from mlmshrink.formula.residuals import Cells, Residuals
 from mlmshrink.formula.times import Clock
 from mlmshrink.models.saved_variables import SavedVariables, portable
 from mlmshrink.zones import plain_zones, time_zone
@@ -14,7 +14,11 @@ State = dict[str, Any]
 
 _EXPRESSION = ("code", "name", "columns", "span")
 _MATRIX = ("names", "terms", "products", "written")
-_RESIDUALS = ("time", "series", "step", "regular", "strata")
+_RESIDUALS = (
+    "kind", "settings", "parameters", "axes", "visits", "series", "strata", "variance_by",
+    "factors", "ratios",
+)  # fmt: skip
+_ROWS = ("index", "values", "codes", "weights", "positions")
 _CLOCK = ("origin", "kind", "zone", "counts", "unit")
 
 
@@ -53,7 +57,7 @@ def design_state(design: Design) -> State:
         "fixed": fields_of(design.fixed, _MATRIX),
         "groups": groups,
         "zones": plain_zones(design.zones),
-        "residuals": design.residuals and _residuals_state(design.residuals),
+        "residuals": _residuals_state(design.residuals),
     }
 
 
@@ -81,29 +85,29 @@ def design_of(state: State) -> Design:
         fixed=Matrix(**state["fixed"]),
         groups=groups,
         zones={name: None if zone is None else time_zone(zone) for name, zone in zones.items()},
-        residuals=state["residuals"] and _residuals(state["residuals"]),
+        residuals=_residuals(state["residuals"]),
     )
 
 
 def _residuals_state(learnt: Residuals) -> State:
     clock = learnt.clock and fields_of(learnt.clock, _CLOCK)
-    return fields_of(learnt, _RESIDUALS) | {"clock": clock}
+    return fields_of(learnt, _RESIDUALS) | {
+        "clock": clock,
+        "cells": learnt.cells and tuple(learnt.cells),
+    }
 
 
 def _residuals(state: State) -> Residuals:
     clock = state["clock"] and Clock(**state["clock"])
-    return Residuals(**{key: state[key] for key in _RESIDUALS}, clock=clock)
+    cells = state["cells"] and Cells(*state["cells"])
+    return Residuals(**{key: state[key] for key in _RESIDUALS}, clock=clock, cells=cells)
 
 
 def rows_state(rows: Rows) -> State:
     """The plain form of rows."""
-    return {
-        "serial": rows.serial and tuple(rows.serial),
-        **fields_of(rows, ("index", "values", "codes", "weights")),
-    }
+    return fields_of(rows, _ROWS)
 
 
 def rows_of(state: State) -> Rows:
     """The rows whose plain form this is."""
-    serial = state["serial"] and Serial(*state["serial"])
-    return Rows(state["index"], state["values"], state["codes"], state["weights"], serial)
+    return Rows(**{name: state[name] for name in _ROWS})

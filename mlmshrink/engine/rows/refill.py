@@ -66,6 +66,17 @@ class Refill:
                 _add_forms(block, 0, count, slots, right[s], left[t], result)
         return result
 
+    def blocks_times(self, blocks: Blocks, columns: Columns) -> list[Floats]:
+        """Bc for each row's c, in the columns of each touch, at a batch of one symmetric B."""
+        result: list[Floats] = [np.zeros(values.shape) for values in columns]
+        for (s, t), slots in self._slots.items():
+            f, g = self._factors[s], self._factors[t]
+            block = (blocks.within[f] if s == t else blocks.between[f, g])[0]
+            for a, b, side in [(s, t, block), (t, s, block.swapaxes(0, 1))][: 1 + (s != t)]:
+                flat = np.ascontiguousarray(side).reshape(len(side), 1, -1)
+                _add_forms(flat, 0, side.shape[2], slots, self.ones, columns[b], result[a])
+        return result
+
     def transposed_times(self, columns: Columns, others: Floats, weights: Floats) -> Floats:
         """Z'W times some other columns, as batch × others × q."""
         result = np.zeros((len(weights), len(others), self.layout.n_effects))

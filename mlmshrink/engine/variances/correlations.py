@@ -19,7 +19,7 @@ class Correlations:
 
     def _parts(self, positions: Floats) -> tuple[Floats, Floats]:
         """The partial correlations, and what each row has left of its length before them."""
-        partial = np.repeat(self._identity[None], len(positions), axis=0)
+        partial = np.repeat(self._identity[None].astype(positions.dtype), len(positions), axis=0)
         left = np.ones_like(partial)
         partial[:, self._rows, self._columns] = np.tanh(positions)
         left[:, self._rows, self._columns + 1] = 1 / np.cosh(positions)
@@ -29,12 +29,12 @@ class Correlations:
         """The Cholesky factors of the correlation matrices."""
         return np.multiply(*self._parts(positions))
 
-    def positions(self, covariances: Floats) -> Floats:
-        """The inverse, from covariance matrices."""
+    def positions(self, covariances: Floats, most: float = 0.95) -> Floats:
+        """The inverse, from covariance matrices, with partial correlations of at ``most``."""
         roots = np.linalg.cholesky(covariances)
         left = np.sqrt(np.cumsum(roots[:, :, ::-1] ** 2, axis=2)[:, :, ::-1])
         where = slice(None), self._rows, self._columns
-        return np.arctanh(np.clip(roots[where] / left[where], -0.95, 0.95))
+        return np.arctanh(np.clip(roots[where] / left[where], -most, most))
 
     def log_prior(self, positions: Floats) -> Floats:
         """The log density of the coordinates."""

@@ -228,19 +228,6 @@ def test_autocorrelation():
     assert plain.loc[1, "acf"] > plain.loc[1, "bound"]
 
 
-def test_methods_that_cannot_allow_for_it_refuse():
-    fit, _, _ = fitted("subjects")
-    calls = (
-        fit.sample,
-        fit.leverage,
-        lambda: fit.influence("s"),
-        lambda: fit.anova(3, "kenward-roger"),
-    )
-    for call in calls:
-        with pytest.raises(ValueError, match="cannot allow for correlation="):
-            call()
-
-
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [

@@ -1,0 +1,82 @@
+"""The observed Hessian in ψ with Λ at its best, by differences of the gradient."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.engine.linear.criterion import Evaluation
+from mlmshrink.engine.linear.curvature import Curvature, observed_curvature
+from mlmshrink.engine.optimiser.differences import differences, principal_axes
+from mlmshrink.engine.residuals.whitened import Whitened
+
+_CENTRAL_STEP, _FORWARD_STEP = 1e-4, 1e-6
+# Up to this many parameters, the digits of central differences are worth twice the gradients.
+_FEW = 12
+# As in lmerTest, a direction in which the criterion is flat adds nothing.
+FLAT = 1e-8
+
+
+class ResidualCurvature(NamedTuple):
+    """Changes of ψ, as rows, that make the Hessian diagonal with ``curvatures`` of about one.
+
+    Attributes
+    ----------
+    moves, cov_slopes, scale_slopes
+        What goes with each, as in `Curvature`, while Λ stays at its best.
+    at_fixed_psi
+        The curvature in Λ.
+    """
+
+    psi: Floats
+    curvatures: Floats
+    moves: Floats
+    cov_slopes: Floats
+    scale_slopes: Floats
+    at_fixed_psi: Curvature
+
+
+def residual_curvature(
+    white: Whitened, centre: Evaluation, zero: Flags, free: Flags, added: Floats | float = 0.0
+) -> ResidualCurvature:
+    """Differentiate in the ``free`` entries, at the best Λ. ``added`` goes into the Hessian."""
+    local, criterion = observed_curvature(centre, zero), centre.criterion
+    unroot, central = np.linalg.inv(centre.cov_root[0]), bool(free.sum() <= _FEW)
+    scale = None if criterion.scale is None else float(criterion.scale)
+
+    def derivatives(changes: Floats) -> list[Floats]:
+        rows, point, psi = white, centre, white.psi.copy()
+        if changes.any():
+            psi[free] += changes[0]
+            rows = white.rows.at(psi)
+            point = rows.problem.criterion(reml=criterion.reml, scale=scale).at(centre.lambdas)
+        relative = point.cov_root @ unroot
+        return [
+            rows.gradient(point)[None, free],
+            2 * np.tensordot(np.subtract(*point.moments()), local.moves[0], ((1, 2), (1, 2))),
+            transposed(relative) @ relative,
+            np.log(point.scale),
+        ]
+
+    # A correlation that cannot be negative may be next to zero.
+    lowest = white.rows.structure.bounds(white.rows.structure.main.start)[0]
+    steps = np.minimum(
+        _CENTRAL_STEP if central else _FORWARD_STEP, np.where(lowest, 1, white.psi / 9)
+    )
+    steps[white.rows.structure.main.start] = steps[-1] = _CENTRAL_STEP if central else _FORWARD_STEP
+    at_centre = derivatives(np.zeros((1, free.sum())))
+    hessian, between, cov_slopes, scale_slopes = differences(
+        derivatives, steps[free], at_centre, 1, central=central
+    )
+    follow = -between / np.where(local.curvatures[0] > FLAT, local.curvatures[0], np.inf)
+    curvatures, axes = principal_axes(hessian + follow @ between.T + added)
+    psi, follow = np.zeros((len(axes), len(free))), axes.T @ follow
+    psi[:, free] = axes.T
+    return ResidualCurvature(
+        psi,
+        curvatures,
+        np.tensordot(follow, local.moves[0], 1),
+        np.tensordot(axes.T, cov_slopes, 1) + np.tensordot(follow, local.cov_slopes[0], 1),
+        axes.T @ scale_slopes + follow @ local.scale_slopes[0],
+        local,
+    )
