@@ -73,7 +73,8 @@ def _placed(learnt: Residuals, table: Table, count: int) -> tuple[Residuals, dic
     """The rows' strata, their own series, and their places as the fit counts them."""
     if not learnt.labels:
         return learnt, {}
-    strata, series = np.zeros(count, int), np.arange(count) * (not learnt.kind)
+    strata: Ints = np.zeros(count, int)
+    series: Ints = np.arange(count) * (not learnt.kind)
     if learnt.strata is not None:
         strata = known_codes(learnt.strata, table, "residual variance")
     if learnt.series is not None:
