@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import mlmshrink as mlm
+from mlmshrink.fitting import replicates
 from mlmshrink.fitting.replicates import Batch
 from mlmshrink.inference import anova, power
 
@@ -56,10 +57,20 @@ def test_a_pilot_gives_the_rest_and_workers_change_nothing(trial):
 def test_tests_of_a_batch_are_those_of_single_fits(data, options):
     fit = mlm.lmer("y ~ f * x + (1 + x | a) + (1 | b)", data, **options)
     simulator, hypotheses = fit._fit.simulator(), list(anova.term_hypotheses(fit._fit, 3).values())
-    table = power._tests(simulator, hypotheses, None, True, Batch(12, np.random.default_rng(0)))
+    tests = power._Tests(simulator, hypotheses, None, True, 0.05)
+    found = tests(Batch(12, np.random.default_rng(0)))
     responses = simulator.responses(simulator.draw(Batch(12, np.random.default_rng(0))))
     singles = [fit.refit(y) for y in responses.T]
-    assert_allclose(table, [[*one.anova()["p"], one.singular] for one in singles], atol=2e-4)
+    assert_allclose(found.p, [one.anova()["p"] for one in singles], atol=2e-4)
+    assert found.singular.tolist() == [one.singular for one in singles]
+
+
+def test_sparing_the_df_changes_no_decision(data, monkeypatch):
+    fit = mlm.lmer("y ~ f * z + (1 + z | b) + (1 | a)", data)
+    monkeypatch.setattr(replicates, "_REPLICATES", 10)
+    spared = mlm.power(fit, n=400, seed=0)
+    monkeypatch.setattr(power, "_SCOUTS", 400)
+    assert spared.equals(mlm.power(fit, n=400, seed=0))
 
 
 @pytest.mark.parametrize(

@@ -105,5 +105,5 @@ class LinearSimulator(Simulator):
             values=final.value,
             converged=descent.converged & np.isfinite(final.value),
             whole=whole,
-            linear=(criterion, descent),
+            linear=(criterion, descent, final.cov_root),
         )

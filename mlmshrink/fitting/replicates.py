@@ -39,8 +39,8 @@ class Refits(NamedTuple):
     whole
         Gives one member as a fit with its own rows.
     linear
-        Where the members share one linear criterion, that and their optima, from which the tests
-        of all follow at once.
+        Where the members share one linear criterion, that, their optima and their roots of the
+        working Cov(β), from which the tests of all follow at once.
     """
 
     beta: Floats
@@ -51,7 +51,7 @@ class Refits(NamedTuple):
     values: Floats
     converged: Flags
     whole: Callable[[int], Fitted]
-    linear: tuple[Criterion, Descent] | None = None
+    linear: tuple[Criterion, Descent, Floats] | None = None
 
 
 class Simulator(ABC):

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from mlmshrink.arrays import Floats, transposed
-from mlmshrink.engine.linear.criterion import Criterion
-from mlmshrink.engine.optimiser.minimise import Descent
+from mlmshrink.arrays import Flags, Floats, transposed
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.replicates import Batch, Simulator, streams
 from mlmshrink.fitting.solve import solve
@@ -29,8 +27,18 @@ from mlmshrink.progress import in_parallel
 
 # So many responses in a row that cannot be fitted are the design's fault.
 _TRIES = 20
+# No replicate is taken to have under a third of the least df of the first so many, or of these df.
+_SCOUTS, _DF_MARGIN, _MANY_DF = 30, 3, 60
 
 DenominatorOf = Callable[[Fitted], Denominator]
+
+
+class Outcomes(NamedTuple):
+    """Replicates × hypotheses of p-values and df, with NaN for a failure, and the singular fits."""
+
+    p: Floats
+    df: Floats
+    singular: Flags
 
 
 def power_table(
@@ -54,10 +62,8 @@ def power_table(
         simulator, hypotheses = fit.simulator(truth), anova.term_hypotheses(fit, 3)
         if not hypotheses:
             raise ValueError("The model has no fixed term to test.")
-        batches = simulator.batches(count, generator)
-        task = partial(_tests, simulator, list(hypotheses.values()), denominator, satterthwaite)
-        parts = in_parallel("Power", task, batches, [batch.size for batch in batches], n_jobs)
-        tables.append(_shares(np.vstack(parts), list(hypotheses), alpha))
+        tests = _Tests(simulator, list(hypotheses.values()), denominator, satterthwaite, alpha)
+        tables.append(_shares(_outcomes(tests, count, generator, n_jobs), list(hypotheses), alpha))
     return pd.concat(tables, keys=combinations, names=[*sizes, "term"]) if sizes else tables[0]
 
 
@@ -94,51 +100,87 @@ def _first_fit(study: Fitted, truth: Truth, generator: np.random.Generator) -> F
     raise ValueError(f"The study with {levels or 'these rows'} cannot be fitted. {reason}")
 
 
-@single_threaded_blas()
-def _tests(
-    simulator: Simulator, hypotheses: list[Floats], denominator: DenominatorOf,
-    satterthwaite: bool, batch: Batch,
-) -> Floats:  # fmt: skip
-    """For each replicate its p-values, which are NaN if it failed, and whether it is singular."""
-    found = simulator.refit(simulator.draw(batch))
-    table = np.full((batch.size, len(hypotheses) + 1), np.nan)
-    if satterthwaite and found.linear is not None:
-        (criterion, descent), good = found.linear, np.flatnonzero(found.converged)
-        if len(good):
-            ends = criterion.members(good), descent.members(good)
-            table[good] = _all_at_once(simulator.fit, *ends, found.beta[good], hypotheses)
-        return table
-    for member in np.flatnonzero(found.converged).tolist():
-        with suppress(ValueError), quietly():
-            tests = denominator(fit := found.whole(member))
-            singular = fit.solution.singular or bool(fit.residual_cov.at_bounds)
-            table[member] = [*(anova.f_test(fit, rows, tests)[3] for rows in hypotheses), singular]
-    return table
+@dataclass(frozen=True)
+class _Tests:
+    """The tests of some hypotheses in a simulator's replicates.
+
+    Attributes
+    ----------
+    satterthwaite
+        Whether that is the ``denominator``, which can then be had for a whole batch at once.
+    least_df
+        For each hypothesis, far fewer df than any replicate has. Finding the df costs more than
+        the fit, and is spared where the test comes out the same with these as with infinite ones.
+    """
+
+    simulator: Simulator
+    hypotheses: list[Floats]
+    denominator: DenominatorOf
+    satterthwaite: bool
+    alpha: float
+    least_df: Floats | None = None
+
+    @single_threaded_blas()
+    def __call__(self, batch: Batch) -> Outcomes:
+        found = self.simulator.refit(self.simulator.draw(batch))
+        p, df = np.full((2, batch.size, len(self.hypotheses)), np.nan)
+        singular, good = np.zeros(batch.size, bool), np.flatnonzero(found.converged)
+        if self.satterthwaite and found.linear is not None:
+            criterion, ends, roots = found.linear
+            singular[good] = ends.zero[good].any(axis=1)
+            chi2, units, counts = self._statistics(found.beta[good], roots[good])
+            df[good], doubtful = wald.HUGE_DF, self._doubtful(chi2, counts)
+            members = good[doubtful]
+            some = criterion.members(members), ends.lambdas[members], ends.zero[members]
+            for chosen, _, slopes in batch_slopes(*some):
+                each = (degrees_of_freedom(rows[doubtful][chosen], slopes) for rows in units)
+                df[members[chosen]] = np.transpose(list(map(combined_df, each)))
+            p[good] = special.fdtrc(counts, np.minimum(df[good], wald.HUGE_DF), chi2 / counts)
+            return Outcomes(p, df, singular)
+        for member in good.tolist():
+            with suppress(ValueError), quietly():
+                tests = self.denominator(fit := found.whole(member))
+                rows = [anova.f_test(fit, rows, tests)[2:] for rows in self.hypotheses]
+                df[member], p[member] = np.transpose(rows)
+                singular[member] = fit.solution.singular or bool(fit.residual_cov.at_bounds)
+        return Outcomes(p, df, singular)
+
+    def _statistics(self, beta: Floats, roots: Floats) -> tuple[Floats, list[Floats], Floats]:
+        """Wald's statistics as replicates × hypotheses, their principal axes, and their ranks."""
+        solution, chi2, units = self.simulator.fit.solution, [], []
+        for rows in self.hypotheses:
+            rows = rows[wald.independent_rows(rows @ solution.cov_root.T)]
+            spread = rows @ solution.fixed_map @ transposed(roots)
+            axes, sizes, own_units = np.linalg.svd(spread, full_matrices=False)
+            chi2.append(((((beta @ rows.T)[:, None] @ axes)[:, 0] / sizes) ** 2).sum(axis=1))
+            units.append(own_units)
+        return np.transpose(chi2), units, np.array([rows.shape[1] or np.nan for rows in units])
+
+    def _doubtful(self, chi2: Floats, counts: Floats) -> Flags:
+        """The replicates in which a test may depend on its df."""
+        if self.least_df is None:
+            return np.ones(len(chi2), bool)
+        ends = (special.fdtrc(counts, df, chi2 / counts) for df in (self.least_df, wald.HUGE_DF))
+        return np.not_equal(*(p < self.alpha for p in ends)).any(axis=1)
 
 
-def _all_at_once(
-    fit: Fitted, criterion: Criterion, ends: Descent, beta: Floats, hypotheses: list[Floats]
-) -> Floats:
-    """The same for linear models that share a criterion, with Satterthwaite's df."""
-    table = np.full((len(beta), len(hypotheses) + 1), np.nan)
-    table[:, -1] = ends.zero.any(axis=1)
-    each = [rows[wald.independent_rows(rows @ fit.solution.cov_root.T)] for rows in hypotheses]
-    for chosen, cov_roots, slopes in batch_slopes(criterion, ends.lambdas, ends.zero):
-        for column, rows in enumerate(each):
-            if count := len(rows):
-                spread = rows @ fit.solution.fixed_map @ transposed(cov_roots)
-                axes, sizes, units = np.linalg.svd(spread, full_matrices=False)
-                chi2 = ((((beta[chosen] @ rows.T)[:, None] @ axes)[:, 0] / sizes) ** 2).sum(axis=1)
-                df = np.minimum(combined_df(degrees_of_freedom(units, slopes)), wald.HUGE_DF)
-                table[chosen, column] = special.fdtrc(count, df, chi2 / count)
-    return table
+def _outcomes(tests: _Tests, count: int, seed: Any, n_jobs: int) -> Outcomes:
+    """The first replicates show how few the df can be."""
+    batches, parts = tests.simulator.batches(count, seed), list[Outcomes]()
+    while batches and tests.satterthwaite and sum(len(part.p) for part in parts) < _SCOUTS:
+        parts.append(tests(batches.pop(0)))
+    if parts:
+        least = np.fmin.reduce(np.vstack([part.df for part in parts]), initial=wald.HUGE_DF)
+        tests = replace(tests, least_df=np.minimum(least, _MANY_DF) / _DF_MARGIN)
+    parts += in_parallel("Power", tests, batches, [batch.size for batch in batches], n_jobs)
+    return Outcomes._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _shares(table: Floats, terms: list[str], alpha: float) -> pd.DataFrame:
+def _shares(outcomes: Outcomes, terms: list[str], alpha: float) -> pd.DataFrame:
     """A replicate without a test has found nothing. The interval is Clopper and Pearson's."""
-    p, count = table[:, :-1], len(table)
+    p, count = outcomes.p, len(outcomes.p)
     hits = (p < alpha).sum(axis=0)
     ends = np.array([stats.binomtest(k, count).proportion_ci() for k in hits.tolist()])
     columns = {"power": hits / count, "lower": ends[:, 0], "upper": ends[:, 1]}
-    columns |= {"singular": (table[:, -1] > 0).mean(), "failed": np.isnan(p).mean(axis=0)}
+    columns |= {"singular": outcomes.singular.mean(), "failed": np.isnan(p).mean(axis=0)}
     return pd.DataFrame(columns, pd.Index(terms, name="term"))
