@@ -144,7 +144,7 @@ def test_bad_arguments_are_named(trial, data):
         (lambda: mlm.power(TRIAL, trial, TRUTH, groups={"g": 2}), "2 levels of 'g' cannot be"),
         (lambda: mlm.power(TRIAL, trial, TRUTH, groups={"g": 1}), "1 levels of 'g' cannot be"),
         (lambda: mlm.power("cbind(s, f) ~ (1 | g)", trial, family="binomial"), "Give the trials"),
-        (lambda: mlm.power(fit, family="poisson"), "its own family"),
+        (lambda: mlm.power(fit, family="poisson"), "takes no family"),
         (lambda: fit.simulate(params=impossible), "No covariance matrix"),
         (lambda: fit.simulate(params={"sigma": "1"}), "finite number"),
         (lambda: fit.simulate(new=data), "weights="),

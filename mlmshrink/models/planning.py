@@ -93,7 +93,7 @@ def power(
     if isinstance(formula, MixedResults):
         if options or (design is None and weights is not None):
             raise ValueError(
-                f"A pilot has its own {next(iter(options), 'weights')}=. Leave it out."
+                f"A pilot has its own model, and takes no {next(iter(options), 'weights')}=."
             )
         pilot, truth = formula, truth_of(study := formula._fit, params)
         if design is not None:
