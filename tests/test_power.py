@@ -133,6 +133,18 @@ def test_added_groups_bring_what_is_nested_and_share_what_is_crossed():
     assert rows.build(design.fixed, slice(0, 90))[1].mean() == pytest.approx(1 / 3)
 
 
+def test_a_trial_without_random_effects_grows_by_its_series():
+    visits = pd.MultiIndex.from_product([range(20), range(3)], names=["id", "visit"])
+    design = visits.to_frame(index=False).eval("arm = id % 2")
+    truth = {"Intercept": 0, "arm": 0.5, "sigma": 1, "rho": 0.4}
+    within = mlm.CompoundSymmetry(within="id")
+    table = mlm.power(
+        "y ~ arm", design, truth, n=300, groups={"id": 60}, seed=0, correlation=within
+    )
+    shift = 0.5 / np.sqrt((0.4 + 0.6 / 3) * 4 / 60)
+    assert table["power"].item() == pytest.approx(stats.nct.sf(2.0017, 58, shift), abs=0.07)
+
+
 def test_bad_arguments_are_named(trial, data):
     fit = mlm.lmer("y ~ f + (1 + x + z | a)", data, weights="w")
     impossible = {"cor(Intercept,x|a)": 0.9, "cor(Intercept,z|a)": 0.9, "cor(x,z|a)": -0.9}

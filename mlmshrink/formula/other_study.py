@@ -95,7 +95,7 @@ def resized(design: Design, rows: Rows, factor: str, count: int) -> tuple[Design
 
     What is nested in those levels is repeated with them, and what crosses them is shared.
     """
-    own = rows.codes[design.groups[design.group_number(factor)].name]
+    own = level_codes(design, rows, factor)
     order = _in_proportion(design, rows, own)
     members = np.split(np.argsort(own, kind="stable"), np.cumsum(np.bincount(own))[:-1])
     chosen = [members[level] for level in np.resize(order, count)]
@@ -114,6 +114,16 @@ def resized(design: Design, rows: Rows, factor: str, count: int) -> tuple[Design
     codes = {name: repeated(levels) for name, levels in rows.codes.items()}
     index = pd.RangeIndex(len(positions))
     return _renumbered(design, replace(taken, index=index, codes=codes, positions=placed))
+
+
+def level_codes(design: Design, rows: Rows, factor: str) -> Ints:
+    """Each row's level of a grouping factor, or its series under the name of ``within=``."""
+    known, series = dict(rows.codes), design.residuals.series
+    if series is not None:
+        known.setdefault(":".join(series.names), rows.positions["series"])
+    if factor not in known:
+        raise ValueError(f"There is no grouping factor {factor!r}. Choose from {list(known)}.")
+    return np.unique(known[factor], return_inverse=True)[1]
 
 
 def _is_constant(values: Any, within: Ints) -> bool:

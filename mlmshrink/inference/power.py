@@ -16,7 +16,7 @@ from mlmshrink.fitting.replicates import Batch, Simulator, streams
 from mlmshrink.fitting.solve import solve
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.truth import Truth
-from mlmshrink.formula.other_study import resized
+from mlmshrink.formula.other_study import level_codes, resized
 from mlmshrink.inference import anova, wald
 from mlmshrink.inference.assumptions import on_rows
 from mlmshrink.inference.denominator import Denominator, degrees_of_freedom
@@ -55,7 +55,7 @@ def power_table(
     for numbers, generator in zip(combinations, streams(seed, len(combinations)), strict=True):
         design, rows = study.design, study.rows
         for factor, number in zip(sizes, numbers, strict=True):
-            total = len(rows) * number // (rows.codes[factor].max() + 1)
+            total = len(rows) * number // (level_codes(design, rows, factor).max() + 1)
             require_memory(500 * total, f"A study of {total:,} rows", "Ask for fewer groups.")
             design, rows = resized(design, rows, factor, number)
         fit = _first_fit(on_rows(study, design, rows), truth, generator)
@@ -73,7 +73,7 @@ def _sizes(study: Fitted, groups: Any) -> dict[str, list[int]]:
         raise ValueError(f"groups= must name the factor, as in {{{name!r}: [20, 40, 80]}}.")
     sizes = {name: np.ravel(numbers).tolist() for name, numbers in (groups or {}).items()}
     for name, numbers in sizes.items():
-        study.design.group_number(name)
+        level_codes(study.design, study.rows, name)
         for number in numbers or [None]:
             require_count(f"The number of levels of {name!r}", number)
     return sizes

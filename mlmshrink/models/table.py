@@ -99,7 +99,10 @@ def _sizes(fit: MixedResults) -> dict[str, float]:
 
 
 def _merged_order(part: Mapping[str, pd.DataFrame]) -> list[str]:
-    """All labels. A new one goes before the first known one that follows it in its own fit."""
+    """All labels, with the residuals' after the random effects'.
+
+    A new one goes before the first known one that follows it in its own fit.
+    """
     order: list[str] = []
     for own in part.values():
         place = len(order)
@@ -108,7 +111,7 @@ def _merged_order(part: Mapping[str, pd.DataFrame]) -> list[str]:
                 place = order.index(label)
             else:
                 order.insert(place, label)
-    return order
+    return sorted(order, key=lambda label: not label.startswith(("Var(", "Cor(")))
 
 
 def _row(part: str, label: str, values: pd.Series, digits: int | None) -> list[str]:
@@ -118,7 +121,7 @@ def _row(part: str, label: str, values: pd.Series, digits: int | None) -> list[s
         sizes = np.abs(models[:, 2] - models[:, 1] if part == _FIXED else models[:, 0])
     smallest = sizes[sizes > 0].min(initial=1)
     decimals = max(2, 1 - int(np.floor(np.log10(smallest)))) if digits is None else digits
-    if part in (_FIT, _SIZE) or label.startswith("Cor("):
+    if part in (_FIT, _SIZE) or (part == _RANDOM and label.lower().startswith("cor(")):
         decimals = 0 if part == _SIZE else 1 if label == "AIC" else 2
 
     def number(value: float) -> str:
