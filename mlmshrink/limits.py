@@ -12,6 +12,7 @@ MAX_VISITS = 50
 # Leaves room for products of columns and weights to be squared.
 MAX_MAGNITUDE = 1e50
 # Beyond this, rounding error in a count's log-likelihood reaches its third decimal.
+MAX_CATEGORIES = 100
 MAX_COUNT = 1e11
 # How far a generalized model's predictor may lie from its median, over how far nine in ten do.
 MAX_OUTLIER = 1e8

@@ -12,7 +12,8 @@ from designs import FAMILIES, awkward_counts, counted
 from scipy import optimize, special
 
 import mlmshrink as mlm
-from mlmshrink.engine.generalized.point import Point
+from mlmshrink.engine.generalized.accuracy import integral_of
+from mlmshrink.engine.generalized.point import Rule
 from mlmshrink.fitting.generalized_rows import model_of
 
 KINDS = sorted(set(FAMILIES))
@@ -34,7 +35,7 @@ def assert_is_the_optimum(fit, function, point):
 @pytest.mark.parametrize(("family", "link"), KINDS)
 def test_laplace(family, link):
     data = counted(family, trials=12)
-    fit = mlm.glmer(f"{left(family)} ~ x + (x | a) + (1 | b)", data, family, link=link)
+    fit = mlm.glmer(f"{left(family)} ~ x + (x | a) + (1 | b)", data, family, link=link, nagq=1)
     dense = DenseGlmm(data, "x", {"a": "x", "b": "1"}, family, link)
     assert_is_the_optimum(fit, dense.laplace, point := dense.pack(fit))
     A, u, hessian = dense.modes(point)
@@ -62,12 +63,12 @@ def test_quadrature_with_a_slope():
 @pytest.mark.parametrize("family", ["binomial", "negative_binomial"])
 def test_the_gradient_follows_few_nodes_as_they_move(family, nodes):
     fit = mlm.glmer(f"{left(family)} ~ x + (x | a)", counted(family), family)._fit
-    model = model_of(fit, nodes)
+    model = model_of(fit)
     near, size = fit.linearised(model), 2 + (family != "binomial")
     centre = np.r_[0.9, 0.2, -0.3, 0.6, np.full(size, 0.3)]
     steps = 1e-5 * np.r_[np.eye(len(centre)), -np.eye(len(centre)), 0 * centre[None]]
     lambdas = (centre + steps)[:, :4].reshape(-1, 2, 2)
-    point = Point(model, lambdas, (centre + steps)[:, 4:], near, 1e-18)
+    point = integral_of(model, Rule(nodes)).at(model, lambdas, (centre + steps)[:, 4:], near, 1e-18)
     in_lambda = 2 * np.linalg.solve(lambdas[-1].T, point.gradient_in_e[-1])
     differences = np.subtract(*point.value[:-1].reshape(2, -1)) / 2e-5
     np.testing.assert_allclose(np.r_[in_lambda.ravel(), point.gradient[-1]], differences, atol=1e-5)
@@ -248,6 +249,7 @@ def test_predictions_under_complete_separation_are_those_of_all_dividing_lines()
     np.testing.assert_array_equal(fit.predict(new, False), expected)
 
 
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
 def test_a_variance_that_separates_is_named():
     formula, data, options = awkward_counts(295)
     with pytest.warns(UserWarning, match="effects of 'a'.*almost perfectly"):
@@ -282,7 +284,7 @@ def test_awkward_designs_converge(seed):
         ("y - 1 ~ (1 | a)", {"family": "poisson"}, "negative"),
         ("cbind(y, n) ~ (1 | a)", {"family": "poisson"}, "one column"),
         ("y ~ (1 | a)", {"family": "poisson", "link": "logit"}, "link="),
-        ("y ~ (1 | a)", {"family": sm.families.Gaussian()}, "use lmer"),
+        ("y ~ (1 | a)", {"family": "nbinom2"}, "family='negative_binomial'"),
     ],
 )
 def test_refusals(formula, options, message):
@@ -359,7 +361,7 @@ def test_rows_with_next_to_no_exposure_add_nothing(family, link):
     data, exposed = counted(family, seed=1, trials=1), np.arange(150) >= 40
     data = data.assign(y=data["y"] * exposed, t=np.where(exposed, 1, 1e-300))
     formula = "y ~ x + offset(log(t)) + (x | a) + (1 | b)"
-    fit, without = (mlm.glmer(formula, d, family, link=link) for d in (data, data[exposed]))
+    fit, without = (mlm.glmer(formula, d, family, link=link, nagq=1) for d in (data, data[exposed]))
     assert fit.llf == pytest.approx(without.llf, abs=1e-6)
     np.testing.assert_allclose(fit.params, without.params, atol=1e-4)
 

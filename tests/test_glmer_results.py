@@ -149,14 +149,18 @@ def test_a_separated_replicate_is_infinite():
 def test_compare_puts_fits_on_one_footing():
     data = counted("negative_binomial")
     small, large = (mlm.glmer(f"y ~ x + (1 | a){b}", data, "poisson") for b in ("", "+ (1 | b)"))
+    table = mlm.compare(large, small)
+    assert table["aic"].tolist() == [small.aic, large.aic]
+    laplace, nine = (mlm.glmer("y ~ x + (1 | a)", data, "poisson", nagq=n) for n in (1, 9))
+    rough = mlm.glmer("y ~ x + (1 | a) + (1 | b)", data, "poisson", nagq=1)
     with pytest.warns(UserWarning, match="nagq=1"):
-        table = mlm.compare(large, small)
-    laplace = mlm.glmer("y ~ x + (1 | a)", data, "poisson", nagq=1)
-    assert table["chi2"].iloc[1] == pytest.approx(2 * (large.llf - laplace.llf))
+        table = mlm.compare(rough, nine)
+    assert table["chi2"].iloc[1] == pytest.approx(2 * (rough.llf - laplace.llf))
 
     plain = sm.formula.glm("y ~ x", data, family=sm.families.Poisson()).fit()
     wider = mlm.glmer("y ~ x + (1 | a)", data, "negative_binomial")
-    table = mlm.compare(plain, laplace, wider)
+    with pytest.warns(UserWarning, match="nagq='auto'"):
+        table = mlm.compare(plain, laplace, wider)
     np.testing.assert_allclose(table["llf"], [plain.llf, small.llf, wider.llf], atol=0.01)
     assert table["test"].tolist() == ["", "mixture", "mixture"]
     assert mlm.compare(plain, small, bootstrap=19, seed=1)["p"].iloc[1] == 0.05

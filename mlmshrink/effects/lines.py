@@ -8,6 +8,7 @@ from mlmshrink.effects.choice import columns_behind, level_values
 from mlmshrink.effects.shrinkage import own_effects
 from mlmshrink.effects.sweep import Sweep
 from mlmshrink.fitting.generalized import GeneralizedFit
+from mlmshrink.fitting.generalized_rows import model_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows, Variable
 from mlmshrink.formula.group_means import in_average_group
@@ -144,12 +145,16 @@ def _maximum_likelihood(
     fit: GeneralizedFit, rows: Rows, columns: Floats, base: Floats, start: Floats, at: Floats
 ) -> Floats:
     """Reweighted least squares. Under separation the line just gets steep, as it should."""
-    outcome, eta = fit.family.outcome(fit.design, rows), base + columns @ start
+    model, eta = model_of(fit.with_options(kept_rows=rows)), base + columns @ start
+    fixed = model.fixed_part(fit.solution.auxiliary[None])
+    others = fit.predictors(rows, fit.problem.layout.factors)
+    predictors = np.array([list(others.values())[: model.n_random]])
     for _ in range(_NEWTON_STEPS):
-        terms = outcome.terms(eta[None], np.full((1, 1), fit.solution.alpha))
-        root = np.sqrt(terms.weight[0] + 1e-12)
-        change = _least_squares(columns * root[:, None], terms.score[0] / root, columns)
-        eta = eta + change / max(np.abs(change).max() / 2, 1)
+        predictors[0, 0] = eta
+        terms = model.outcome.terms(predictors, fixed)
+        root = np.sqrt(np.abs(terms.weight[0, 0, 0]) + 1e-12 / model.outcome.unit**2)
+        change = _least_squares(columns * root[:, None], terms.score[0, 0] / root, columns)
+        eta = eta + change / max(np.abs(change).max() / 2 / model.outcome.unit, 1)
     return _least_squares(columns, eta - base, at)
 
 

@@ -65,7 +65,8 @@ def parameter_table(
         *["sigma"] * unknown,
         *model.residual_names,
     ]
-    names = [*model.names, *(apart_from(model.names, name) for name in others)]
+    names = model.coefficient_names
+    names = [*names, *(apart_from(names, name) for name in others)]
     columns = [
         beta,
         random,
@@ -92,6 +93,6 @@ def estimates(fit: Fitted) -> pd.Series:
         np.array([list(fit.solution.residual_params.values())]),
     )
     table = parameter_table(
-        fit, fit.beta[None], solution.root[None], np.array([solution.scale]), residual_params
+        fit, fit.params[None], solution.root[None], np.array([solution.scale]), residual_params
     )
     return table.iloc[0].rename(None)

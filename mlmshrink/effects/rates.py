@@ -18,12 +18,12 @@ class _Levels:
 
     def __init__(self, fit: GeneralizedFit, factor: str) -> None:
         self.codes, self.link, outcome = fit.rows.codes[factor], fit.family.link, fit.outcome
-        exposure = 1 if outcome.bounded else np.exp(fit.rows.offset(fit.design))
+        exposure = np.exp(fit.rows.offset(fit.design)) if fit.family.link_name == "log" else 1
         totals = np.bincount(self.codes, outcome.weights * outcome.trials * exposure)
         self.shares = outcome.weights * outcome.trials / totals[self.codes]
-        self.raw = self.average(outcome.counts[0] / outcome.trials)
-        self.never = self.raw == 0
-        self.always = outcome.bounded & (self.average(outcome.trials - outcome.counts[0]) == 0)
+        self.raw = self.average(outcome.y[0] / outcome.trials)
+        signs = outcome.response.distribution.bounds(outcome.y[0], outcome.trials)
+        self.never, self.always = (self.average(signs != side) == 0 for side in (-1, 1))
 
     def average(self, values: Floats) -> Floats:
         return np.asarray(np.bincount(self.codes, self.shares * values), float)

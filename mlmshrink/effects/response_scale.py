@@ -8,6 +8,7 @@ import pandas as pd
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.predict import Random, Target
 from mlmshrink.engine.families.links import LINKS, Link
+from mlmshrink.fitting.generalized import GeneralizedFit
 from mlmshrink.fitting.state import Fitted
 
 # In standard deviations. The normal tails beyond hold 3e-12.
@@ -37,14 +38,15 @@ def back_transformed(
         return table.assign(**moved, se=table["se"] * link.slope(table[centre]))
 
 
-def predict(fit: Fitted, new: Any, random: Random, which: str, average: bool) -> pd.Series:
+def predict(fit: GeneralizedFit, new: Any, random: Random, which: str, average: bool) -> pd.Series:
     """The linear predictor or the mean, which may be averaged over the effects that it lacks."""
     target = Target.of(fit, new, random, all_slopes=average)
     eta = target.mean(fit)
     if not on_response_scale(which):
         return target.spread(eta)
     if not average:
-        return target.spread(fit.family.link.mean(eta))
+        predictors = fit.predictors(target.rows, target.factors) | {"mean": eta}
+        return target.spread(fit.family.model.mean(fit.at(predictors))[0])
     variance, whole = np.zeros(len(eta)), slice(0, len(eta))
     for f, group in enumerate(fit.design.groups):
         loads = fit.problem.layout.corner(fit.solution.root, f).T @ target.rows.build(group, whole)

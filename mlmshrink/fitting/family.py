@@ -1,19 +1,38 @@
-"""A model's family, and its response checked against that family's range."""
+"""A model's family, as the user chose it and as its formulas complete it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.families import FAMILIES, Outcome
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.families import FAMILIES
+from mlmshrink.engine.families.distribution import Distribution
 from mlmshrink.engine.families.links import LINKS, Link
+from mlmshrink.engine.families.outcome import Outcome
+from mlmshrink.engine.families.response import Response
 from mlmshrink.formula.design import Design, Rows
-from mlmshrink.limits import MAX_COUNT, MAX_GRID, MAX_NODES
-from mlmshrink.notices import examples, warn
+from mlmshrink.limits import MAX_GRID, MAX_NODES
+from mlmshrink.notices import examples, level_text
 
-IDENTITY = Link(np.positive, np.positive, np.ones_like, np.nan)
+IDENTITY = LINKS["identity"]
+
+# R's names, and ours for the same family.
+_FROM_R = {
+    "nbinom2": "negative_binomial",
+    "nbinom1": "negative_binomial1",
+    "truncated_nbinom2": "truncated_negative_binomial",
+    "Gamma": "gamma",
+    "beta_family": "beta",
+    "ordbeta": "ordered_beta",
+    "t_family": "student_t",
+    "student": "student_t",
+    "cumulative": "ordinal",
+    "normal": "gaussian",
+}
 
 
 @dataclass(frozen=True)
@@ -33,32 +52,44 @@ class Gaussian:
     latent, labels, parameters, response_rtol = False, (), (), 0.0
     link = IDENTITY
 
-    nagq: int = 1
+    nagq: int | None = 1
 
     def response(self, design: Design, rows: Rows) -> Floats:
         """What two models must share for their likelihoods to compare."""
         return rows.values[design.response]
 
+    def with_cuts(self, design: Design, names: list[str]) -> list[str]:
+        """The names of the mean's coefficients as they are reported, and of any cut points."""
+        return names
+
 
 @dataclass(frozen=True)
 class Family:
-    """What the user of glmer chose. ``nagq`` is None for as many nodes as are needed."""
+    """What the user of glmer chose. ``nagq`` is None for whatever the likelihood needs.
+
+    Attributes
+    ----------
+    formulas, n_random, categories
+        As in the engine's `Response` and `Distribution`.
+    """
 
     latent, response_rtol = True, 1e-12
 
     name: str
     link_name: str
     nagq: int | None
+    formulas: tuple[str, ...] = ("mean",)
+    n_random: int = 1
+    categories: int = 0
 
     @classmethod
     def of(cls, family: Any, link: Any, nagq: Any) -> "Family":
         """From names, or from statsmodels' families and links or their classes."""
-        names = {name.replace("_", ""): name for name in FAMILIES}
+        if isinstance(family, str) and family in _FROM_R:
+            raise ValueError(f"R's family {family!r} is family={_FROM_R[family]!r} here.")
+        names = {_plain(name): name for name in FAMILIES}
         if (name := names.get(_plain(family))) is None:
-            linear = " For a normal response, use lmer." * (
-                _plain(family) in ("gaussian", "normal")
-            )
-            raise ValueError(f"family must be one of {list(FAMILIES)}, not {family!r:.60}.{linear}")
+            raise ValueError(f"family must be one of {list(FAMILIES)}, not {family!r:.60}.")
         links, attached = FAMILIES[name].links, getattr(family, "link", None)
         link = attached if link is None and not isinstance(attached, property) else link
         if (link_name := links[0] if link is None else _plain(link)) not in links:
@@ -72,10 +103,23 @@ class Family:
             )
         return cls(name, link_name, int(nagq) if counted else None)
 
+    def for_design(self, design: Design) -> "Family":
+        """With the formulas that a design has, and its response's categories."""
+        random = {group.role for group in design.groups} | {"mean"}
+        formulas = sorted(["mean", *design.secondary], key=lambda role: role not in random)
+        levels = design.variables[design.response].levels
+        categories = len(levels) if levels is not None and self.kind.form == "categories" else 0
+        return replace(self, formulas=tuple(formulas), n_random=len(random), categories=categories)
+
     @property
-    def kind(self) -> type[Outcome]:
+    def kind(self) -> type[Distribution]:
         """The engine's class."""
         return FAMILIES[self.name]
+
+    @cached_property
+    def model(self) -> Response:
+        """The distribution of a row."""
+        return Response(self.kind(self.link_name, self.categories), self.formulas, self.n_random)
 
     @property
     def link(self) -> Link:
@@ -89,67 +133,41 @@ class Family:
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        """The name of the dispersion, if there is one."""
-        return ("theta",) * self.kind.dispersed
+        """The names of the shapes that are not among the coefficients."""
+        return tuple(shape.name for shape in self.model.shapes if not shape.listed)
+
+    def with_cuts(self, design: Design, names: list[str]) -> list[str]:
+        """The names of the mean's coefficients as they are reported, and of any cut points."""
+        levels = design.variables[design.response].levels
+        if levels is None or not self.categories:
+            return [*names, *(shape.name for shape in self.model.shapes if shape.listed)]
+        return [*names[1:], *(f"cut({a}|{b})" for a, b in pairwise(map(level_text, levels)))]
 
     def response(self, design: Design, rows: Rows) -> Floats:
-        """The counts, trials and weights, however the formula gave them."""
-        return np.vstack(
-            [(found := self.outcome(design, rows)).counts, found.trials, found.weights]
-        )
+        """The values, trials and weights, however the formula gave them."""
+        return self.outcome(design, rows).data[0]
 
     def outcome(self, design: Design, rows: Rows) -> Outcome:
         """The response of these rows. Whole weights of one binomial column are its trials."""
-        values, weights, ones = rows.values[design.response], rows.precisions, np.ones(len(rows))
+        values, weights, form = rows.values[design.response], rows.precisions, self.kind.form
+        y, trials = values[0], np.ones_like(weights)
         if len(values) == 2:
-            return self.kind(
-                self.link_name, values[:1].round(), values.round().sum(axis=0), weights
-            )
-        if self.kind.bounded and np.allclose(weights, weights.round(), rtol=1e-9, atol=0):
-            return self.kind(self.link_name, values * weights.round(), weights.round(), ones)
-        if self.kind.bounded:
-            return self.kind(self.link_name, values, ones, weights)
-        return self.kind(self.link_name, values.round(), ones, weights)
-
-    def require_range(self, design: Design, rows: Rows) -> None:
-        """Refuse a response that the family cannot give."""
-        values, name = rows.values[design.response], design.response_name
-        fractional = np.abs(values - values.round()) > 1e-9 * np.maximum(np.abs(values), 1)
-
-        def refuse(flags: Flags, what: str, remedy: str) -> None:
-            if flags.any():
-                raise ValueError(
-                    f"The response {name!r} is {what} in {flags.any(axis=0).sum():,} of the rows "
-                    f"({_some(values[flags])}), which the {self.name} family cannot give. {remedy}"
-                )
-
-        if len(values) == 2:
-            remedy = "cbind takes the numbers of successes and of failures, not of trials."
-        elif self.kind.bounded:
-            remedy = "Give 0 and 1, two labels, cbind(successes, failures), or proportions with "
-            remedy += "their numbers of trials as weights."
-        else:
-            remedy = "Give counts. For rates, add offset(log(exposure)) to the formula."
-        refuse(values < 0, "negative", remedy)
-        if len(values) == 2 or not self.kind.bounded:
-            refuse(values > MAX_COUNT, f"above {MAX_COUNT:.0e}", "Model its logarithm with lmer.")
-            refuse(fractional, "not a whole number", remedy)
-            return
-        refuse(values > 1, "above 1", remedy)
-        if rows.weights is None:
-            refuse(fractional, "between 0 and 1", remedy)
-        elif (np.abs((values * rows.weights + 0.5) % 1 - 0.5) > 0.1)[fractional].any():
-            warn(
-                f"The proportions in {name!r} times the weights are not whole numbers of "
-                "successes. The weights should be the numbers of trials."
-            )
+            y, trials = y.round(), values.round().sum(axis=0)
+        elif form == "successes" and np.allclose(weights, weights.round(), rtol=1e-9, atol=0):
+            y, trials, weights = y * weights.round(), weights.round(), trials
+        elif form == "counts":
+            y = y.round()
+        return Outcome(self.model, np.array([[y, trials, weights]]))
 
 
 def refusal_of_nodes(design: Design, nodes: int) -> str | None:
     """Why a design cannot be integrated with so many nodes, if it cannot."""
     if nodes > 1 and len(design.groups) != 1:
         names = examples(group.name for group in design.groups)
-        return f"nagq={nodes} needs one grouping factor, and the model has {names}. Use nagq=1."
+        return (
+            f"nagq={nodes} needs one grouping factor, and the model has {names}. Leave nagq out "
+            "for the accurate likelihood, or use nagq=1."
+        )
     if nodes > 1 and nodes ** (width := len(design.groups[0].columns)) > MAX_GRID:
         return (
             f"nagq={nodes} with {width} random effects makes a grid of {nodes**width:,} nodes, "
@@ -160,8 +178,4 @@ def refusal_of_nodes(design: Design, nodes: int) -> str | None:
 
 def _plain(given: Any) -> str:
     name = given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
-    return "".join(filter(str.isalpha, name.lower()))
-
-
-def _some(values: Floats) -> str:
-    return examples(np.unique(values[:1000]).tolist(), 3)
+    return "".join(filter(str.isalnum, name.lower()))

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from mlmshrink.engine.generalized.model import Model
+from mlmshrink.engine.generalized.model import Columns, Model
+from mlmshrink.engine.generalized.parameters import Parameters
 from mlmshrink.engine.linear.identify import require_identified_design
-from mlmshrink.engine.rows.problem import reduce_rows
+from mlmshrink.engine.rows.problem import Problem, reduce_rows
 from mlmshrink.engine.rows.refill import Refill
 from mlmshrink.fitting import working
 from mlmshrink.fitting.family import Family, refusal_of_nodes
+from mlmshrink.fitting.ranges import require_estimable, require_formulas, require_range
 from mlmshrink.fitting.reduce import row_source
 from mlmshrink.fitting.refusals import named_refusals
-from mlmshrink.fitting.state import Prepared
+from mlmshrink.fitting.state import Basis, Prepared
 from mlmshrink.formula import response
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped
@@ -24,22 +26,27 @@ from mlmshrink.notices import warn
 
 # Exposures then differ by a factor of 10¹³.
 _HUGE_OFFSET_RANGE = 30
+_READERS: dict[str, response.Reader] = {
+    "successes": response.successes,
+    "categories": response.categories,
+}
 
 
 def prepare(
-    formula: str, data: Any, weights: Any, caller: Mapping[str, Any], family: Family
-) -> Prepared:
-    """Read the table."""
-    reader = response.successes if family.kind.bounded else response.numbers
-    design, rows, dropped = learn(formula, data, weights, caller, reader)
+    formula: str, data: Any, weights: Any, caller: Mapping[str, Any], family: Family,
+    secondary: Mapping[str, str] | None = None,
+) -> Prepared:  # fmt: skip
+    """Read the table. ``secondary`` has the formulas of "zero" and "dispersion"."""
+    reader = _READERS.get(family.kind.form, response.numbers)
+    design, rows, dropped = learn(formula, data, weights, caller, reader, secondary=secondary)
     if len(values := rows.values[design.response]) == 2 and not values.any(axis=0).all():
         # A row without trials is dropped as one with a weight of zero is.
         every = np.zeros(len(rows) + len(dropped.positions))
         every[dropped.others(len(every))] = rows.precisions * values.any(axis=0)
         every[dropped.missing] = np.nan
-        design, rows, dropped = learn(formula, data, every, caller, reader)
-    prepared = prepare_rows(design, rows, dropped, family)
-    if not family.kind.bounded:
+        design, rows, dropped = learn(formula, data, every, caller, reader, secondary=secondary)
+    prepared = prepare_rows(design, rows, dropped, family.for_design(design))
+    if family.link_name == "log":
         _question_offsets(design, rows)
     return prepared
 
@@ -59,58 +66,67 @@ def _question_offsets(design: Design, rows: Rows) -> None:
 
 def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -> Prepared:
     """Find the basis, the aliased columns and the pattern, which need no response."""
-    _require_estimable(design, rows, family)
+    require_formulas(family, design)
+    require_range(family, design, rows)
+    require_estimable(family, design, rows)
     _require_no_wild_values(design, rows)
     if design.groups and (reason := refusal_of_nodes(design, family.nagq or 1)):
         raise ValueError(reason)
 
-    source = row_source(design, replace(rows, weights=None), response=False)
-    with named_refusals(design, rows):
-        problem = reduce_rows(replace(source, robust=True))
-        require_identified_design(problem, scale=1.0)
-    return Prepared(design, problem, dropped, rows, False, 1.0, family)
+    unweighted, each = replace(rows, weights=None), {}
+    for role in family.formulas:
+        # With the identity link, effects of single rows are the residuals over again.
+        scale = None if role == "mean" and family.link_name == "identity" else 1.0
+        with named_refusals(part := design.of_role(role), rows):
+            each[role] = _reduced(part, unweighted)
+            require_identified_design(each[role], scale)
+    problem = each.pop("mean")
+    if family.n_random > 1:
+        problem = _reduced(design, unweighted)
+    bases = {r: Basis(p.kept, p.fixed_map[:-1, :-1], p.null_space) for r, p in each.items()}
+    return Prepared(design, problem, dropped, rows, False, 1.0, family, secondary=bases)
 
 
-def model_of(prepared: Prepared, nodes: int) -> Model:
-    """The rows in the working basis, all in memory."""
+def _reduced(design: Design, rows: Rows) -> Problem:
+    return reduce_rows(replace(row_source(design, rows, response=False), robust=True))
+
+
+def parameters_of(prepared: Prepared) -> Parameters:
+    """Where the parameters beside the covariances are."""
     assert isinstance(prepared.family, Family)
+    maps = {role: prepared.basis(role).fixed_map for role in prepared.family.formulas}
+    return Parameters(prepared.family.model, maps)
+
+
+def model_of(prepared: Prepared) -> Model:
+    """The rows in the working basis, all in memory."""
+    family, parameters = prepared.family, parameters_of(prepared)
+    assert isinstance(family, Family)
     design, rows, layout = prepared.design, prepared.rows, prepared.problem.layout
+    each = 20 + 10 * len(family.model.roles) ** 2 + 3 * (layout.n_columns + parameters.size)
     require_memory(
-        8 * len(rows) * (30 + 3 * (layout.n_columns + len(prepared.names))),
+        8 * len(rows) * each,
         f"A generalized model of {len(rows):,} rows",
         "Add up the rows that share all predictors, or fit a subset.",
     )
     whole, codes = slice(0, len(rows)), [rows.codes[group.name] for group in design.groups]
+    channels = [family.formulas.index(group.role) for group in design.groups for _ in group.columns]
+    formulas = {
+        role: Columns(
+            working.fixed_columns(prepared, rows, whole, role), rows.offset(design.of_role(role))
+        )
+        for role in family.formulas
+    }
     return Model(
         plan=prepared.problem.plan,
-        refill=Refill(layout, layout.factors, codes, len(rows)),
+        refill=Refill(
+            layout, layout.factors, codes, len(rows), (family.n_random, np.array(channels, int))
+        ),
         random=[working.random_columns(prepared, rows, whole, f) for f in layout.factors],
-        fixed=working.fixed_columns(prepared, rows, whole),
-        offset=rows.offset(design),
-        outcome=prepared.family.outcome(design, rows),
-        nodes=nodes,
+        formulas=formulas,
+        parameters=parameters,
+        outcome=family.outcome(design, rows),
     )
-
-
-def _require_estimable(design: Design, rows: Rows, family: Family) -> None:
-    """Refuse a response outside the family's range, or one that leaves nothing to estimate."""
-    family.require_range(design, rows)
-    outcome, name = family.outcome(design, rows), design.response_name
-    some, short = outcome.counts[0] > 0, outcome.counts[0] < outcome.trials
-    if not some.any() or (outcome.bounded and not short.any()):
-        raise ValueError(
-            f"The response {name!r} has {'no failures' if some.any() else 'only zeros'}, "
-            "so there is nothing to model. Check the column."
-        )
-    for group in design.groups if outcome.bounded else ():
-        codes, succeeded = rows.codes[group.name], np.zeros(len(group.levels), bool)
-        succeeded[codes[some]] = True
-        if "Intercept" in group.columns and not (succeeded.take(codes) & short).any():
-            raise ValueError(
-                f"No level of {group.name!r} has both a success and a failure in {name!r}, so the "
-                "data cannot bound its variance. Remove the term, and if the response is measured "
-                "once for each level, keep one row a level."
-            )
 
 
 def _require_no_wild_values(design: Design, rows: Rows) -> None:

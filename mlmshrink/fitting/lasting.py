@@ -66,18 +66,20 @@ def nodes_of(fit: Fitted) -> Nodes | None:
 def level_products(fit: Fitted) -> tuple[CrossProducts, Floats]:
     """Cross-products in which every row counts and each keeps to its own levels, and their X'X."""
     solution, products, rows = fit.solution, fit.problem.products, fit.kept_rows
-    gram = solution.fixed_gram
     # Far out on a latent scale, the working weights of all of a level's rows can underflow.
     lost = fit.family.latent and not all(sums.any(axis=(0, 1)).all() for sums in products.within)
-    unfit = gram is None or lost or fit.separated or any(f == g for f, g in products.edges)
+    unfit = (
+        not solution.positive_weights
+        or lost
+        or fit.separated
+        or any(f == g for f, g in products.edges)
+    )
     if unfit and solution.plain_products is None and rows is not None:
         incidence = Incidence([rows.codes[group.name] for group in fit.design.groups], {}, {})
         chunks, width = [(slice(None), working.all_columns(fit, rows))], len(fit.names) + 1
         solution.plain_products = cross_products(chunks, incidence, solution.layout, width)
-    if solution.plain_products is not None or gram is None:
-        products = solution.plain_products or products
-        return products, products.fixed[:-1, :-1]
-    return products, gram
+    products = solution.plain_products or products
+    return products, products.fixed[:-1, :-1]
 
 
 def without_rows(fit: Fitted) -> Fitted:

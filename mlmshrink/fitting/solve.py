@@ -51,8 +51,8 @@ def by_method(fit: Fitted, *, reml: bool) -> Fitted:
     return fit if fit.reml == reml else solve(fit.with_options(reml=reml))
 
 
-def with_nodes(fit: Fitted, nodes: int) -> Fitted:
-    """The fit with this many nodes of quadrature. A linear fit is exact with its one."""
-    if fit.solution.nagq == nodes:
+def with_nodes(fit: Fitted, nodes: int | None) -> Fitted:
+    """The fit with so many nodes, or with None as many as it needs. A linear fit has one."""
+    if fit.family.nagq == nodes:
         return fit
     return solve(fit.with_options(family=replace(fit.family, nagq=nodes)))

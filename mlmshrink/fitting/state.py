@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -29,12 +29,21 @@ if TYPE_CHECKING:
     from mlmshrink.fitting.replicates import Simulator
 
 
+class Basis(NamedTuple):
+    """The working columns of one formula's X. The fields are as in `Problem`, without y."""
+
+    kept: Ints
+    fixed_map: Floats
+    null_space: Floats
+
+
 @dataclass(frozen=True)
 class Prepared:
     """A design, its cross-products, the options and, unless they were removed, its rows.
 
-    A generalized model has the cross-products of a linear model like it. A fit from a Dask
-    DataFrame has its ``partitions`` instead of rows.
+    A generalized model has those of its working linear model, in which all rows weigh the same
+    until it is fitted, and the bases of its ``secondary`` formulas. A fit from a Dask DataFrame
+    has its ``partitions`` instead of rows.
     """
 
     design: Design
@@ -45,6 +54,7 @@ class Prepared:
     known_scale: float | None
     family: Gaussian | Family = Gaussian()  # noqa: RUF009
     partitions: Any = None
+    secondary: Mapping[str, Basis] = field(default_factory=dict)
 
     @property
     def rows(self) -> Rows:
@@ -61,22 +71,41 @@ class Prepared:
             )
         return self.kept_rows
 
+    def basis(self, role: str) -> Basis:
+        """That of the mean's formula, or of a secondary one."""
+        if role != "mean":
+            return self.secondary[role]
+        return Basis(self.problem.kept, self.problem.fixed_map[:-1, :-1], self.problem.null_space)
+
     @cached_property
     def names(self) -> list[str]:
-        """The names of the fixed effects that are estimated."""
+        """The names of the mean's fixed effects that are estimated."""
         return [self.design.fixed.names[column] for column in self.problem.kept]
+
+    @cached_property
+    def coefficient_names(self) -> list[str]:
+        """Those that are reported: the mean's, any cut points, and the secondary formulas'."""
+        others = [
+            f"{role}~{part.fixed.names[column]}"
+            for role, part in self.design.secondary.items()
+            for column in self.secondary[role].kept
+        ]
+        return [*self.family.with_cuts(self.design, self.names), *others]
 
     @property
     def aliased(self) -> list[str]:
         """The columns of X that were dropped as combinations of earlier ones."""
         kept = set(self.names)
-        return [name for name in self.design.fixed.names if name not in kept]
+        found = [name for name in self.design.fixed.names if name not in kept]
+        for role, part in self.design.secondary.items():
+            found += [f"{role}~{n}" for n in np.delete(part.fixed.names, self.secondary[role].kept)]
+        return found
 
     @property
     def n_parameters(self) -> int:
-        """The number of fixed effects, covariance parameters and parameters of the residuals."""
+        """The number of coefficients, covariance parameters and parameters of the residuals."""
         residual = (self.known_scale is None) + len(self.residual_names)
-        return len(self.names) + self.problem.layout.n_parameters + residual
+        return len(self.coefficient_names) + self.problem.layout.n_parameters + residual
 
     @property
     def residual_names(self) -> list[str]:
@@ -164,6 +193,10 @@ class Fitted(Prepared, ABC):
         """The entries of a saved file that only this estimator fills."""
         return {}
 
+    def edges(self) -> list[str]:
+        """What there is to say of the family's own parameters that are at a limit."""
+        return []
+
     def separation(self) -> list[str]:
         """What there is to say of estimates that are infinite, or as good as."""
         return []
@@ -193,19 +226,21 @@ class Fitted(Prepared, ABC):
 
     @single_threaded_blas()
     def linear_predictor(
-        self, rows: Rows, factors: Sequence[int], coefficients: Floats | None = None
-    ) -> Floats:
-        """Xβ, the offsets, and the BLUPs of some factors. ``coefficients`` replace the fit's β."""
-        design = self.design
+        self, rows: Rows, factors: Sequence[int], coefficients: Floats | None = None,
+        role: str = "mean",
+    ) -> Floats:  # fmt: skip
+        """A formula's Xβ, offsets and some factors' BLUPs. ``coefficients`` replace β."""
+        design, groups = self.design.of_role(role), self.design.groups
         beta = np.zeros(len(design.fixed.names))
-        beta[self.problem.kept] = self.solution.beta if coefficients is None else coefficients
+        beta[self.basis(role).kept] = self.solution.beta if coefficients is None else coefficients
         # The code -1, of a level that was not seen, picks the column of zeros at the end.
-        effects = {f: np.pad(self.solution.effects[f], ((0, 0), (0, 1))) for f in factors}
-        result = rows.offset(self.design)
+        own = [f for f in factors if groups[f].role == role]
+        effects = {f: np.pad(self.solution.effects[f], ((0, 0), (0, 1))) for f in own}
+        result = rows.offset(design)
         for chunk in rows.chunks(len(beta) + self.solution.layout.n_columns):
             result[chunk] += beta @ rows.build(design.fixed, chunk)
             for f, padded in effects.items():
-                group = design.groups[f]
+                group = groups[f]
                 blups = padded.take(rows.codes[group.name][chunk], axis=1)
                 result[chunk] += np.einsum("kr,kr->r", blups, rows.build(group, chunk))
         return result
@@ -216,9 +251,14 @@ class Fitted(Prepared, ABC):
         return self.solution.beta
 
     @property
+    def params(self) -> Floats:
+        """The same for all of the ``coefficient_names``."""
+        return self.beta
+
+    @property
     def separated(self) -> list[str]:
-        """The fixed effects that separation leaves without a finite estimate."""
-        return [self.names[column] for column in np.flatnonzero(~np.isfinite(self.beta))]
+        """The coefficients that have no finite estimate."""
+        return [self.coefficient_names[at] for at in np.flatnonzero(~np.isfinite(self.params))]
 
     @property
     def aic(self) -> float:

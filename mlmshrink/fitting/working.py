@@ -8,10 +8,10 @@ from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.design import Rows
 
 
-def fixed_columns(model: Prepared, rows: Rows, chunk: slice) -> Floats:
-    """Some rows of X, as working columns × rows."""
-    problem = model.problem
-    return problem.fixed_map[:-1, :-1].T @ rows.build(model.design.fixed, chunk)[problem.kept]
+def fixed_columns(model: Prepared, rows: Rows, chunk: slice, role: str = "mean") -> Floats:
+    """Some rows of a formula's X, as working columns × rows."""
+    kept, fixed_map, _ = model.basis(role)
+    return fixed_map.T @ rows.build(model.design.of_role(role).fixed, chunk)[kept]
 
 
 def random_columns(model: Prepared, rows: Rows, chunk: slice, factor: int) -> Floats:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.formula import labels
-from mlmshrink.formula.design import Design, Group, Rows, Variable
+from mlmshrink.formula.design import Design, Group, Rows, Secondary, Variable
 from mlmshrink.formula.evaluate import Value, evaluate
 from mlmshrink.formula.frame import finite_numbers
 from mlmshrink.formula.locality import require_new_rows_allowed
@@ -36,9 +36,10 @@ def new_rows(
     if len(levels) < len(design.groups):
         design = design.in_average_group(table)
     matrices: list[Matrix] = [matrix for group in groups for matrix, _ in group.terms]
-    matrices += [design.fixed] * fixed
+    formulas: list[Design | Secondary] = [design, *design.secondary.values()] if fixed else []
+    matrices += [formula.fixed for formula in formulas]
     needed = [code for matrix in matrices for codes, _ in matrix.terms.values() for code in codes]
-    needed = list(dict.fromkeys(needed + design.offsets * fixed))
+    needed = list(dict.fromkeys(needed + [code for each in formulas for code in each.offsets]))
     predictors = [design.variables[code] for code in needed]
     parts = [[design.variables[code] for code in group.parts] for group in levels]
 

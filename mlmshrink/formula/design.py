@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -41,12 +41,15 @@ class Group:
         The codes of the expressions whose combinations are the levels.
     terms
         Each term's columns, and whether they are correlated.
+    role
+        The formula that it is in: "mean", "zero" or "dispersion".
     """
 
     name: str
     parts: list[str]
     levels: pd.Index
     terms: list[tuple[Matrix, bool]]
+    role: str = "mean"
 
     @property
     def columns(self) -> list[str]:
@@ -91,6 +94,14 @@ class Group:
         return out
 
 
+class Secondary(NamedTuple):
+    """The fixed part of the formula of the extra zeros, or of the dispersion."""
+
+    text: str
+    fixed: Matrix
+    offsets: list[str]
+
+
 @dataclass(frozen=True)
 class Design:
     """Everything needed to turn a table into X and Z. It holds no rows.
@@ -99,6 +110,7 @@ class Design:
     table in memory it also has each numeric column inside a predictor, though that is in no term.
     ``typical`` has the levels, or else the mean, of each column in the fixed part.
     ``zones`` has the time zone of each column of dates, to which new rows are converted.
+    ``groups`` has the mean's factors, and then those of the ``secondary`` formulas.
     """
 
     formula: str
@@ -111,6 +123,15 @@ class Design:
     groups: list[Group]
     zones: Zones
     residuals: Residuals = INDEPENDENT
+    secondary: dict[str, Secondary] = field(default_factory=dict)
+
+    def of_role(self, role: str) -> "Design":
+        """The design of one formula alone."""
+        if not self.secondary:
+            return self
+        _, fixed, offsets = self.secondary.get(role, ("", self.fixed, self.offsets))
+        groups = [group for group in self.groups if group.role == role]
+        return replace(self, fixed=fixed, offsets=offsets, groups=groups, secondary={})
 
     @property
     def response_name(self) -> str:
@@ -121,6 +142,7 @@ class Design:
     def predictors(self) -> list[str]:
         """The codes of the expressions that make columns of X or Z."""
         matrices = [self.fixed, *(matrix for group in self.groups for matrix, _ in group.terms)]
+        matrices += [part.fixed for part in self.secondary.values()]
         terms = (codes for matrix in matrices for codes, _ in matrix.terms.values())
         return list(dict.fromkeys(code for codes in terms for code in codes))
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 import pandas as pd
 
 from mlmshrink.formula import labels, response
-from mlmshrink.formula.design import Design, Group, Rows, Variable
+from mlmshrink.formula.design import Design, Group, Rows, Secondary, Variable
 from mlmshrink.formula.evaluate import Value
 from mlmshrink.formula.frame import Dropped, Frame, complete_rows
 from mlmshrink.formula.group_means import in_average_group
@@ -32,10 +32,11 @@ def learn(
     caller: Mapping[str, Any],
     reader: response.Reader = response.numbers,
     spec: ResidualSpec = _PLAIN,
+    secondary: Mapping[str, str] | None = None,
 ) -> tuple[Design, Rows, Dropped]:
     """The design, the complete rows, and the positions of the other rows."""
     table = data if isinstance(data, Table) else Table(data)
-    formula, arrays, variables = resolve(text, table, caller)
+    formula, arrays, variables = resolve(text, table, caller, secondary)
     others = spec.columns(table)
     frame = complete_rows([*formula.columns, *others], table, arrays, weights)
     frame.tally.require_rows(weights)
@@ -81,8 +82,15 @@ def assemble(
             labels.refuse_numbers_as_text(expression.name, shape)
     for expression, levels in seen.levels.items():
         labels.question_labels(expression.name, levels)
-    terms = [formula.fixed, *(term.terms for term in formula.random)]
-    fixed, *random = code_terms(terms, {e: seen.shapes[e] for e in formula.predictors})
+    shapes = {e: seen.shapes[e] for e in formula.predictors}
+    fixed, *random = code_terms(formula.term_lists, shapes)
+    groups, secondary = _groups(formula, "mean", random, seen.groups), {}
+    for role, other in formula.secondary.items():
+        matrix, *random = code_terms(other.term_lists, shapes)
+        groups += _groups(other, role, random, seen.groups)
+        text = " ".join(other.text.split()[1:])
+        secondary[role] = Secondary(text, matrix, [offset.code for offset in other.offsets])
+    _refuse_too_many_effects(groups)
     return Design(
         formula=formula.text,
         variables={
@@ -93,9 +101,10 @@ def assemble(
         response=formula.response.code,
         offsets=[offset.code for offset in formula.offsets],
         fixed=fixed,
-        groups=_groups(formula, random, seen.groups),
+        groups=groups,
         zones=seen.zones,
         residuals=residuals,
+        secondary=secondary,
     )
 
 
@@ -113,22 +122,27 @@ def _require_two_levels(name: str, levels: pd.Index) -> None:
         )
 
 
-def _groups(formula: Formula, matrices: list[Matrix], levels: dict[str, pd.Index]) -> list[Group]:
-    """Gather the terms by grouping factor."""
-    groups = {}
-    for name, parts in formula.factors.items():
-        _require_two_levels(name, levels[name])
+def _groups(
+    formula: Formula, role: str, matrices: list[Matrix], levels: dict[str, pd.Index]
+) -> list[Group]:
+    """Gather one formula's terms by grouping factor."""
+    groups, prefix = [], "" if role == "mean" else f"{role}~"
+    own = replace(formula, secondary={}) if formula.secondary else formula
+    for name, parts in own.factors.items():
+        _require_two_levels(name, known := levels[prefix + name])
         terms = zip(formula.random, matrices, strict=True)
         coded = [
             (matrix, term.correlated) for term, matrix in terms if set(term.group) == set(parts)
         ]
-        groups[name] = Group(name, [part.code for part in parts], levels[name], coded)
+        groups.append(Group(prefix + name, [part.code for part in parts], known, coded, role))
+    return groups
 
-    if (total := sum(len(group.columns) for group in groups.values())) > MAX_RANDOM_COLUMNS:
-        widest = max(groups.values(), key=lambda group: len(group.columns))
+
+def _refuse_too_many_effects(groups: list[Group]) -> None:
+    if (total := sum(len(group.columns) for group in groups)) > MAX_RANDOM_COLUMNS:
+        widest = max(groups, key=lambda group: len(group.columns))
         raise ValueError(
             f"The random terms have {total:,} columns, {len(widest.columns):,} of them on "
             f"{widest.name!r}, and the limit is {MAX_RANDOM_COLUMNS}. For a factor f with many "
             f"levels, write (1 | {widest.name}:f) instead of (f | {widest.name})."
         )
-    return list(groups.values())

@@ -4,7 +4,7 @@ import ast
 import re
 import tokenize as python_tokenize
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
@@ -77,6 +77,8 @@ class Formula:
     """A parsed formula, which fits share and never change. The intercept is the empty term.
 
     ``idle_powers`` names the x of each ``x^2`` that is outside a call, and so is no power.
+    ``secondary`` has the formulas of the extra zeros and of the dispersion, whose responses are
+    only their roles. The properties cover those too.
     """
 
     text: str
@@ -85,17 +87,33 @@ class Formula:
     offsets: list[Expression]
     random: list[RandomTerm]
     idle_powers: list[str]
+    secondary: dict[str, "Formula"] = field(default_factory=dict)
+
+    @cached_property
+    def each(self) -> list["Formula"]:
+        """The formula itself, and the secondary ones."""
+        return [self, *self.secondary.values()]
 
     @cached_property
     def predictors(self) -> list[Expression]:
         """The distinct expressions that make columns of X or Z."""
-        terms = [*self.fixed, *(term for random in self.random for term in random.terms)]
+        terms = [t for f in self.each for listed in f.term_lists for t in listed]
         return list(dict.fromkeys(expression for term in terms for expression in term))
+
+    @cached_property
+    def term_lists(self) -> list[list[Term]]:
+        """Its own fixed terms, and the effects of each of its own random terms."""
+        return [self.fixed, *(random.terms for random in self.random)]
+
+    @cached_property
+    def all_offsets(self) -> list[Expression]:
+        """The offsets."""
+        return [offset for formula in self.each for offset in formula.offsets]
 
     @cached_property
     def groupings(self) -> list[Expression]:
         """The distinct expressions to the right of a bar."""
-        return list(dict.fromkeys(part for random in self.random for part in random.group))
+        return list(dict.fromkeys(part for parts in self.factors.values() for part in parts))
 
     @cached_property
     def factors(self) -> dict[str, Term]:
@@ -103,7 +121,10 @@ class Formula:
         first: dict[frozenset[Expression], Term] = {}
         for random in self.random:
             first.setdefault(frozenset(random.group), random.group)
-        return {":".join(part.name for part in parts): parts for parts in first.values()}
+        named = {":".join(part.name for part in parts): parts for parts in first.values()}
+        for role, formula in self.secondary.items():
+            named |= {f"{role}~{name}": parts for name, parts in formula.factors.items()}
+        return named
 
     @cached_property
     def columns(self) -> list[str]:
@@ -114,18 +135,32 @@ class Formula:
     def expressions(self) -> list[Expression]:
         """Every distinct expression."""
         return list(
-            dict.fromkeys([self.response, *self.predictors, *self.offsets, *self.groupings])
+            dict.fromkeys([self.response, *self.predictors, *self.all_offsets, *self.groupings])
         )
 
 
-def parse(text: str, columns: Collection[object]) -> Formula:
-    """Parse a formula for a table with these columns."""
+def parse(
+    text: str, columns: Collection[object], secondary: Mapping[str, str] | None = None
+) -> Formula:
+    """Parse a formula for a table with these columns, with the secondary formulas by role."""
     if not isinstance(text, str):
         raise TypeError(
             f"The formula must be a string such as 'y ~ x + (1 | g)', not {text!r:.60}."
         )
-    formula = _parse(text, frozenset([c for c in columns if isinstance(c, str) and c in text]))
-    for name in formula.idle_powers:
+    texts = {role: f"{role} {given}" for role, given in (secondary or {}).items()}
+    for role, given in (secondary or {}).items():
+        if not isinstance(given, str) or not given.lstrip().startswith("~"):
+            raise ValueError(
+                f"{role}= must be a formula without a response, such as '~ 1' or "
+                f"'~ x + (1 | g)', not {given!r:.60}."
+            )
+    whole = " ".join([text, *texts.values()])
+    used = frozenset([c for c in columns if isinstance(c, str) and c in whole])
+    first = tuple(sorted(used)) if texts else ()
+    formula = _parse(text, used, first)
+    if texts:
+        formula = replace(formula, secondary={r: _parse(t, used, first) for r, t in texts.items()})
+    for name in (name for each in formula.each for name in each.idle_powers):
         warn(f"In a formula, {name}^2 is {name} crossed with itself, which is just {name}. "
              f"For a power, write I({name}^2).")  # fmt: skip
     return formula
@@ -133,8 +168,8 @@ def parse(text: str, columns: Collection[object]) -> Formula:
 
 # Parsing takes longer than a small fit, and simulations fit one formula many times.
 @lru_cache(maxsize=256)
-def _parse(text: str, columns: frozenset[str]) -> Formula:
-    outer, bars, idle_powers = _split_off_bars(text, tokenize(text, columns))
+def _parse(text: str, columns: frozenset[str], first: tuple[str, ...]) -> Formula:
+    outer, bars, idle_powers = _split_off_bars(text, tokenize(text, columns, first))
     response, right = _response(text, outer)
 
     fixed, offsets, added = [], [], set()

@@ -87,7 +87,7 @@ def read(
         for e in predictors
     }
     values[formula.response], outcomes = reader(formula.response, results[formula.response])
-    values |= {e: response.one_number(e, results[e], "The offset") for e in formula.offsets}
+    values |= {e: response.one_number(e, results[e], "The offset") for e in formula.all_offsets}
     if outcomes is not None:
         shapes[formula.response] = outcomes, None
 

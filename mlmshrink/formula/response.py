@@ -26,8 +26,9 @@ def one_number(expression: Expression, value: Value, role: str) -> Floats:
             f"{role} {expression.name!r} must be numeric, but is of the kind {column.kind!r} "
             f"(see {examples(unreadable if len(unreadable) else seen, 3)}). Convert it to numbers, "
             "for instance with read_csv's decimal=, thousands= or na_values=."
-            + " For a response of two labels, use glmer(family='binomial')."
-            * (len(seen) == 2)
+            + " For a response of two labels, use glmer(family='binomial')." * (len(seen) == 2)
+            + " For ordered categories, use glmer(family='ordinal')."
+            * (len(seen) > 2 and column.kind == "category")
         )
     if column.values.ndim != 1:
         raise ValueError(
@@ -61,4 +62,19 @@ def successes(expression: Expression, value: Value) -> tuple[Floats, pd.Index | 
             f"Capitals sort first, so the success in {expression.name!r} is {levels[1]!r}, "
             f"not {levels[0]!r}."
         )
+    return np.array(codes[None], dtype=float), levels
+
+
+def categories(expression: Expression, value: Value) -> tuple[Floats, pd.Index]:
+    """The numbers from zero of ordered categories, or of the distinct values of numbers."""
+    column, name = value.column, expression.name
+    if column.kind in ("text", "category") and not getattr(column.values, "ordered", False):
+        raise ValueError(
+            f"The {len(column.missing):,} rows of {name!r} have labels whose order is not known "
+            f"({examples(column.encode()[1].tolist())}). Give numbers, or state the order with "
+            f"pd.Categorical(data[{name!r}], categories=[...], ordered=True)."
+        )
+    if column.kind != "category":
+        one_number(expression, value, "The response")
+    codes, levels = column.encode()
     return np.array(codes[None], dtype=float), levels

@@ -3,6 +3,7 @@
 import ast
 import builtins
 from collections.abc import Iterator, Mapping, Sized
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -70,15 +71,19 @@ def unknown_column(name: str, columns: list[Any]) -> str:
 
 
 def resolve(
-    text: str, table: Table, caller: Mapping[str, Any]
+    text: str, table: Table, caller: Mapping[str, Any], secondary: Mapping[str, str] | None = None
 ) -> tuple[Formula, dict[str, Any], dict[str, Any]]:
     """Parse a formula, and find what it needs from the caller.
 
     Returns the formula, the caller's arrays that serve as columns, and its other variables.
     """
-    formula = parse(text, table.names)
+    formula, written_in = parse(text, table.names, secondary), text
     arrays, variables = {}, {}
     for expression in formula.expressions:
+        if secondary:
+            text = next(
+                f.text for f in formula.each if expression in replace(f, secondary={}).expressions
+            )
         for column in expression.columns.values():
             if column not in table:
                 raise formula_error(unknown_column(column, table.names), text, *expression.span)
@@ -101,7 +106,9 @@ def resolve(
                 elif written in r_names.CONTRASTS and expression.code.startswith("C("):
                     message = r_names.message(written, r_names.CONTRASTS)
                 raise formula_error(message, text, *expression.span)
-    return parse(text, [*table.names, *arrays]) if arrays else formula, arrays, variables
+    if arrays:
+        formula = parse(written_in, [*table.names, *arrays], secondary)
+    return formula, arrays, variables
 
 
 def _free_names(expression: Expression) -> Iterator[tuple[str, str, bool]]:

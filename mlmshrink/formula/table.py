@@ -262,7 +262,8 @@ def _from_narwhals(series: nw.Series[Any]) -> Column:
             numbered = text.replace_strict(labels, range(len(labels)), return_dtype=nw.Int64)
             codes[~missing] = numbered.to_numpy()
         kind = "text" if dtype == nw.String else "category"
-        return Column(pd.Categorical.from_codes(codes, labels, validate=False), kind)
+        ordered = isinstance(dtype, nw.Enum)
+        return Column(pd.Categorical.from_codes(codes, labels, ordered, validate=False), kind)
     if dtype in (nw.Decimal, nw.Int128, nw.UInt128):
         return Column.of(np.array(series.to_list(), dtype=object))
     if missing.any() and (dtype.is_integer() or dtype == nw.Boolean):

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import patsy
@@ -41,13 +41,14 @@ def formula_error(message: str, formula: str, start: int, end: int) -> ValueErro
     )
 
 
-def tokenize(formula: str, columns: Collection[object]) -> list[Token]:
+def tokenize(formula: str, columns: Collection[object], first: Sequence[str] = ()) -> list[Token]:
     """Split a formula, with an identifier in place of each column and ``**`` in place of ``^``.
 
-    Aliases let a column have any name, even that of a keyword or of a function in use.
+    Aliases let a column have any name, even that of a keyword or of a function in use. The
+    ``first`` columns get theirs in that order, so that several formulas can share them.
     """
     tokens: list[Token] = []
-    aliases: dict[str, str] = {}
+    aliases = {column: f"_column{number}_" for number, column in enumerate(first)}
     # What stands before each open parenthesis.
     calls = [""]
     for match in _TOKEN.finditer(formula):

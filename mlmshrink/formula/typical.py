@@ -53,9 +53,8 @@ def partial_typical(
     formula: Formula, columns: Mapping[str, Column], factors: Factors, variables: Container[str]
 ) -> dict[str, Typical]:
     """Summarise each column of the fixed part. ``factors`` has the categorical expressions."""
-    expressions = list(
-        dict.fromkeys([*(e for term in formula.fixed for e in term), *formula.offsets])
-    )
+    fixed = [e for each in formula.each for term in each.fixed for e in term]
+    expressions = list(dict.fromkeys([*fixed, *formula.all_offsets]))
     used = {e: in_average_group(e, variables).columns for e in expressions}
     covariates = {name for e in expressions if e not in factors for name in used[e].values()}
     known: dict[str, Typical] = {}

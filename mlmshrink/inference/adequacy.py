@@ -5,46 +5,57 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.families import Outcome
-from mlmshrink.engine.generalized.effects import draw_eta
+from mlmshrink.engine.families.distribution import At
+from mlmshrink.engine.families.outcome import Outcome
+from mlmshrink.engine.generalized.effects import draw_effects
+from mlmshrink.engine.generalized.modes import find_modes
 from mlmshrink.engine.threads import single_threaded_blas
-from mlmshrink.fitting.generalized import GeneralizedFit, GeneralizedSimulator
+from mlmshrink.fitting.generalized import GeneralizedFit
+from mlmshrink.fitting.generalized_replicates import GeneralizedSimulator
 from mlmshrink.fitting.generalized_rows import model_of
 from mlmshrink.fitting.replicates import Batch
 from mlmshrink.inference.simulation import bootstrap_p
 from mlmshrink.progress import in_parallel
 
+_SATURATING_STEPS = 50
+
 
 def residuals(fit: GeneralizedFit, kind: str) -> pd.Series:
     """The "response", "pearson" or "deviance" residuals, given the random effects."""
-    outcome, alpha = fit.outcome, fit.solution.alpha
-    mean = outcome.link.mean(fit.linear_predictor(fit.rows, fit.problem.layout.factors))
-    values = outcome.counts[0] / outcome.trials - mean
+    outcome = fit.outcome
+    at = fit.at(fit.predictors(fit.rows, fit.problem.layout.factors), outcome.trials)
+    values: Floats = outcome.y / outcome.trials - outcome.response.mean(at)
     if kind == "pearson":
-        values = _pearson(outcome, mean, alpha)[0]
+        values = _pearson(outcome, at)
     elif kind == "deviance":
-        values = np.sign(values) * np.sqrt(_deviances(outcome, mean, alpha))
-    return pd.Series(values, fit.rows.index, copy=False)
+        values = np.sign(values) * np.sqrt(_deviances(fit))
+    return pd.Series(values[0], fit.rows.index, copy=False)
 
 
-def _pearson(outcome: Outcome, mean: Floats, alpha: Floats | float) -> Floats:
-    variance = np.maximum(outcome.variance(mean, alpha), 1e-300)
-    return (outcome.counts - outcome.trials * mean) * np.sqrt(
-        outcome.weights / outcome.trials / variance
-    )
+def _pearson(outcome: Outcome, at: At) -> Floats:
+    variance = np.maximum(outcome.response.variance(at), 1e-300)
+    errors = outcome.y - outcome.trials * outcome.response.mean(at)
+    return errors * np.sqrt(outcome.weights / variance)
 
 
-def _deviances(outcome: Outcome, mean: Floats, alpha: float) -> Floats:
-    y, expected = outcome.counts[0], outcome.trials * mean
-    half = special.kl_div(y, expected)
-    if outcome.bounded:
-        half += special.kl_div(outcome.trials - y, outcome.trials - expected)
-    elif alpha:
-        half -= (y + 1 / alpha) * np.log1p((y - mean) / (mean + 1 / alpha)) - (y - mean)
-    return 2 * outcome.weights * np.maximum(half, 0)
+@single_threaded_blas()
+@np.errstate(all="ignore")
+def _deviances(fit: GeneralizedFit) -> Floats:
+    """Twice what each row's log-likelihood would gain at its own best predictor of the mean."""
+    model = model_of(fit)
+    outcome, eta = model.outcome, fit.linearised(model).eta
+    fixed, reach = model.fixed_part(fit.solution.auxiliary[None]), np.full(len(fit.rows), 2.0)
+    fitted = best = (terms := outcome.terms(eta, fixed)).loglik
+    for _ in range(_SATURATING_STEPS):
+        step = np.nan_to_num(terms.score[:, 0] / np.abs(terms.weight[:, 0, 0])) / outcome.unit
+        eta[:, 0] += np.clip(step, -reach, reach) * outcome.unit
+        before, terms = terms, outcome.terms(eta, fixed)
+        # A row's steps grow until it passes its peak.
+        reach *= np.where(before.score[0, 0] * terms.score[0, 0] < 0, 0.5, 1.2)
+        best = np.fmax(best, terms.loglik)
+    return 2 * (best - fitted)
 
 
 @single_threaded_blas()
@@ -54,17 +65,18 @@ def quantile_residuals(fit: GeneralizedFit, seed: Any) -> pd.Series:
     If the model is right, such a draw is as good as the true effects, so the residuals are
     independent and uniform (Waagepetersen 2006). At the BLUPs they would be too narrow.
     """
-    solution, generator, model = fit.solution, np.random.default_rng(seed), model_of(fit, 1)
-    outcome, eta = model.outcome, draw_eta(model, solution, generator)
-    distribution = outcome.distribution(outcome.link.mean(eta), solution.alpha)
-    below, upto = distribution.cdf(outcome.counts.round() - [[1], [0]])
-    return pd.Series(below + generator.random(len(eta)) * (upto - below), fit.rows.index)
+    generator, model = np.random.default_rng(seed), model_of(fit)
+    auxiliary, _, eta = draw_effects(model, fit.solution, generator)
+    y, at = model.outcome.y, model.at(auxiliary, eta)
+    y = y.round() if fit.family.kind.form == "successes" else y
+    below, upto = (model.outcome.response.cdf(v, at)[0] for v in (np.nextafter(y, -np.inf), y))
+    return pd.Series(below + generator.random(len(upto)) * (upto - below), fit.rows.index)
 
 
 def overdispersion(fit: GeneralizedFit, count: int, seed: Any, n_jobs: int) -> pd.Series:
     """Pearson's statistic against its values in a parametric bootstrap."""
     simulator = fit.simulator()
-    if (outcome := simulator.model.outcome).bounded and outcome.trials.max() == 1:
+    if fit.family.kind.form == "successes" and simulator.model.outcome.trials.max() == 1:
         raise ValueError(
             "A response of 0 and 1 cannot be overdispersed. Add up the rows that share their "
             "predictors and groups, and fit cbind(successes, failures)."
@@ -80,6 +92,11 @@ def overdispersion(fit: GeneralizedFit, count: int, seed: Any, n_jobs: int) -> p
 @single_threaded_blas()
 def _statistics(simulator: GeneralizedSimulator, batch: Batch) -> Floats:
     model, ends = simulator.search(simulator.draw(batch))
-    mean, alpha = model.outcome.link.mean(ends.linear.eta), model.split(ends.descent.auxiliary)[0]
-    squares = (_pearson(model.outcome, mean, alpha) ** 2).sum(axis=1)
+    descent = ends.descent
+    near = np.zeros((len(descent.value), model.layout.n_effects))
+    with np.errstate(all="ignore"):
+        modes = find_modes(model, descent.lambdas, model.fixed_part(descent.auxiliary), near, 1e-8)
+        squares = (_pearson(model.outcome, model.at(descent.auxiliary, modes.trial.eta)) ** 2).sum(
+            1
+        )
     return np.where(ends.descent.converged, squares, np.nan)

@@ -64,10 +64,12 @@ def _on_one_footing(fits: Sequence[Fitted]) -> list[Fitted]:
         warn("Refitted by maximum likelihood, since REML compares only equal fixed effects.")
     fits = [by_method(fit, reml=reml) for fit in fits]
     mixed = [fit for fit in fits if fit.design.groups]
-    used = {1, *(fit.solution.nagq for fit in mixed)}
-    nodes = max(n for n in used if not any(refusal_of_nodes(fit.design, n) for fit in mixed))
-    if max(used) > nodes:
-        warn(f"Refitted with nagq={nodes}, since not all of the models can take {max(used)} nodes.")
+    used, nodes = {fit.family.nagq for fit in mixed}, None
+    if None not in used:
+        counts = {1, *filter(None, used)}
+        nodes = max(n for n in counts if not any(refusal_of_nodes(fit.design, n) for fit in mixed))
+    if used - {nodes}:
+        warn(f"Refitted with nagq={nodes or 'auto'!r}, so that all likelihoods are of one kind.")
     return [with_nodes(fit, nodes) if fit.design.groups else fit for fit in fits]
 
 

@@ -30,6 +30,11 @@ class Denominator(ABC):
     def __init__(self, estimated_root: Floats, cov_root: Floats, slopes: Floats) -> None:
         self._estimated_root, self.cov_root, self.slopes = estimated_root, cov_root, slopes
 
+    @property
+    def listed(self) -> "Denominator":
+        """The same for contrasts of all the reported coefficients, and not only of the mean's."""
+        return self
+
     def df(self, contrasts: Floats) -> Floats:
         """The degrees of freedom of each row of a matrix of contrasts."""
         return degrees_of_freedom(contrasts @ self._estimated_root.T, self.slopes)
@@ -42,12 +47,17 @@ class Denominator(ABC):
 class Normal(Denominator):
     """Wald's tests, in which the variances have no errors and the degrees of freedom no end."""
 
-    def __init__(self, solution: Solution) -> None:
-        root = solution.cov_root
-        super().__init__(root, root, np.zeros((0, *root.shape)))
+    def __init__(self, solution: Solution, root: Floats | None = None) -> None:
+        self._solution, root = solution, solution.cov_root if root is None else root
+        super().__init__(root, root, np.zeros((0, len(root), len(root))))
         self.scale_slopes: Floats = np.zeros(0)
         self.strata_slopes: Floats = np.zeros((0, 1))
         self.random_slopes: Floats = np.zeros((0, *solution.root.shape))
+
+    @property
+    def listed(self) -> Denominator:
+        """The same for contrasts of all the reported coefficients."""
+        return Normal(self._solution, self._solution.coefficients.cov_root)
 
     def joint(self, contrasts: Floats) -> tuple[float, float]:
         """A chi-squared test."""

@@ -161,12 +161,12 @@ class Profile(Tabular):
 
 
 def _held(fit: Fitted, position: int, estimate: float) -> constrained.Held:
-    solution, components, p = fit.solution, parameters.components(fit), len(fit.names)
+    solution, components, p = fit.solution, parameters.components(fit), len(fit.params)
     surface = fit.surface()
     if position < p:
-        section, beta = surface.hold_fixed_effect(position), solution.beta[position]
+        section, beta = surface.hold_fixed_effect(position), solution.coefficients.values[position]
         if np.isfinite(estimate):
-            step = float(np.linalg.norm(solution.cov_root[:, position]))
+            step = float(np.linalg.norm(solution.coefficients.cov_root[:, position]))
             return constrained.Held(section, beta, step, (-np.inf, np.inf))
         # Under separation the fit stopped at a large value, which stands for infinity.
         if np.isnan(estimate):

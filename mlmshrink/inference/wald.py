@@ -11,6 +11,7 @@ from scipy import linalg, special
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.confidence import require_alpha
 from mlmshrink.engine.dense import triangular_root
+from mlmshrink.engine.linear.solution import Coefficients, Solution
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Design
 from mlmshrink.formula.spelling import respelt
@@ -30,9 +31,11 @@ def t_table(estimate: Floats, se: Floats, df: Floats, alpha: float, index: Any) 
     return pd.DataFrame(values, index, columns)
 
 
-def estimates_of(fit: Fitted, contrasts: Floats, root: Floats) -> tuple[Floats, Floats]:
+def estimates_of(
+    found: Solution | Coefficients, contrasts: Floats, root: Floats
+) -> tuple[Floats, Floats]:
     """Some contrasts and their standard errors. One that is not finite has none."""
-    estimate, se = fit.solution.estimate(contrasts), np.linalg.norm(contrasts @ root.T, axis=1)
+    estimate, se = found.estimate(contrasts), np.linalg.norm(contrasts @ root.T, axis=1)
     return estimate, np.where(np.isfinite(estimate), se, np.nan)
 
 

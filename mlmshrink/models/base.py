@@ -23,7 +23,7 @@ class _Labels(ReadOnly, PandasData):  # type: ignore[misc]
 
     def __init__(self, prepared: Prepared) -> None:
         self._param_names = self._cov_names = None
-        self._names, self._response = prepared.names, prepared.design.response_name
+        self._names, self._response = prepared.coefficient_names, prepared.design.response_name
 
     @property
     def xnames(self) -> list[str]:
@@ -43,7 +43,8 @@ class PreparedModel(ReadOnly, LikelihoodModel):  # type: ignore[misc]
     _remedy = "A model is read-only: make another, with the formula, data and options you want."
     _reserved = frozenset({
         "reml", "scale", "correlation", "variance_by", "family", "link", "nagq", "eval_env",
-        "method", "groups", "offset", "exposure", "exog_re", "exog_vc", "subset",
+        "method", "groups", "offset", "exposure", "exog_re", "exog_vc", "subset", "zero",
+        "dispersion",
     })  # fmt: skip
 
     def __init__(self, prepared: Prepared) -> None:

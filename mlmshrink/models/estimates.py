@@ -40,7 +40,7 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
 
     @cached_property
     def _coefficient_names(self) -> pd.Index:
-        return pd.Index(self._fit.names, dtype=str)
+        return pd.Index(self._fit.coefficient_names, dtype=str)
 
     def _by_coefficient(self, values: Floats, *, square: bool = False) -> Any:
         """A copy of the values, with the fixed effects' names."""
@@ -59,13 +59,13 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
     @property
     def params(self) -> pd.Series:
         """The fixed effects."""
-        return self._by_coefficient(self._fit.beta)
+        return self._by_coefficient(self._fit.params)
 
     @property
     def bse(self) -> pd.Series:
         """The standard errors of the fixed effects."""
-        errors = np.sqrt((self._fit.solution.cov_root**2).sum(axis=0))
-        return self._by_coefficient(np.where(np.isfinite(self._fit.beta), errors, np.nan))
+        errors = np.sqrt((self._fit.solution.coefficients.cov_root**2).sum(axis=0))
+        return self._by_coefficient(np.where(np.isfinite(self._fit.params), errors, np.nan))
 
     @property
     def tvalues(self) -> pd.Series:
@@ -87,7 +87,7 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
     ) -> Any:
         """The covariance matrix of the fixed effects. The arguments are those of statsmodels."""
         if cov_p is None:
-            root = self._fit.solution.cov_root
+            root = self._fit.solution.coefficients.cov_root
             cov_p = root.T @ root * (1 if scale is None else scale / self.scale)
         matrix = super().cov_params(r_matrix, column, cov_p=np.asarray(cov_p), other=other)
         whole = r_matrix is None and column is None

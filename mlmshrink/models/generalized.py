@@ -26,13 +26,17 @@ class GeneralizedMixedModel(PreparedModel):
         family: Any,
         *,
         link: Any = None,
+        zero: str | None = None,
+        dispersion: str | None = None,
         weights: Any = None,
         nagq: int | str = "auto",
         eval_env: Any = 0,
     ) -> None:
         chosen, caller = Family.of(family, link, nagq), environment(eval_env).namespace
+        given = {"zero": zero, "dispersion": dispersion}
+        secondary = {role: text for role, text in given.items() if text is not None}
         with single_threaded_blas():
-            super().__init__(prepare(formula, data, weights, caller, chosen))
+            super().__init__(prepare(formula, data, weights, caller, chosen, secondary))
         require_random_term(formula, self.prepared.design.groups, "glm")
         warn_of_aliased(self.prepared)
 
@@ -51,6 +55,8 @@ def glmer(
     family: Any,
     *,
     link: Any = None,
+    zero: str | None = None,
+    dispersion: str | None = None,
     weights: Any = None,
     nagq: int | str = "auto",
     eval_env: Any = 0,
@@ -91,4 +97,5 @@ def glmer(
     -1.399
     """
     options = {"link": link, "weights": weights, "nagq": nagq, "eval_env": environment(eval_env)}
+    options |= {"zero": zero, "dispersion": dispersion}
     return GeneralizedMixedModel(formula, data, family, **options).fit()

@@ -29,7 +29,7 @@ class FixedEffectTests(Estimates):
 
     @cached_property
     def _df(self) -> Floats:
-        return self._usual.df(np.eye(len(self._fit.names)))
+        return self._usual.listed.df(np.eye(len(self._fit.coefficient_names)))
 
     @property
     def df_resid_inference(self) -> Floats:
@@ -58,9 +58,11 @@ class FixedEffectTests(Estimates):
         DataFrame
             The columns ``estimate, se, df, t, p, lower, upper``.
         """
-        denominator, each = self._denominator(ddf), np.eye(len(self._fit.names))
-        estimate, se = wald.estimates_of(self._fit, each, denominator.cov_root)
-        return wald.t_table(estimate, se, denominator.df(each), alpha, self._fit.names)
+        denominator, each = self._denominator(ddf).listed, np.eye(len(self._fit.coefficient_names))
+        estimate, se = wald.estimates_of(
+            self._fit.solution.coefficients, each, denominator.cov_root
+        )
+        return wald.t_table(estimate, se, denominator.df(each), alpha, self._fit.coefficient_names)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Confidence intervals of the level ``1 - alpha`` for the fixed effects."""
@@ -73,9 +75,11 @@ class FixedEffectTests(Estimates):
 
         The arguments are those of statsmodels. ``use_t=False`` gives z tests.
         """
-        contrasts, values = wald.hypothesis(self._fit.design, self._fit.names, r_matrix)
-        effect, se = wald.estimates_of(self._fit, contrasts, self._root(cov_p))
-        t, df = (effect - values) / se, self._usual.df(contrasts)
+        contrasts, values = wald.hypothesis(self._fit.design, self._fit.coefficient_names, r_matrix)
+        effect, se = wald.estimates_of(
+            self._fit.solution.coefficients, contrasts, self._root(cov_p)
+        )
+        t, df = (effect - values) / se, self._usual.listed.df(contrasts)
         if self.use_t if use_t is None else use_t:
             return ContrastResults(effect=effect, t=t, sd=se, df_denom=df if len(df) > 1 else df[0])
         return ContrastResults(effect=effect, statistic=t, sd=se, df_denom=df, distribution="norm")
@@ -98,8 +102,8 @@ class FixedEffectTests(Estimates):
         The arguments are those of statsmodels. ``use_f=False`` gives a chi-squared test.
         Rows that follow from the others are not counted.
         """
-        contrasts, values = wald.hypothesis(self._fit.design, self._fit.names, r_matrix)
-        effect = contrasts @ self._fit.solution.beta - values
+        contrasts, values = wald.hypothesis(self._fit.design, self._fit.coefficient_names, r_matrix)
+        effect = contrasts @ self._fit.solution.coefficients.values - values
         spread = contrasts @ self._root(cov_p).T
         rows = wald.independent_rows(spread)
         if not rows:
@@ -113,7 +117,9 @@ class FixedEffectTests(Estimates):
             else effect @ invcov @ effect
         )
         statistic = (
-            statistic if np.isfinite(self._fit.solution.estimate(contrasts)).all() else np.nan
+            statistic
+            if np.isfinite(self._fit.solution.coefficients.estimate(contrasts)).all()
+            else np.nan
         )
         statistic = statistic if scalar else np.full((1, 1), statistic)
         count = df_constraints or len(rows)
@@ -122,7 +128,7 @@ class FixedEffectTests(Estimates):
                 chi2=statistic, statistic=statistic, df_denom=count,
                 distribution="chi2", distargs=(count,),
             )  # fmt: skip
-        df = min(self._usual.joint(contrasts[rows])[0], wald.HUGE_DF)
+        df = min(self._usual.listed.joint(contrasts[rows])[0], wald.HUGE_DF)
         return ContrastResults(F=statistic / count, df_num=count, df_denom=df)
 
     def wald_test_terms(

@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import series_order
-from mlmshrink.engine.rows.problem import nesting_of
+from mlmshrink.engine.optimiser.minimise import Optimum
+from mlmshrink.engine.rows.crossproducts import CrossProducts
+from mlmshrink.engine.rows.problem import Problem, nesting_of
 from mlmshrink.fitting.reduce import layout_of
 from mlmshrink.formula.residuals import of_level
 from mlmshrink.models.saved_design import State, design_of, rows_of
@@ -29,7 +31,8 @@ def _from_format_1(state: State) -> State:
         state | dict.fromkeys(("family", "estimates", "limits", "serial", "spread")) | {"format": 2}
     )
     state["design"] = state["design"] | {"residuals": None}
-    design = design_of(_design_from_format_2(state["design"]) | {"residuals": _INDEPENDENT})
+    earlier = _design_from_format_2(state["design"]) | {"residuals": _INDEPENDENT}
+    design = design_of(_design_from_format_3(earlier))
     nesting = nesting_of(layout_of(design), state["products"]["edges"])
     state["problem"] = state["problem"] | {"nesting": nesting}
     if state["rows"] is not None:
@@ -55,7 +58,41 @@ def _from_format_2(state: State) -> State:
 
 def _from_format_3(state: State) -> State:
     """Format 4 has more families and residual structures."""
-    return _structure_from_format_3(state) | {"format": 4}
+    state = _structure_from_format_3(state)
+    state |= {"format": 4, "design": _design_from_format_3(state["design"]), "bases": {}}
+    return _generalized_from_format_3(state) if state["family"] else state
+
+
+def _design_from_format_3(design: State) -> State:
+    groups = [entry | {"role": "mean"} for entry in design["groups"]]
+    return design | {"groups": groups, "secondary": {}}
+
+
+def _generalized_from_format_3(state: State) -> State:
+    """Cov(β) was held in the place of X'WX, which only format 3 kept too."""
+    old, products, (directions, cone) = state["estimates"], state["products"], state["limits"]
+    layout, fixed_map = layout_of(design_of(state["design"])), state["problem"]["fixed_map"]
+    problem = Problem(layout, CrossProducts(**products), **state["problem"], spread=None)
+    criterion = problem.criterion(reml=False, scale=1.0)
+    final = criterion.at(Optimum(**state["optimum"]).exact[None])
+    alpha, gram = [] if old["alpha"] is None else [old["alpha"]], products["fixed"].copy()
+    if old["fixed_gram"] is not None:
+        gram[:-1, :-1] = old["fixed_gram"]
+    estimates = {
+        "value": old["value"],
+        "rule": (old["nodes"], 0, -1),
+        "auxiliary": np.r_[alpha, np.linalg.solve(fixed_map[:-1, :-1], -fixed_map[:-1, -1])],
+        "cov_root": np.pad(final.cov_root[0], (len(alpha), 0)),
+        "positive_weights": old["fixed_gram"] is not None,
+    }
+    # The check of the file now sees how far the old criterion is from what was saved.
+    damage = state["criterion"] - final.value[0]
+    return state | {
+        "estimates": estimates,
+        "products": products | {"fixed": gram},
+        "limits": (np.pad(directions, ((len(alpha), 0), (0, 0))), cone),
+        "criterion": final.at_estimate(final.cov_root[0].copy()).value[0] + damage,
+    }
 
 
 def _structure_from_format_3(state: State) -> State:

@@ -14,7 +14,7 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import Family, Gaussian
 from mlmshrink.fitting.reduce import layout_of
 from mlmshrink.fitting.solve import estimator_of
-from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.state import Basis, Fitted, Prepared
 from mlmshrink.formula.frame import Dropped
 from mlmshrink.models.files import LOADER
 from mlmshrink.models.migrations import migrated
@@ -56,6 +56,7 @@ def to_state(fit: Fitted) -> State:
         "design": design_state(fit.design),
         "products": fields_of(fit.problem.products, _PRODUCTS),
         "problem": fields_of(fit.problem, _PROBLEM),
+        "bases": {role: tuple(basis) for role, basis in fit.secondary.items()},
         "spread": fit.problem.spread and tuple(fit.problem.spread),
         "optimum": fields_of(fit.solution.optimum, _OPTIMUM),
         "criterion": float(fit.solution.final.value[0]),
@@ -84,6 +85,7 @@ def from_state(state: State) -> Fitted:
     dropped, optimum = Dropped(*state["dropped"]), Optimum(**state["optimum"])
     family = Family(**state["family"]) if state["family"] else Gaussian()
     prepared = Prepared(design, problem, dropped, rows, options["reml"], options["scale"], family)
+    prepared = prepared.with_options(secondary={r: Basis(*b) for r, b in state["bases"].items()})
     with single_threaded_blas():
         fit = estimator_of(prepared).restore(prepared, optimum, state)
     final = (solution := fit.solution).final

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlmshrink.formula.design import Design, Group, Rows, Variable
+from mlmshrink.formula.design import Design, Group, Rows, Secondary, Variable
 from mlmshrink.formula.matrix import Matrix
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.residuals import Cells, Residuals
@@ -43,6 +43,7 @@ def design_state(design: Design) -> State:
             "name": group.name,
             "parts": group.parts,
             "levels": group.levels,
+            "role": group.role,
             "terms": [
                 (fields_of(matrix, _MATRIX), correlated) for matrix, correlated in group.terms
             ],
@@ -56,6 +57,10 @@ def design_state(design: Design) -> State:
         "captured": portable(design.captured),
         "fixed": fields_of(design.fixed, _MATRIX),
         "groups": groups,
+        "secondary": {
+            role: (text, fields_of(fixed, _MATRIX), offsets)
+            for role, (text, fixed, offsets) in design.secondary.items()
+        },
         "zones": plain_zones(design.zones),
         "residuals": _residuals_state(design.residuals),
     }
@@ -70,7 +75,9 @@ def design_of(state: State) -> Design:
         for v in state["variables"]
     }
     groups = [
-        Group(g["name"], g["parts"], g["levels"], [(Matrix(**m), c) for m, c in g["terms"]])
+        Group(
+            g["name"], g["parts"], g["levels"], [(Matrix(**m), c) for m, c in g["terms"]], g["role"]
+        )
         for g in state["groups"]
     ]
     # Formats 1 and 2 have no zones.
@@ -84,6 +91,10 @@ def design_of(state: State) -> Design:
         offsets=state["offsets"],
         fixed=Matrix(**state["fixed"]),
         groups=groups,
+        secondary={
+            role: Secondary(text, Matrix(**fixed), offsets)
+            for role, (text, fixed, offsets) in state["secondary"].items()
+        },
         zones={name: None if zone is None else time_zone(zone) for name, zone in zones.items()},
         residuals=_residuals(state["residuals"]),
     )

@@ -153,7 +153,7 @@ def _fixed_effects(table: pd.DataFrame, ends: list[str], *, wald: bool) -> Secti
 
 
 def _correlations(fit: Fitted) -> Section:
-    names, root = fit.names, fit.solution.cov_root
+    names, root = fit.coefficient_names, fit.solution.coefficients.cov_root
     if len(names) > _MAX_CORRELATED or fit.separated:
         return Section()
     matrix = correlation(root.T @ root)
@@ -171,8 +171,7 @@ def _notes(fit: Fitted) -> list[str]:
     if fit.aliased:
         notes.append(f"Aliased columns dropped: {examples(fit.aliased, 20)}")
     notes += fit.separation()
-    if fit.solution.residual_params.get("theta") == np.inf:
-        notes.append("theta is infinite: the counts vary no more than Poisson counts do.")
+    notes += fit.edges()
     columns = zip(fit.design.groups, fit.solution.layout.columns, strict=True)
     if singular := [group.name for group, place in columns if optimum.zero[place].any()]:
         notes.append(

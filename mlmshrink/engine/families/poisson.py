@@ -1,54 +1,34 @@
 """Counts whose variance is their mean."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import stats
 
-from mlmshrink.arrays import Floats, Ints
-from mlmshrink.engine.families.outcome import Outcome, Terms
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.families.distribution import At, Distribution
+from mlmshrink.engine.symbolic.expression import Expression, exp
+from mlmshrink.engine.symbolic.functions import lgamma
 
 
-class Poisson(Outcome):
+class Poisson(Distribution):
     """ℓ = y log μ - μ - log y!, with the log link."""
 
     links = ("log",)
+    form, has_zeros = "counts", True
 
-    def terms(self, eta: Floats, alpha: Floats) -> Terms:
-        """Each row's log-likelihood, and its derivatives in the linear predictor."""
-        counts, weights = self.weighted
-        expected = weights * np.exp(eta)
-        return Terms(counts * eta - expected, counts - expected, expected, expected)
+    def log_density(self, y: Expression, at: At) -> Expression:
+        """A row's log-likelihood."""
+        return y * at.eta - exp(at.eta) - lgamma(y + 1)
 
-    def constant(self, alpha: Floats) -> Floats:
-        """The sum of -log y!."""
-        return -self._log_factorials
+    def law(self, at: At) -> tuple[Any, ...]:
+        """The Poisson, with a mean that NumPy can draw from."""
+        return stats.poisson, np.minimum(at.mu, 1e18)
 
-    @cached_property
-    def _log_factorials(self) -> Floats:
-        values, places = self.distinct
-        return special.gammaln(values + 1)[places] @ self.weights
-
-    @cached_property
-    def distinct(self) -> tuple[Floats, Ints]:
-        """A table of counts and each row's place in it, since the gamma function is costly."""
-        if (largest := int(self.counts.max())) < self.counts.size:
-            return np.arange(largest + 1.0), self.counts.astype(int)
-        return self.counts.ravel(), np.arange(self.counts.size).reshape(self.counts.shape)
-
-    def first_guess(self) -> Floats:
-        """The logarithm of each count plus a half."""
-        return np.log(self.counts + 0.5)
-
-    def variance(self, mean: Floats, alpha: Floats | float) -> Floats:
+    def variance(self, at: At) -> Floats:
         """The mean itself."""
-        return mean
+        return at.mu
 
-    def distribution(self, mean: Floats, alpha: float) -> Any:
-        """SciPy's distribution of each row's count."""
-        return stats.poisson(mean)
-
-    def draw(self, mean: Floats, alpha: float, generator: np.random.Generator) -> Floats:
-        """New counts."""
-        return 1.0 * generator.poisson(np.minimum(mean, 1e18))
+    def first_guess(self, y: Floats, trials: Floats) -> Floats:
+        """The logarithm of each count plus a half."""
+        return np.log(y + 0.5)

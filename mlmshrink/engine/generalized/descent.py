@@ -1,4 +1,4 @@
-"""Newton steps for Λ, the dispersion and β together, with secant corrections.
+"""Newton steps for Λ and the auxiliary parameters together, with secant corrections.
 
 The working linear model's Hessian leaves out how the weights move, which for binary data is much.
 The last few gradients put that back.
@@ -15,7 +15,7 @@ from mlmshrink.engine.generalized.modes import EXACT, POLISHED
 from mlmshrink.engine.generalized.point import Point
 from mlmshrink.engine.generalized.secants import Secants
 from mlmshrink.engine.optimiser.cone import cone_of
-from mlmshrink.engine.optimiser.minimise import Descent, Pace, Report, minimise
+from mlmshrink.engine.optimiser.minimise import Descent, Report, minimise
 from mlmshrink.engine.optimiser.paths import NEAR, Paths, Step
 from mlmshrink.engine.optimiser.quadratic import minimise_quadratic
 
@@ -42,18 +42,20 @@ class MarginalObjective:
         The working linear model at each member's best point, from which the next modes start.
     """
 
-    pace = Pace(small_gain=1e-5, leftover=1e-9, patience=12, slow=0.3)
-
     def __init__(self, point: Point) -> None:
-        self._model = model = point.model
-        cone, count = model.layout.cone, len(point.lambdas)
+        self._model, self._integral, self.pace = point.model, point.integral, point.integral.pace
+        cone, count = point.model.layout.cone, len(point.lambdas)
         self.paths = Paths(cone, point.lambdas, point.auxiliary)
-        self.one_response, self.linear = len(model.outcome.counts) == 1, point.linear
-        # α may reach zero as a variance may, so it is one more block of the cone.
-        self._cone = cone_of(cone.sizes + (1,) * model.outcome.dispersed)
+        self.one_response, self.linear = len(point.model.outcome.data) == 1, point.linear
+        # A parameter that may reach zero, as a variance may, is one more block of the cone.
+        self._cone = cone_of(cone.sizes + (1,) * point.model.parameters.n_bounded)
         self._secants = Secants(cone, count, self.paths.step.origin.shape[1])
         self._first, self._exactness = [point], np.zeros(count)
-        self._fixed, self._formed_at = point.fixed_information(), point.linear.eta
+        self._inform(point)
+
+    def _inform(self, point: Point) -> None:
+        self._information = point.information.matrix
+        self._informed_at = point.linear.eta, point.fixed[:, 1:]
 
     def step(self, members: Ints) -> tuple[Step, Floats]:
         """Newton's step from some members' trials, and how far each value may be off."""
@@ -61,21 +63,23 @@ class MarginalObjective:
         local = point.local(paths.step.gain[members] < NEAR)
         origin = np.concatenate([local.origin, point.auxiliary], axis=1)
         gradient = np.concatenate([local.gradient, point.gradient], axis=1)
-        model = point.quadratic_model(local, gradient, self._fixed)
+        model = point.quadratic_model(local, gradient, self._information)
         self._secants.correct(
             members, np.ascontiguousarray(point.lambdas), local.basis, origin, model
         )
         change, gain = minimise_quadratic(self._cone, origin, model)
         self._pending = point.linear, point.tolerance
         # A value is only as exact as its modes, so one that no short step beats may be too low.
-        doubt = (_MARGIN * self._exactness * (paths.length < _SHORT_STEP))[members]
+        doubt = _MARGIN * self._exactness * (paths.length < _SHORT_STEP)
+        if slack := self._integral.slack:
+            doubt += self._exactness + slack * paths.length * np.sqrt(paths.step.gain.clip(0, 100))
         step = Step(local.basis, origin, change, local.value, np.vecdot(gradient, change), gain)
-        return step, point.rounding + doubt
+        return step, point.rounding + doubt[members]
 
     def _trial(self, members: Ints) -> Point:
         paths, everyone = self.paths, len(members) == len(self._exactness)
         tolerance = (_FORCING * paths.step.gain * paths.length**2)[members].clip(EXACT, 1)
-        point = Point(
+        point = self._integral.at(
             self._model.members(members),
             paths.lambdas.take(members, 0),
             self.auxiliary().take(members, 0),
@@ -83,16 +87,17 @@ class MarginalObjective:
             tolerance,
         )
         # This costs most where X is wide, and while η stays put the secants keep it up to date.
-        if len(paths.length) > 1 or not np.abs(point.linear.eta - self._formed_at).max() < _NEARBY:
-            self._fixed, self._formed_at = point.fixed_information(), point.linear.eta
+        moves = zip((point.linear.eta, point.fixed[:, 1:]), self._informed_at, strict=True)
+        if len(paths.length) > 1 or not all((np.abs(a - b) < _NEARBY).all() for a, b in moves):
+            self._inform(point)
         return point
 
     def auxiliary(self) -> Floats:
-        """Those of the paths, with an α that only rounding keeps from zero put there."""
-        auxiliary = self.paths.auxiliary
-        if self._model.outcome.dispersed:
-            before = self.paths.step.origin[:, self._model.layout.n_parameters]
-            auxiliary[:, 0] *= auxiliary[:, 0] > 1e-12 * before
+        """Those of the paths, with any that only rounding keeps from its bound put there."""
+        auxiliary, first = self.paths.auxiliary, self._model.layout.n_parameters
+        if count := self._model.parameters.n_bounded:
+            before = self.paths.step.origin[:, first : first + count]
+            auxiliary[:, :count] *= auxiliary[:, :count] > 1e-12 * before
         return auxiliary
 
     def accept(self, members: Ints, better: Flags) -> None:
@@ -112,7 +117,7 @@ class MarginalObjective:
         for member in members[:, None]:
             model, near = self._model.members(member), self.linear.members(member)
             zero, auxiliary = paths.zero[member], paths.step.origin[member, m:]
-            centre = Point(model, paths.lambdas[member], auxiliary, near, POLISHED)
+            centre = self._integral.at(model, paths.lambdas[member], auxiliary, near, POLISHED)
             if (exact := Observed(centre, zero[0]).newton_point()) is not None:
                 paths.aim(member, exact[0][None] * ~zero, exact[1][None])
 

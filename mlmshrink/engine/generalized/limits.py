@@ -3,21 +3,22 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
+from scipy import linalg, optimize
 
 from mlmshrink.arrays import Flags, Floats
+from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.separation import Separation
 
 _TRACE, _IN_CONE = 1e-7, 1e-6
 
 
 class Limits(NamedTuple):
-    """Where contrasts of the user's β go as the likelihood rises.
+    """Where contrasts of the user's auxiliary parameters go as the likelihood rises.
 
     Attributes
     ----------
     directions
-        p × d, as in `Separation`.
+        Parameters × d: a basis of the changes that do not lower the likelihood.
     cone
         Their combinations that help have no negative product with any row of this.
     """
@@ -26,27 +27,45 @@ class Limits(NamedTuple):
     cone: Floats
 
     @classmethod
-    def of(cls, found: Separation | None, fixed: Floats, to_user: Floats) -> "Limits":
-        """From the working columns and the map of their coefficients."""
-        if found is None:
-            return cls(np.zeros((len(fixed), 0)), np.zeros((0, 0)))
-        rows = found.signs != 0
+    def of(cls, directions: Floats, cone: Floats, to_user: Floats) -> "Limits":
+        """From directions of the working parameters."""
+        mapped, noise = to_user @ directions, np.abs(to_user) @ np.abs(directions)
+        return cls(
+            mapped * (np.abs(mapped) > _TRACE**0.5 * noise), np.unique(cone.round(10), axis=0)
+        )
+
+    @classmethod
+    def of_separation(cls, found: Separation, model: Model) -> "Limits":
+        """Those of the mean's coefficients."""
+        rows, fixed, to_user = found.signs != 0, model.fixed, model.parameters.maps["mean"]
         loads = (found.directions.T @ fixed[:, rows] * found.signs[rows]).T
         loads /= np.linalg.norm(loads, axis=1, keepdims=True)
         # Rounding leaves traces in coefficients that have no part in a direction.
         noise = np.abs(to_user) @ (1 / np.linalg.norm(fixed, axis=1, keepdims=True))
         mapped = to_user @ found.directions
-        return cls(mapped * (np.abs(mapped) > _TRACE * noise), np.unique(loads.round(10), axis=0))
+        mapped *= np.abs(mapped) > _TRACE * noise
+        before = model.parameters.size - len(mapped)
+        return cls(np.pad(mapped, ((before, 0), (0, 0))), np.unique(loads.round(10), axis=0))
+
+    def joined(self, other: "Limits") -> "Limits":
+        """With the directions of both."""
+        return Limits(np.c_[self[0], other[0]], linalg.block_diag(self.cone, other.cone))
 
     def diverging(self, contrasts: Floats) -> Flags:
-        """The rows that have no finite estimate."""
-        sizes = np.abs(contrasts) @ np.abs(self.directions)
-        return (np.abs(contrasts @ self.directions) > 1e-6 * sizes).any(axis=1)
+        """The rows that have no finite estimate. They may be of the last parameters alone."""
+        directions = self._last(contrasts.shape[1])
+        sizes = np.abs(contrasts) @ np.abs(directions)
+        return (np.abs(contrasts @ directions) > 1e-6 * sizes).any(axis=1)
+
+    def _last(self, count: int) -> Floats:
+        return self.directions[len(self.directions) - count :]
 
     def applied(self, contrasts: Floats, estimates: Floats) -> Floats:
         """Make those estimates infinite, or NaN if they could go either way (Farkas' lemma)."""
+        if not self.directions.size:
+            return estimates
         estimates, rows = estimates.copy(), self.diverging(contrasts)
-        along = contrasts[rows] @ self.directions
+        along = contrasts[rows] @ self._last(contrasts.shape[1])
         along /= np.linalg.norm(along, axis=1, keepdims=True)
         ways = [self._in_cone(along), self._in_cone(-along)]
         estimates[rows] = np.select(ways, [np.inf, -np.inf], np.nan)
@@ -55,7 +74,7 @@ class Limits(NamedTuple):
     def _in_cone(self, points: Floats) -> Flags:
         """Each solve gives a few rays or a dividing plane, which settle many other points too."""
         inside, undecided, rays = np.zeros(len(points), bool), np.arange(len(points)), self.cone[:1]
-        while len(rest := points[undecided]):
+        while len(rays) and len(rest := points[undecided]):
             weights, gap = optimize.nnls(rays.T, rest[0])
             if gap < _IN_CONE:
                 used = rays[weights > 0]

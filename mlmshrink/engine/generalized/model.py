@@ -1,18 +1,29 @@
 """The rows of a generalized model, and the linear model that approximates it."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
-from mlmshrink.engine.families import Outcome
+from mlmshrink.engine.families.distribution import At
+from mlmshrink.engine.families.outcome import Outcome, Terms
+from mlmshrink.engine.families.response import CUT_ROLES
+from mlmshrink.engine.generalized.parameters import Parameters
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts
 from mlmshrink.engine.rows.refill import Refill
-from mlmshrink.engine.sparse.schedule import Plan
+from mlmshrink.engine.solver import SolverPlan
 
 _WORK_PER_BATCH = 2e7
+
+
+def weighted(weight: Floats, values: Floats) -> Floats:
+    """Each row's matrix times its vector."""
+    return (
+        weight[:, 0] * values if weight.shape[1:3] == (1, 1) else (weight * values[:, None]).sum(2)
+    )
 
 
 class Linearised(NamedTuple):
@@ -33,35 +44,36 @@ class Linearised(NamedTuple):
 
     @property
     def arrays(self) -> list[Floats]:
-        """All of it."""
+        """The arrays that it is made of, each with the members along its first axis."""
         return [*self[:3], *self.blocks.within, *self.blocks.between.values()]
 
-    def members(self, chosen: Ints) -> "Linearised":
+    def members(self, chosen: Ints) -> Self:
         """A copy of some members."""
         within, between = self.blocks
         blocks = Blocks(
             tuple(b[chosen] for b in within), {k: b[chosen] for k, b in between.items()}
         )
-        return Linearised._make([*(rows[chosen] for rows in self[:3]), blocks])
+        eta, weight, response = (rows[chosen] for rows in self[:3])
+        return type(self)(eta, weight, response, blocks)
+
+
+class Columns(NamedTuple):
+    """A predictor's working columns × rows, and its offset. Each member may have its own."""
+
+    matrix: Floats
+    offset: Floats | float = 0.0
 
 
 @dataclass(frozen=True)
 class Model:
-    """The working columns × rows of each factor and of X, the offset and the response.
+    """The working columns × rows of each factor and of each formula, and the response."""
 
-    Attributes
-    ----------
-    nodes
-        Those of the quadrature, for each random effect. One is Laplace's approximation.
-    """
-
-    plan: Plan
+    plan: SolverPlan
     refill: Refill
     random: list[Floats]
-    fixed: Floats
-    offset: Floats
+    formulas: dict[str, Columns]
+    parameters: Parameters
     outcome: Outcome
-    nodes: int
 
     @property
     def layout(self) -> Layout:
@@ -69,57 +81,103 @@ class Model:
         return self.plan.layout
 
     @property
+    def n_rows(self) -> int:
+        """Their number."""
+        return self.outcome.data.shape[2]
+
+    @property
+    def n_random(self) -> int:
+        """R."""
+        return self.outcome.response.n_random
+
+    @property
+    def fixed(self) -> Floats:
+        """The mean's X."""
+        return self.formulas["mean"].matrix
+
+    @property
     def batch_size(self) -> int:
         """How many members make a batch that is still small enough for the cache."""
-        work = self.plan.work + len(self.offset) * (100 + 4 * self.layout.n_columns**2)
-        return int(_WORK_PER_BATCH // work) + 1
+        each = 100 * len(self.outcome.response.roles) + 4 * self.layout.n_columns**2
+        return int(_WORK_PER_BATCH // (self.plan.work + self.n_rows * each)) + 1
+
+    @cached_property
+    def predictors(self) -> list[tuple[slice, Columns]]:
+        """For each of the J, its auxiliary parameters and its columns."""
+        places, cuts = self.parameters.places, self.parameters.cut_map
+        found = {role: (places[role], columns) for role, columns in self.formulas.items()}
+        for shape in self.outcome.response.shapes:
+            found[shape.name] = places[shape.name], Columns(self.refill.ones)
+        for below, role in enumerate(CUT_ROLES[::-1] if len(cuts) else ()):
+            matrix = cuts.T.take(self.outcome.y.astype(int) - below, axis=1, mode="clip")
+            matrix = matrix[:, 0] if matrix.shape[1] == 1 else matrix.swapaxes(0, 1)
+            found[role] = places["gaps"], Columns(matrix)
+        return [found[role] for role in self.outcome.response.roles]
+
+    @cached_property
+    def units(self) -> Floats:
+        """A large change of each of the R predictors, as a column."""
+        return np.array([[self.outcome.unit]] + [[1.0]] * (self.n_random - 1))
 
     def members(self, chosen: Ints) -> "Model":
         """The model of some members, where each has a response of its own."""
         outcome = self.outcome.members(chosen)
         return self if outcome is self.outcome else replace(self, outcome=outcome)
 
-    def split(self, auxiliary: Floats) -> tuple[Floats, Floats]:
-        """α as a column, which is zero in a family without one, and β."""
-        if self.outcome.dispersed:
-            return auxiliary[:, :1], auxiliary[:, 1:]
-        return np.zeros((len(auxiliary), 1)), auxiliary
+    def fixed_part(self, auxiliary: Floats) -> Floats:
+        """The J predictors without their random effects."""
+        result = np.empty((len(auxiliary), len(self.predictors), self.n_rows))
+        for j, (place, (matrix, offset)) in enumerate(self.predictors):
+            some = auxiliary[:, place]
+            product = some @ matrix if matrix.ndim == 2 else (some[:, None] @ matrix)[:, 0]
+            np.add(product, offset, out=result[:, j])
+        return result
 
-    def feasible(self, auxiliary: Floats) -> Floats:
-        """Raise a negative α to zero, in place."""
-        alpha, _ = self.split(auxiliary)
-        alpha *= alpha > 0
-        return auxiliary
+    def pulled_back(self, slopes: Floats) -> Floats:
+        """The gradient in the auxiliary parameters, from that in the rows' J predictors."""
+        result = np.zeros((len(slopes), self.parameters.size))
+        for j, (place, (matrix, _)) in enumerate(self.predictors):
+            result[:, place] += np.matvec(matrix, slopes[:, j])
+        return result
+
+    def at(self, auxiliary: Floats, eta: Floats) -> At:
+        """The rows' parameters, given the R predictors that have random effects."""
+        fixed = self.fixed_part(auxiliary)
+        fixed[:, : self.n_random] = eta
+        predicted = dict(zip(self.outcome.response.formulas, fixed.swapaxes(0, 1), strict=False))
+        return self.parameters.at(auxiliary, predicted, self.outcome.trials)
 
     def z_times(self, effects: Floats, added_to: Floats) -> Floats:
-        """Add Zb to batch × rows, in place."""
+        """Add Zb to batch × R × rows, in place."""
         return self.refill.add_times(added_to, self.random, effects)
 
     def z_transposed_times(self, values: Floats) -> Floats:
-        """Z'v for batch × rows."""
+        """Z'v for batch × R × rows."""
         return self.refill.transposed_times(self.random, self.refill.ones, values)[:, 0]
 
-    def linearised(self, eta: Floats, alpha: float) -> Linearised:
-        """The approximation at any η."""
-        terms = self.outcome.terms(eta, np.full((1, 1), alpha))
-        blocks = self.refill.blocks(self.random, terms.weight)
-        return Linearised(eta, terms.weight, terms.weight * eta + terms.score, blocks)
+    def linearised(self, eta: Floats, terms: Terms) -> Linearised:
+        """The approximation with these scores and weights at η."""
+        response = weighted(terms.weight, eta) + terms.score
+        return Linearised(
+            eta, terms.weight, response, self.refill.blocks(self.random, terms.weight)
+        )
 
-    def products(self, linear: Linearised, beta: Floats) -> CrossProducts:
-        """The cross-products of the first member, with its Xβ and the offset taken off.
+    def products(self, linear: Linearised, fixed: Floats) -> CrossProducts:
+        """The working linear model of the first member, for a change of β from the ``fixed`` part.
 
-        The working response's own square does not matter, and is only made large enough.
+        The scale is known, so the working response's square only adds a constant to a criterion.
         """
         weight = linear.weight[:1]
-        residual = linear.weighted_response[0] - weight[0] * (beta @ self.fixed + self.offset)
-        border = self.refill.transposed_times(self.random, self.fixed, weight)[0]
-        random_fixed = np.vstack([border, self.z_transposed_times(residual[None])])
-        across, square = self.fixed @ residual, (residual**2 / np.maximum(weight[0], 1e-300)).sum()
-        fixed = np.block(
-            [[self.fixed * weight @ self.fixed.T, across[:, None]], [across, 2 * square + 1]]
-        )
+        residual = linear.weighted_response[:1] - weighted(weight, fixed[:1, : self.n_random])
+        border = self.refill.transposed_times(self.random, self.fixed, weight[:, 0])[0]
+        random_fixed = np.vstack([border, self.z_transposed_times(residual)])
+        across = self.fixed @ residual[0, 0]
+        square = (residual[0] ** 2 / np.maximum(np.abs(weight[0].diagonal().T), 1e-12)).sum()
+        gram = np.empty((len(across) + 1,) * 2)
+        gram[:-1, :-1] = self.fixed * weight[0, 0, 0] @ self.fixed.T
+        gram[-1, :-1], gram[:-1, -1], gram[-1, -1] = across, across, 2 * square + 1
         within, between = linear.blocks
         between = {pair: blocks[0] for pair, blocks in between.items()}
         return CrossProducts(
-            fixed, random_fixed, tuple(blocks[0] for blocks in within), self.refill.edges, between
+            gram, random_fixed, tuple(blocks[0] for blocks in within), self.refill.edges, between
         )

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.families import Terms
-from mlmshrink.engine.generalized.model import Linearised, Model
-from mlmshrink.engine.sparse.cholesky import Cholesky
+from mlmshrink.engine.families.outcome import Terms
+from mlmshrink.engine.generalized.model import Linearised, Model, weighted
+from mlmshrink.engine.solver import Solver
 
 _MAX_ITERATIONS, _MAX_BACKTRACKS = 100, 15
 # A quadratic says little about an η that is further away than this.
 _TRUSTED = 6.0
-_ROUNDING = 32 * np.finfo(float).eps
+ROUNDING = 32 * np.finfo(float).eps
 # The decrements that a step needs, and that differences of the gradient need.
 EXACT, POLISHED = 1e-12, 1e-18
 
@@ -34,29 +34,32 @@ class Modes(NamedTuple):
 
     trial: Trial
     linear: Linearised
-    cholesky: Cholesky
+    solver: Solver
     residual: Floats
     step: Floats
     rounding: Floats
 
 
 def find_modes(
-    model: Model, lambdas: Floats, auxiliary: Floats, near: Linearised | Floats, tolerance: Floats
+    model: Model,
+    lambdas: Floats,
+    fixed: Floats,
+    near: Linearised | Floats,
+    tolerance: Floats | float,
 ) -> Modes:
     """Stop at a Newton decrement of ``tolerance``. ``near`` is u, or a model with its optimum."""
-    layout, (alpha, beta) = model.layout, model.split(auxiliary)
-    fixed = beta @ model.fixed + model.offset
+    layout, without_effects = model.layout, fixed[:, : model.n_random]
 
     def attempt(u: Floats) -> Trial:
-        eta = model.z_times(layout.multiply(lambdas, u), fixed.copy())
-        terms = model.outcome.terms(eta, alpha)
-        return Trial(u, eta, terms, (u**2).sum(axis=1) - 2 * terms.loglik.sum(axis=1))
+        eta = model.z_times(layout.multiply(lambdas, u), without_effects.copy())
+        terms = model.outcome.terms(eta, fixed)
+        return Trial(u, eta, terms, np.vecdot(u, u) - 2 * terms.loglik.sum(axis=1))
 
     if isinstance(near, Linearised):
-        sums = model.z_transposed_times(near.weighted_response - near.weight * fixed)
-        right_side = layout.multiply(lambdas, sums, transpose=True)
-        trial = attempt(Cholesky(model.plan, near.blocks, lambdas).inverse_times(right_side))
-        if not np.abs(trial.eta - near.eta).max() < _TRUSTED:
+        left = near.weighted_response - weighted(near.weight, without_effects)
+        right_side = layout.multiply(lambdas, model.z_transposed_times(left), transpose=True)
+        trial = attempt(model.plan.solver(near.blocks, lambdas).inverse_times(right_side))
+        if not (np.abs(trial.eta - near.eta) < _TRUSTED * model.units).all():
             better = trial.value < attempt(np.zeros_like(right_side)).value
             trial = trial if better.all() else attempt(np.where(better[:, None], trial.u, 0))
     else:
@@ -64,15 +67,20 @@ def find_modes(
 
     stuck, decrement = np.zeros(len(lambdas), bool), np.full(len(lambdas), np.inf)
     for iteration in range(_MAX_ITERATIONS + 1):
-        blocks = model.refill.blocks(model.random, trial.terms.weight)
-        cholesky = Cholesky(model.plan, blocks, lambdas)
+        blocks = model.refill.blocks(model.random, weight := trial.terms.weight)
+        solver = model.plan.solver(blocks, lambdas)
+        if (indefinite := np.isnan(solver.log_determinant)).any():
+            # Mixtures and heavy tails curve the wrong way far from a mode.
+            upright = np.abs(weight) * np.eye(model.n_random)[:, :, None]
+            upright = np.where(indefinite[:, None, None, None], upright, weight)
+            solver = model.plan.solver(model.refill.blocks(model.random, upright), lambdas)
         scores = model.z_transposed_times(trial.terms.score)
         residual = layout.multiply(lambdas, scores, transpose=True) - trial.u
-        step = cholesky.inverse_times(residual)
-        rounding = _ROUNDING * (np.abs(trial.value) + model.outcome.magnitude)
+        step = solver.inverse_times(residual)
+        rounding = ROUNDING * (np.abs(trial.value) + model.outcome.magnitude)
         # A tolerance below EXACT may be below rounding error too, so it gets only one more step.
-        before, decrement = decrement, (residual * step).sum(axis=1)
-        going = (decrement > tolerance) & (np.maximum(before, decrement) > EXACT)
+        before, decrement = decrement, np.vecdot(residual, step)
+        going = (decrement > tolerance * ~indefinite) & (np.maximum(before, decrement) > EXACT)
         if not (going & ~stuck).any() or iteration == _MAX_ITERATIONS:
             break
         length, finite = 1.0 * (going & ~stuck), np.where(np.isfinite(step), step, 0)
@@ -82,7 +90,6 @@ def find_modes(
                 break
             length[stuck] /= 4
         trial = following
-    residual[going] = np.nan
-    weight = trial.terms.weight
-    linear = Linearised(trial.eta, weight, weight * trial.eta + trial.terms.score, blocks)
-    return Modes(trial, linear, cholesky, residual, step, rounding)
+    residual[going | indefinite] = np.nan
+    linear = Linearised(trial.eta, weight, weighted(weight, trial.eta) + trial.terms.score, blocks)
+    return Modes(trial, linear, solver, residual, step, rounding)

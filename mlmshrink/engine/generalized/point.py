@@ -1,73 +1,118 @@
-"""Minus twice the marginal log-likelihood, with its exact gradient."""
+"""Minus twice the marginal log-likelihood with its gradient, by whichever integral."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.dense import row_products
-from mlmshrink.engine.generalized import integrals
+from mlmshrink.engine.generalized.information import Information
 from mlmshrink.engine.generalized.model import Linearised, Model
-from mlmshrink.engine.generalized.modes import EXACT, find_modes
+from mlmshrink.engine.generalized.modes import EXACT
 from mlmshrink.engine.optimiser.coordinates import Local, local_coordinates
+from mlmshrink.engine.optimiser.minimise import Pace
+from mlmshrink.engine.solver import Solver
 
 
-class Point:
-    """The criterion at a batch of Λ and of the auxiliary parameters, α and β.
-
-    The modes move with the parameters, and W and so log|C| move with them. A row's η acts on
-    log|C| through c = h dW/dη, with h its leverage, and one adjoint solve v = C⁻¹Λ'Z'c/2 takes
-    that back to all parameters.
+class Rule(NamedTuple):
+    """How the integral over the random effects is taken. The default is Laplace's approximation.
 
     Attributes
     ----------
-    moments
-        The expected and the observed Σuᵢuᵢ' of the working linear model.
+    nodes
+        Those of the quadrature, for each effect of a level.
+    cell_nodes
+        With expectation propagation, those for what the other factors add to a row. Otherwise 0.
+    factor
+        With expectation propagation, the factor whose levels get ``nodes``, or -1 for none.
+    """
+
+    nodes: int = 1
+    cell_nodes: int = 0
+    factor: int = -1
+
+    @property
+    def most_nodes(self) -> int:
+        """The larger of the two counts."""
+        return max(self.nodes, self.cell_nodes)
+
+    @property
+    def cost(self) -> int:
+        """Roughly that of a point, in points of Laplace's approximation."""
+        return self.nodes * max(self.cell_nodes, 1)
+
+
+class Integral(ABC):
+    """A rule, made ready for one design.
+
+    Attributes
+    ----------
+    pace
+        That of a search.
+    step
+        In standard errors, what differences of the gradient can resolve.
+    slack
+        In standard errors, how far the gradient may be from the value's slope.
+    """
+
+    pace: ClassVar[Pace] = Pace(small_gain=1e-5, leftover=1e-9, patience=12, slow=0.3)
+    step: ClassVar[float] = 2e-5
+    slack: ClassVar[float] = 0.0
+
+    rule: Rule
+
+    @abstractmethod
+    def at(
+        self, model: Model, lambdas: Floats, auxiliary: Floats, near: Linearised | Floats,
+        tolerance: Floats | float = EXACT,
+    ) -> "Point":  # fmt: skip
+        """Evaluate a batch, from u or from the linear model of a point nearby."""
+
+    def finer(self, ladder: Sequence[int]) -> Iterator["Integral"]:
+        """The integrals that have one count of nodes raised to the next on a ladder."""
+        yield from ()
+
+
+class Point(ABC):
+    """The criterion at a batch of Λ and of the auxiliary parameters.
+
+    Attributes
+    ----------
+    linear, solver, modes, moments
+        A normal approximation of u's posterior: its linear model, factor and mean, and the
+        expected and the observed Σuᵢuᵢ'.
     gradient_in_e, gradient
         The gradients for a change of the covariance to Λ(I + E)Λ', and in the auxiliary parameters.
     """
 
+    value: Floats
+    rounding: Floats
+    linear: Linearised
+    solver: Solver
+    modes: Floats
+    moments: Floats
+    gradient_in_e: Floats
+    gradient: Floats
+
     def __init__(
-        self, model: Model, lambdas: Floats, auxiliary: Floats, near: Linearised | Floats,
-        tolerance: Floats | float = EXACT,
+        self, integral: Integral, model: Model, lambdas: Floats, auxiliary: Floats,
+        tolerance: Floats | float,
     ) -> None:  # fmt: skip
-        self.model, self.lambdas, self.auxiliary = model, lambdas, auxiliary
-        layout, outcome, alpha = model.layout, model.outcome, model.split(auxiliary)[0]
+        self.integral, self.model, self.lambdas = integral, model, lambdas
+        self.auxiliary, self.fixed = auxiliary, model.fixed_part(auxiliary)
         self.tolerance = np.zeros(len(lambdas)) + tolerance
-        modes = find_modes(model, lambdas, auxiliary, near, self.tolerance)
-        trial, turned, batch = modes.trial, transposed(lambdas), len(lambdas)
-        self.linear, self.rounding, self.cholesky = modes.linear, modes.rounding, modes.cholesky
-        if model.nodes == 1:
-            integral = integrals.laplace(model, modes, alpha)
-        else:
-            integral = integrals.quadrature(model, modes, lambdas, alpha)
 
-        spread = integral.spread.sandwiched(layout, turned)
-        leverage = model.refill.forms(spread, model.random, model.random)
-        half = leverage * trial.terms.weight_slope / 2
-        through_modes = layout.multiply(turned, model.z_transposed_times(half)) - integral.drift
-        adjoint = self.cholesky.inverse_times(through_modes)
-        # The last term is what the step that remains would do to log|C|.
-        self.value = trial.value + self.cholesky.log_determinant - 2 * outcome.constant(alpha)
-        self.value += integral.excess + 2 * (adjoint * modes.residual).sum(axis=1)
+    @property
+    @abstractmethod
+    def information(self) -> Information:
+        """That of the auxiliary parameters, from the curvature at the modes."""
 
-        self.modes = u = trial.u + modes.step
-        self.moments = layout.moments(self.cholesky.inverse_squares, u[:, None], 0)
-        shared = layout.outer_sums(u, adjoint)
-        second = integral.squares + layout.level_sums(integral.spread.within, batch)
-        in_e = np.diag(layout.column_levels) - second + shared + transposed(shared)
-        self.gradient_in_e = in_e * layout.in_block
-
-        change = layout.multiply(lambdas, adjoint - integral.pending)
-        moved = model.z_times(change, np.zeros_like(half))
-        self.gradient = -2 * (integral.score - half + trial.terms.weight * moved) @ model.fixed.T
-        if outcome.dispersed:
-            of_score, of_weight, information = outcome.slopes(trial.eta, alpha, trial.terms)
-            slope = (leverage * of_weight + 2 * moved * of_score).sum(axis=1)
-            slope -= 2 * (integral.alpha_slope + outcome.constant_slope(alpha))
-            self.gradient = np.c_[slope, self.gradient]
-            unexplained = np.clip(1 - leverage * trial.terms.weight, 0.01, 1)
-            self._alpha_information = (information * unexplained**2).sum(axis=1)
+    @abstractmethod
+    def nearby(self, growth: Floats, shifts: Floats) -> "Point":
+        """For a batch of one, the points a step away: at Λ times ``growth``, and these shifts."""
 
     def local(self, near: Flags) -> Local:
         """The points in a step's coordinates."""
@@ -80,34 +125,15 @@ class Point:
         """The first member's value, with the variances that are at their floor taken as zero."""
         return float(self.local(np.ones(len(self.value), bool)).value[0])
 
-    def quadratic_model(self, local: Local, gradient: Floats, fixed: Floats) -> Floats:
+    def quadratic_model(self, local: Local, gradient: Floats, information: Floats) -> Floats:
         """The gradient above the working linear model's Hessian, in a step's coordinates.
 
-        ``fixed`` is the `fixed_information` here or nearby.
+        ``information`` is that of the auxiliary parameters, here or nearby.
         """
         layout, (batch, size) = self.model.layout, gradient.shape
-        m, first = layout.n_parameters, size - len(self.model.fixed)
-        model = np.zeros((batch, size + 1, size))
+        model, m = np.zeros((batch, size + 1, size)), layout.n_parameters
         model[:, 0], hessian, moved = gradient, model[:, 1:], local.mapped(layout, self.modes)
         hessian[:, :m, :m] = row_products(moved, moved)
-        hessian[:, :m, :m] -= row_products(self.cholesky.solve(moved), moved)
-        if first > m:
-            hessian[:, m, m] = self._alpha_information
-        hessian[:, first:, first:] = 2 * fixed
+        hessian[:, :m, :m] -= self.solver.half_solve(moved)
+        hessian[:, m:, m:] = 2 * information
         return model
-
-    @cached_property
-    def border(self) -> Floats:
-        """Λ'Z'WX, as batch × p × q."""
-        model = self.model
-        border = model.refill.transposed_times(model.random, model.fixed, self.linear.weight)
-        return model.layout.multiply(self.lambdas, border, transpose=True)
-
-    def fixed_information(self) -> Floats:
-        """X'V⁻¹X of the working linear model."""
-        model = self.model
-        weight = self.linear.weight
-        border = self.cholesky.solve(self.border.copy())
-        whole = model.fixed * weight[:, None] @ model.fixed.T
-        # A separated direction has no information, and must not get less from rounding.
-        return whole * (1 + 1e-13 * np.eye(len(model.fixed))) - row_products(border, border)

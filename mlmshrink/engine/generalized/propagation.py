@@ -1,80 +1,197 @@
-"""The linear model whose posterior has the means and variances of a generalized model's.
+"""The criterion by expectation propagation (Minka 2001), with quadrature within each block.
 
-A quadratic at the mode misjudges a level with few binary rows, whose posterior is skewed, and with
-it the evidence for the variances. Expectation propagation (Minka 2001) instead picks each row's
-weight and working response so that its linear predictor gets the right first two moments.
+Each cell's likelihood is replaced by a quadratic in its channels, its *site*, so that the sites
+make a linear mixed model. A sweep puts each block's true likelihood in the place of its sites, and
+moves them so that the linear model gives the channels the same means and covariances. The cells of
+a block count as independent given s, which is exact in a nested design.
+
+At the end the criterion is stationary in the sites. So its gradient in Λ is the linear model's,
+and that in the auxiliary parameters is the mean of the scores.
 """
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
-from scipy import special
 
 from mlmshrink.arrays import Floats, transposed
-from mlmshrink.engine.generalized.model import Linearised, Model
-from mlmshrink.engine.generalized.solution import GeneralizedSolution
-from mlmshrink.engine.linear.criterion import Evaluation
-from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
+from mlmshrink.engine.generalized.cells import Cells
+from mlmshrink.engine.generalized.grid import Grid, Tilted, grid_of, tilt
+from mlmshrink.engine.generalized.information import Information
+from mlmshrink.engine.generalized.laplace import LAPLACE
+from mlmshrink.engine.generalized.model import Linearised, Model, weighted
+from mlmshrink.engine.generalized.modes import EXACT, ROUNDING, find_modes
+from mlmshrink.engine.generalized.point import Integral, Point, Rule
+from mlmshrink.engine.optimiser.minimise import Pace
+from mlmshrink.limits import MAX_GRID
 
-_POINTS, _WEIGHTS = special.roots_hermitenorm(13)
-# All rows move at once, which overshoots if they go the whole way.
-_DAMPING = 0.8
-# In posterior sds: a sweep that moves no row's mean further than this is the last.
-_SETTLED = 0.02
-_MAX_SWEEPS = 30
-
-
-def match_moments(
-    posterior: VariancePosterior, solution: GeneralizedSolution, model: Model, linear: Linearised
-) -> None:
-    """Give a posterior of the variances the linear model that matches at its own peak.
-
-    ``model`` has the weight zero in separated rows, and ``linear`` is its quadratic at the fit.
-    """
-    beta, unseen = solution.working_beta, np.zeros_like(solution.problem.products.fixed)
-    if solution.limits.directions.size:
-        # No row informs the separated coefficients, so a prior holds them where they are.
-        held = np.linalg.solve(solution.fixed_map, solution.limits.directions)
-        sizes = solution.problem.fixed_squares.diagonal()[:, None]
-        unseen[:-1, :-1] = held * sizes / ((held**2 * sizes).sum(axis=0)) @ (held * sizes).T
-    for sweep in range(_MAX_SWEEPS):
-        products = model.products(linear, beta)
-        products = replace(products, fixed=products.fixed + unseen)
-        criterion = replace(solution.criterion, products=products, reml=True)
-        posterior.likelihood = Likelihood(criterion)
-        mean, sd = _marginals(model, criterion.at(posterior.lambdas(posterior.climb()[None])), beta)
-        if sweep and not (np.abs(mean - linear.eta) > _SETTLED * sd).any():
-            return
-        linear = _matched(model, linear, solution.alpha, mean, sd)
+_MAX_SWEEPS = 60
+# A sweep's *change* is the sum of the squared moves of the standardised moments. Its root bounds
+# the gradient's error in standard errors. It may be this many times the modes' decrement.
+_LOOSER, _SETTLED = 100, 1e-9
+# For differences, the error allowed as a share of the step.
+_SHARE_OF_STEP = 0.01
+# All sites move at once. Where that overshoots, they go this much less far from then on.
+_DAMPING, _OVERSHOT = 0.7, 0.7
 
 
-def _marginals(model: Model, point: Evaluation, beta: Floats) -> tuple[Floats, Floats]:
-    """The posterior mean and sd of each row's η, in a linear model of its change from Xβ."""
-    layout, lambdas, cholesky = model.layout, point.lambdas, point.cholesky
-    effects = layout.multiply(lambdas, np.r_[point.modes, -point.loadings[0, :-1]])
-    both = model.z_times(effects, np.r_[beta + point.beta, point.cov_root[0]] @ model.fixed)
-    spread = cholesky.selected_inverse.sandwiched(layout, transposed(lambdas))
-    variance = model.refill.forms(spread, model.random, model.random) + (both[1:] ** 2).sum(axis=0)
-    return both[:1] + model.offset, np.sqrt(variance)
+class Sites(Linearised):
+    """The linear model of the cells' channels, which include their share of the fixed part."""
 
 
-def _matched(
-    model: Model, linear: Linearised, alpha: float, mean: Floats, sd: Floats
-) -> Linearised:
-    """Put each row's likelihood in the place of its quadratic, and match the moments of that."""
-    slope, dispersion = linear.weighted_response - linear.weight * mean, np.full((1, 1), alpha)
-    at_mean, sums = model.outcome.terms(mean, dispersion).loglik, np.zeros((3, mean.size))
-    for point, weight in zip(_POINTS, _WEIGHTS, strict=True):
-        step = point * sd
-        quadratic = step * (slope - linear.weight * step / 2)
-        ratio = np.exp(model.outcome.terms(mean + step, dispersion).loglik - at_mean - quadratic)
-        sums += weight * point ** np.arange(3)[:, None] * ratio
-    shift = sums[1] / sums[0]
-    variance = sums[2] / sums[0] - shift**2
-    sound = np.isfinite(shift / variance / sd) & (model.outcome.weights > 0)
-    weight = linear.weight + _DAMPING * np.where(sound, (1 / variance - 1) / sd**2, 0)
-    weight = np.maximum(weight, linear.weight / 10)
-    slope += _DAMPING * np.where(sound, shift / variance / sd, 0)
-    return Linearised(
-        mean, weight, slope + weight * mean, model.refill.blocks(model.random, weight)
-    )
+class Propagation(Integral):
+    """The grid is only nearly exact, and the gradient does not follow the movement of its nodes."""
+
+    pace = Pace(small_gain=1e-3, leftover=1e-5, patience=12, slow=0.3)
+    step, slack = 0.02, 0.1
+
+    def __init__(self, rule: Rule, cells: Cells) -> None:
+        self.cells = cells
+        self._sizes = sizes = cells.n_shared, len(cells.loads) - cells.n_shared
+        self.rule = rule = rule._replace(nodes=rule.nodes if sizes[0] else 1)
+        self.grid: Grid = grid_of(rule.nodes, sizes[0], rule.cell_nodes, sizes[1])
+        # Each cell of a block takes an equal part of what concerns s alone.
+        self._parts = np.ones((len(cells.loads), cells.n_cells))
+        self._parts[: sizes[0]] /= np.bincount(cells.block_of)[cells.block_of]
+
+    def at(
+        self, model: Model, lambdas: Floats, auxiliary: Floats, near: Linearised | Floats,
+        tolerance: Floats | float = EXACT,
+    ) -> "PropagatedPoint":  # fmt: skip
+        """Evaluate a batch, from u or from the linear model of a point nearby."""
+        return PropagatedPoint(self, model, lambdas, auxiliary, near, tolerance)
+
+    def finer(self, ladder: Sequence[int]) -> Iterator[Integral]:
+        """With more nodes for the blocks, and with more for the cells, if the grid has room."""
+        for name, count, size in zip(Rule._fields, self.rule, self._sizes, strict=False):
+            for nodes in [n for n in ladder if n > count][: size > 0]:
+                if len(self.grid.basis) * (nodes / count) ** size <= MAX_GRID:
+                    yield Propagation(self.rule._replace(**{name: nodes}), self.cells)
+
+    def sites(self, centre: Floats, weight: Floats, score: Floats) -> Sites:
+        """The quadratics that have these slopes at the centre."""
+        blocks = self.cells.refill.blocks(self.cells.columns, weight)
+        return Sites(centre, weight, weighted(weight, centre) + score, blocks)
+
+    def sweep(
+        self, model: Model, fixed: Floats, sites: Linearised, offset: Floats, mean: Floats,
+        covariance: Floats, damping: Floats,
+    ) -> tuple[Tilted, Sites, Floats]:  # fmt: skip
+        """The integrals, the next sites and the change, for channels ``offset + mean``."""
+        root, centre = _cholesky(covariance), offset + mean
+        score = sites.weighted_response - weighted(sites.weight, centre)
+        quadratics = np.zeros((len(root), 1 + root.shape[1], 1 + root.shape[1], root.shape[3]))
+        quadratics[:, 0, 1:] = weighted(root.swapaxes(1, 2), score)
+        quadratics[:, 1:, 1:] = _product(root.swapaxes(1, 2), _product(sites.weight, root)) / -2
+        tilted = tilt(self.cells, model.outcome, fixed, mean, root, quadratics, self.grid)
+
+        # Row by row, an inverse root has each channel's regression on the ones before it.
+        shift, unroot = tilted.moments[:, 0, 1:], _inverse(root)
+        whiten = _inverse(_cholesky(tilted.moments[:, 1:, 1:] - shift[:, None] * shift[:, :, None]))
+        moved, new = weighted(whiten, shift), _product(whiten, unroot)
+        stretched = ((whiten - np.eye(len(self._parts))[:, :, None]) ** 2).sum(axis=2)
+        change = (self._parts * (moved**2 + 2 * stretched)).sum(axis=(1, 2))
+        parts = self._parts[:, None] * damping[:, None, None, None]
+        of_new, of_old = (parts * new).swapaxes(1, 2), (parts * unroot).swapaxes(1, 2)
+        weight = sites.weight + _product(of_new, new) - _product(of_old, unroot)
+        return tilted, self.sites(centre, weight, score + weighted(of_new, moved)), change
+
+
+class PropagatedPoint(Point):
+    """A member whose sites do not settle has a NaN value."""
+
+    integral: Propagation
+
+    def __init__(
+        self, integral: Propagation, model: Model, lambdas: Floats, auxiliary: Floats,
+        near: Linearised | Floats, tolerance: Floats | float,
+    ) -> None:  # fmt: skip
+        super().__init__(integral, model, lambdas, auxiliary, tolerance)
+        self.tolerance = np.maximum(_LOOSER * self.tolerance, _SETTLED)
+        layout, cells, batch = model.layout, integral.cells, len(lambdas)
+        offset = cells.project(self.fixed[:, : model.n_random].take(cells.order, axis=2))
+        sites = near if isinstance(near, Sites) else self._at_modes(near, offset)
+        damping, change = np.ones(batch), np.full(batch, np.inf)
+        for _ in range(_MAX_SWEEPS):
+            mean, covariance = self._marginals(sites, offset)
+            arguments = model, self.fixed, sites, offset, mean, covariance, damping
+            before, (tilted, sites, change) = change, integral.sweep(*arguments)
+            damping[change > _OVERSHOT * before] *= _DAMPING
+            if not (change > self.tolerance).any():
+                break
+        self.linear, u, constant = sites, self.modes, model.outcome.constant(self.fixed)
+        self.value = np.vecdot(u, u) + self.solver.log_determinant - 2 * tilted.log_mass
+        self.rounding = ROUNDING * (np.abs(self.value) + model.outcome.magnitude)
+        self.value += np.where(change <= self.tolerance, -2 * constant.loglik, np.nan)
+        self.moments = layout.moments(self.solver.inverse_squares, u[:, None], 0)
+        self.gradient_in_e = self.moments[0] - self.moments[1]
+        self.gradient = -2 * model.pulled_back(tilted.scores[:, 0] + constant.score)
+
+    def _at_modes(self, near: Linearised | Floats, offset: Floats) -> Sites:
+        """The sums of the rows' quadratics at the modes."""
+        model, cells = self.model, self.integral.cells
+        trial = find_modes(model, self.lambdas, self.fixed, near, self.tolerance.clip(1e-3)).trial
+        score, weight = (values.take(cells.order, axis=-1) for values in trial.terms[1:])
+        weight = np.einsum(
+            "drn,bren->bden", cells.loads, np.einsum("brsn,esn->bren", weight, cells.loads)
+        )
+        effects = model.layout.multiply(self.lambdas, trial.u)
+        return self.integral.sites(
+            cells.refill.add_times(offset.copy(), cells.columns, effects),
+            cells.sums(weight),
+            cells.sums(np.einsum("drn,brn->bdn", cells.loads, score)),
+        )
+
+    def _marginals(self, sites: Sites, offset: Floats) -> tuple[Floats, Floats]:
+        """Solve the sites' linear model, for the channels' means and covariances."""
+        layout, cells, lambdas = self.model.layout, self.integral.cells, self.lambdas
+        refill, columns = cells.refill, cells.columns
+        self.solver = self.model.plan.solver(sites.blocks, lambdas)
+        left = sites.weighted_response - weighted(sites.weight, offset)
+        sums = refill.transposed_times(columns, refill.ones, left)[:, 0]
+        self.modes = self.solver.inverse_times(layout.multiply(lambdas, sums, transpose=True))
+        mean = refill.add_times(
+            np.zeros_like(offset), columns, layout.multiply(lambdas, self.modes)
+        )
+        spread = self.solver.selected_inverse.sandwiched(layout, transposed(lambdas))
+        return mean, refill.forms(spread, columns, columns)
+
+    @cached_property
+    def information(self) -> Information:
+        """That of the auxiliary parameters, from the curvature at the modes."""
+        tolerance = 1e-3 * self.model.layout.n_effects
+        return LAPLACE.at(
+            self.model, self.lambdas, self.auxiliary, self.modes, tolerance
+        ).information
+
+    def nearby(self, growth: Floats, shifts: Floats) -> Point:
+        """From these sites."""
+        auxiliary = self.model.parameters.feasible(self.auxiliary + shifts)
+        tolerance = (_SHARE_OF_STEP * self.integral.step) ** 2 / _LOOSER
+        return self.integral.at(
+            self.model, self.lambdas @ growth, auxiliary, self.linear, tolerance
+        )
+
+
+# These take batch × D × D × cells, where LAPACK would take longer to call than to run.
+def _product(left: Floats, right: Floats) -> Floats:
+    return np.einsum("bijc,bjkc->bikc", left, right)
+
+
+def _cholesky(matrices: Floats) -> Floats:
+    """A channel that the earlier ones determine gets a trace of variance."""
+    root = np.zeros(matrices.shape)
+    for j in range(matrices.shape[1]):
+        column = matrices[:, j:, j] - (root[:, j:, :j] * root[:, j, None, :j]).sum(axis=2)
+        column[:, 0] = np.maximum(column[:, 0], 1e-12 * matrices[:, j, j] + 1e-30)
+        root[:, j:, j] = column / np.sqrt(column[:, :1])
+    return root
+
+
+def _inverse(lower: Floats) -> Floats:
+    inverse = np.zeros(lower.shape)
+    for i in range(lower.shape[1]):
+        inverse[:, i, :i] = -(lower[:, i, :i, None] * inverse[:, :i, :i]).sum(axis=1)
+        inverse[:, i, i] = 1
+        inverse[:, i, : i + 1] /= lower[:, i, i, None]
+    return inverse

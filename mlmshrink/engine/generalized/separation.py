@@ -4,6 +4,7 @@ Rows are *separated* if some change of β moves them all towards the bounds at w
 observed, and moves no other row. The likelihood's supremum is then that of the other rows.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy import linalg, special
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.dense import inverse_cholesky, triangular_root
-from mlmshrink.engine.families import Outcome
+from mlmshrink.engine.generalized.model import Columns, Model
 
 _MAX_ITERATIONS, _CONVERGED = 100, 1e-9
 # Newton's method leaves a separated row with a larger logit than this.
@@ -39,11 +40,13 @@ class Separation(NamedTuple):
     outward: Floats
 
 
-def find_separation(outcome: Outcome, fixed: Floats) -> Separation | None:
-    """That of the first response, if it has any."""
-    counts = outcome.counts[0]
-    signs = 1.0 * (outcome.bounded & (counts == outcome.trials)) - (counts == 0)
-    if not signs.any() or not len(fixed) or (beta := _unbounded(fixed, signs)) is None:
+def find_separation(model: Model) -> Separation | None:
+    """That of the first response, if it has any. Beyond a hurdle, no row's probability is one."""
+    outcome, fixed = model.outcome, model.fixed
+    signs = outcome.response.distribution.bounds(outcome.y[0], outcome.trials)
+    if outcome.response.hurdle or not signs.any():
+        return None
+    if not len(fixed) or (beta := _unbounded(fixed, signs)) is None:
         return None
     sizes = np.linalg.norm(fixed, axis=1)
     columns, suspects = fixed / sizes[:, None], signs * (beta @ fixed) > _AT_BOUND
@@ -64,6 +67,33 @@ def find_separation(outcome: Outcome, fixed: Floats) -> Separation | None:
             return Separation(signs * sure, free / sizes[:, None], outward)
         suspects = sure
     return None
+
+
+def finite_columns(model: Model, separation: Separation) -> Floats:
+    """The rows of this combine X's columns into those that the other rows determine."""
+    sizes = np.linalg.norm(model.fixed, axis=1)
+    return linalg.null_space(separation.directions.T * sizes).T / sizes * model.n_rows**0.5
+
+
+def without_separated_rows(model: Model, separation: Separation | None) -> Model:
+    """The model in which those rows have the weight zero."""
+    if separation is None:
+        return model
+    weights = model.outcome.weights * (separation.signs == 0)
+    return replace(model, outcome=model.outcome.with_values(weights=weights))
+
+
+def limiting_model(model: Model, separation: Separation | None) -> Model:
+    """The model that the likelihood tends to: the separated rows no longer count (Geyer 2009)."""
+    if separation is None:
+        return model
+    kept, columns = separation.signs == 0, finite_columns(model, separation)
+    mean = Columns(columns @ model.fixed * kept, model.formulas["mean"].offset * kept)
+    parameters = replace(
+        model.parameters, maps={**model.parameters.maps, "mean": np.eye(len(columns))}
+    )
+    model = without_separated_rows(model, separation)
+    return replace(model, formulas=model.formulas | {"mean": mean}, parameters=parameters)
 
 
 def _unbounded(fixed: Floats, signs: Floats) -> Floats | None:

@@ -1,23 +1,27 @@
-"""A fitted generalized model's numbers, held as those of the linear model that matches it."""
+"""A fitted generalized model's numbers, with the working linear model at its optimum."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import linalg
 
 from mlmshrink.arrays import Floats
-from mlmshrink.engine.dense import row_products
-from mlmshrink.engine.families import Outcome
+from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.generalized.edges import flat_directions
 from mlmshrink.engine.generalized.hessian import Observed
+from mlmshrink.engine.generalized.laplace import LAPLACE
 from mlmshrink.engine.generalized.limits import Limits
 from mlmshrink.engine.generalized.model import Model
+from mlmshrink.engine.generalized.modes import POLISHED
+from mlmshrink.engine.generalized.parameters import Parameters
+from mlmshrink.engine.generalized.point import Rule
 from mlmshrink.engine.generalized.search import Found
-from mlmshrink.engine.generalized.separation import Separation
-from mlmshrink.engine.linear.solution import Solution
+from mlmshrink.engine.generalized.separation import Separation, finite_columns
+from mlmshrink.engine.linear.criterion import Evaluation
+from mlmshrink.engine.linear.solution import Coefficients, Solution
 from mlmshrink.engine.optimiser.minimise import Optimum
-from mlmshrink.engine.rows.crossproducts import CrossProducts
 from mlmshrink.engine.rows.problem import Problem
-from mlmshrink.engine.sparse.cholesky import Cholesky
 
 # On the link's scale, this stands for infinity. Such a β gets this share of the others' precision.
 _FAR, _NO_PRECISION = 30.0, 1e-10
@@ -28,125 +32,152 @@ _NEARLY_NORMAL = 0.55
 
 @dataclass(frozen=True)
 class Estimates:
-    """What the linear model does not hold.
+    """What the working linear model does not hold.
 
     Attributes
     ----------
-    value, alpha, nodes
-        Minus twice the log-likelihood, the dispersion if there is one, and the quadrature's nodes.
-    fixed_gram
-        X'WX at the fit, which formats 1 and 2 did not save.
+    value, rule
+        Minus twice the log-likelihood, and how its integral was taken.
+    auxiliary, cov_root
+        The working parameters, and a lower triangular F with their covariance F'F.
+    positive_weights
+        Whether the cross-products are known to be those of positive weights.
     """
 
     value: float
-    alpha: float | None
-    nodes: int
-    fixed_gram: Floats | None
+    rule: Rule
+    auxiliary: Floats
+    cov_root: Floats
+    positive_weights: bool
 
 
-def latent_variance(outcome: Outcome, alpha: Floats | float) -> Floats:
-    """The residual variance on the link's scale (Nakagawa, Johnson and Schielzeth 2017)."""
-    if outcome.bounded:
-        return np.full(np.shape(alpha), outcome.link.latent_variance)
-    return np.log1p(outcome.weights.sum() / (outcome.counts @ outcome.weights) + alpha)
+def latent_variance(model: Model, auxiliary: Floats) -> Floats:
+    """For a batch, the residual variance on the link's scale, in a row with the mean response.
 
-
-def finite_columns(model: Model, separation: Separation) -> Floats:
-    """The rows of this combine X's columns into those that the other rows determine."""
-    sizes = np.linalg.norm(model.fixed, axis=1)
-    return linalg.null_space(separation.directions.T * sizes).T / sizes * len(model.offset) ** 0.5
-
-
-def limiting_model(model: Model, separation: Separation | None) -> Model:
-    """The model that the likelihood tends to: the separated rows no longer count (Geyer 2009)."""
-    if separation is None:
-        return model
-    kept = separation.signs == 0
-    outcome = replace(model.outcome, weights=model.outcome.weights * kept)
-    fixed = finite_columns(model, separation) @ model.fixed * kept
-    return replace(model, outcome=outcome, fixed=fixed, offset=model.offset * kept)
-
-
-def _equivalent(
-    model: Model, products: CrossProducts, exact: Floats, precision: Floats
-) -> CrossProducts:
-    """The working model's cross-products, with X's part set to give this fit's β and Cov(β).
-
-    Whatever is said of a linear fit's random effects then holds for this one too.
+    Extra zeros are left out of that mean, and the dispersion has its mean predictor.
     """
-    border = model.layout.multiply(exact.T, products.random_fixed)[None]
-    border = Cholesky(model.plan, products, exact[None]).solve(border)
-    fixed = row_products(border, border)[0]
-    fixed[:-1, :-1] += precision
-    fixed[-1, -1] += 1 + fixed[-1, -1]
-    return replace(products, fixed=fixed)
+    outcome, places = model.outcome, model.parameters.places
+    typical = {
+        role: auxiliary[:, places[role]] @ matrix.mean(axis=1, keepdims=True) + np.mean(offset)
+        for role, (matrix, offset) in model.formulas.items()
+        if role != "mean"
+    }
+    counted = outcome.trials * outcome.weights * ((outcome.y != 0) | (not outcome.response.hurdle))
+    mean = (outcome.y @ outcome.weights / counted.sum(axis=1))[:, None] + 0 * auxiliary[:, :1].sum()
+    if "zero" in typical and not outcome.response.hurdle:
+        mean = mean * (1 + np.exp(np.minimum(typical["zero"], 10)))
+    eta = outcome.response.distribution.link.of_mean(mean) + np.zeros((len(auxiliary), 1))
+    at = model.parameters.at(auxiliary, typical | {"mean": eta})
+    return outcome.response.distribution.latent_variance(at)[:, 0]
 
 
 class GeneralizedSolution(Solution):
-    """``final`` is the working linear model at the optimum, with this fit's β and Cov(β).
+    """The problem has the working linear model's cross-products, with the fit's Xβ taken out of y.
 
-    ``alpha`` is the negative binomial's 1/theta, and zero in the other families.
+    That model gives the modes and their errors given β. Cov(β) is the likelihood's own.
     """
 
     def __init__(
-        self, problem: Problem, optimum: Optimum, estimates: Estimates, limits: Limits
-    ) -> None:
-        final = problem.criterion(reml=False, scale=1.0).at(optimum.exact[None])
-        super().__init__(problem, optimum, final)
-        self.estimates, self.value, self.limits = estimates, estimates.value, limits
-        self.alpha, self.nagq = estimates.alpha or 0.0, estimates.nodes
-        if estimates.alpha is not None:
-            self.residual_params = {"theta": 1 / self.alpha if self.alpha else np.inf}
+        self, problem: Problem, optimum: Optimum, parameters: Parameters, estimates: Estimates,
+        limits: Limits,
+    ) -> None:  # fmt: skip
+        self.parameters, self.estimates, self.limits = parameters, estimates, limits
+        self.problem, self.auxiliary, self.rule = problem, estimates.auxiliary, estimates.rule
+        super().__init__(problem, optimum, self._working_model(optimum.exact))
+        self.value, self.nagq = estimates.value, self.rule.most_nodes
+        self.positive_weights, shown = (
+            estimates.positive_weights,
+            parameters.shown(self.auxiliary[None]),
+        )
+        for shape, value in zip(parameters.unlisted, shown[0], strict=True):
+            self.residual_params[shape.name] = float(value)
+
+    def _working_model(self, lambdas: Floats) -> Evaluation:
+        mean, criterion = (
+            self.parameters.places["mean"],
+            self.problem.criterion(reml=False, scale=1.0),
+        )
+        return criterion.at(lambdas[None]).at_estimate(self.estimates.cov_root[mean, mean])
+
+    @cached_property
+    def near_final(self) -> Evaluation:
+        """The working model with stand-ins for the zero variances, so that Λ has an inverse."""
+        return self._working_model(self.optimum.lambdas) if self.optimum.zero.any() else self.final
 
     @classmethod
     def of(
         cls, problem: Problem, model: Model, found: Found, separation: Separation | None
     ) -> "GeneralizedSolution":
         """Find the standard errors at the optimum of a model, or of its `limiting_model`."""
-        (optimum, point), to_user = found, problem.fixed_map[:-1, :-1]
-        alpha, (beta,) = point.model.split(point.auxiliary)
-        precision = Observed(point, optimum.zero).fixed_precision()
-        if separation is not None:
-            columns = finite_columns(model, separation)
-            beta, inverse = beta @ columns, np.linalg.inv(np.r_[columns, separation.directions.T])
-            loads = separation.directions.T @ model.fixed
-            faint = _NO_PRECISION * (point.linear.weight.mean() + 1) * loads @ loads.T
-            precision = inverse @ linalg.block_diag(precision, faint) @ inverse.T
-            rest = (point.linear.eta[0] + beta @ model.fixed + model.offset) * separation.signs
-            beta = beta + (_FAR - rest.min()) * separation.outward
-        working = model.products(point.linear, beta)
-        products = _equivalent(model, working, optimum.exact, precision)
-        fixed_map = problem.fixed_map.copy()
-        fixed_map[:-1, -1] = -to_user @ beta
-        latent = latent_variance(model.outcome, alpha[0]).item()
-        linear = replace(
-            problem, products=products, fixed_map=fixed_map, mean_inverse_weight=latent
+        (optimum, point, like_laplace), parameters = found, model.parameters
+        arguments, modal = (point.model, point.lambdas, point.auxiliary), point
+        if point.integral is not LAPLACE:
+            modal = LAPLACE.at(*arguments, point.modes, POLISHED)
+            # Quadrature's own Hessian is cheap enough for a lone effect.
+            like_laplace &= model.layout.n_columns > 1
+            point = modal if like_laplace else point.integral.at(*arguments, point.linear, POLISHED)
+        observed, (flat, cone) = Observed(point, optimum.zero), flat_directions(modal)
+        auxiliary, precision, mean = (
+            point.auxiliary[0],
+            observed.precision(),
+            parameters.places["mean"],
         )
-        dispersion = alpha.item() if model.outcome.dispersed else None
-        estimates = Estimates(found.value, dispersion, point.model.nodes, working.fixed[:-1, :-1])
-        limits = Limits.of(separation, model.fixed, to_user)
-        return cls(linear.with_plan(model.plan), optimum, estimates, limits)
+        limits = Limits.of(flat, cone, point.model.parameters.to_user)
+        if separation is not None:
+            columns, others = finite_columns(model, separation), np.eye(mean.start)
+            embed = linalg.block_diag(others, columns)
+            auxiliary, n_free = auxiliary @ embed, int(observed.free[: mean.start].sum())
+            inverse = np.linalg.inv(np.r_[columns, separation.directions.T])
+            inverse = linalg.block_diag(np.eye(n_free), inverse)
+            loads = separation.directions.T @ model.fixed
+            faint = _NO_PRECISION * (np.abs(modal.linear.weight).mean() + 1) * loads @ loads.T
+            precision = inverse @ linalg.block_diag(precision, faint) @ inverse.T
+            rest = modal.linear.eta[0, 0] + model.fixed_part(auxiliary[None])[0, 0]
+            auxiliary[mean] += (_FAR - (rest * separation.signs).min()) * separation.outward
+            limits = Limits.of(embed.T @ flat, cone, parameters.to_user)
+            limits = limits.joined(Limits.of_separation(separation, model))
+
+        free = np.r_[observed.free[: mean.start], np.ones(len(model.fixed), bool)]
+        cov_root = np.zeros((len(free), len(free)))
+        cov_root[np.ix_(free, free)] = inverse_cholesky(precision[None])[0]
+        fixed_map = problem.fixed_map.copy()
+        fixed_map[:-1, -1] = -fixed_map[:-1, :-1] @ auxiliary[mean]
+        working = replace(
+            problem,
+            products=model.products(modal.linear, model.fixed_part(auxiliary[None])),
+            fixed_map=fixed_map,
+            mean_inverse_weight=latent_variance(model, auxiliary[None]).item(),
+        )
+        positive = model.n_random == 1 and bool(modal.linear.weight.min() >= 0)
+        estimates = Estimates(found.value, found.point.integral.rule, auxiliary, cov_root, positive)
+        return cls(working.with_plan(problem.plan), optimum, parameters, estimates, limits)
 
     @property
     def working_beta(self) -> Floats:
         """β for the working columns."""
-        return np.linalg.solve(self.fixed_map, self.beta)
+        return self.auxiliary[self.parameters.places["mean"]]
+
+    @cached_property
+    def coefficients(self) -> Coefficients:
+        """The mean's, the cut points, and those of the other formulas."""
+        listed, to_user = self.parameters.listed, self.parameters.to_user
+        values, root = listed @ to_user @ self.auxiliary, self.estimates.cov_root @ to_user.T
+        return Coefficients(
+            values, root @ listed.T, lambda rows, found: self.limits.applied(rows @ listed, found)
+        )
 
     def in_the_limit(self, contrasts: Floats, estimates: Floats) -> Floats:
         """Separation can make them infinite or undefined."""
         return self.limits.applied(contrasts, estimates)
 
     @property
-    def fixed_gram(self) -> Floats | None:
-        """X'WX at the fit, which the matching linear model's cross-products do not hold."""
-        return self.estimates.fixed_gram
-
-    @property
     def skewed(self) -> bool:
         """Whether some factor's levels have posteriors that are far from normal."""
+        if self.parameters.response.distribution.link_name == "identity":
+            return False
         layout, root = self.layout, self.optimum.exact
         whole = root.T @ self.problem.mean_squares @ root
-        left = layout.level_sums(self.final.cholesky.inverse_blocks, 1)[0] / layout.column_levels
+        left = layout.level_sums(self.final.solver.inverse_blocks, 1)[0] / layout.column_levels
         prior, conditional = (
             np.array([layout.corner(matrix, f).trace() for f in layout.factors])
             for matrix in (whole, whole @ left)

@@ -12,7 +12,7 @@ from mlmshrink.engine.dense import inverse_cholesky, row_products
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.optimiser.coordinates import natural_coordinates
 from mlmshrink.engine.rows.crossproducts import CrossProducts
-from mlmshrink.engine.sparse.schedule import Plan
+from mlmshrink.engine.solver import SolverPlan
 
 _WORK_PER_BATCH = 2e6
 _EPSILON = float(np.finfo(float).eps)
@@ -32,7 +32,7 @@ class Criterion:
     """
 
     products: CrossProducts
-    plan: Plan
+    plan: SolverPlan
     nobs: Any
     reml: bool
     scale: float | Floats | None
@@ -154,6 +154,16 @@ class Evaluation:
         self.value += self.solver.log_determinant + criterion.constant
         if criterion.reml:
             self.value -= 2 * np.add.reduce(np.log(pivots[:, :-1]), axis=1)
+
+    def at_estimate(self, cov_root: Floats) -> "Evaluation":
+        """For a batch of one at a known scale of one: take β as zero, with the covariance F'F.
+
+        A generalized model's working model has the fit's Xβ taken out of y, and its Cov(β).
+        """
+        self.r_inverse, self._misfit = np.eye(len(cov_root) + 1)[None], np.ones(1)
+        self.r_inverse[0, :-1, :-1], self.rss = cov_root, self._misfit
+        self.value = self.solver.log_determinant + np.vecdot(self.modes, self.modes)
+        return self
 
     @property
     def rounding(self) -> Floats:

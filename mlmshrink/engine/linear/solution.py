@@ -1,5 +1,6 @@
 """A fitted linear mixed model's numbers, in the user's own columns and units."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,6 +29,26 @@ class Nodes(NamedTuple):
     weights: Floats
 
 
+class Coefficients(NamedTuple):
+    """All the coefficients that a fit reports, with finite stand-ins for infinite ones.
+
+    Attributes
+    ----------
+    cov_root
+        F, with their covariance F'F.
+    in_the_limit
+        Takes contrasts and their values to what those are where the likelihood is highest.
+    """
+
+    values: Floats
+    cov_root: Floats
+    in_the_limit: Callable[[Floats, Floats], Floats]
+
+    def estimate(self, contrasts: Floats) -> Floats:
+        """Those of some contrasts."""
+        return self.in_the_limit(contrasts, contrasts @ self.values)
+
+
 class Solution:
     """The estimates. Whatever needs another solve or the selected inverse waits until asked for.
 
@@ -44,9 +65,11 @@ class Solution:
         rows, and so are kept once they have been computed.
     nagq
         The nodes of the integral over the random effects. One is exact for a linear model.
+    positive_weights
+        Whether the cross-products are those of rows with positive weights.
     """
 
-    nagq = 1
+    nagq, positive_weights = 1, True
 
     def __init__(self, problem: Problem, optimum: Optimum, final: Evaluation) -> None:
         self.problem, self.optimum, self.final = problem, optimum, final
@@ -71,9 +94,9 @@ class Solution:
         return estimates
 
     @property
-    def fixed_gram(self) -> Floats | None:
-        """X'WX for the working columns, if it is known."""
-        return self.problem.products.fixed[:-1, :-1]
+    def coefficients(self) -> Coefficients:
+        """Here they are β alone."""
+        return Coefficients(self.beta, self.cov_root, self.in_the_limit)
 
     @property
     def skewed(self) -> bool:

@@ -16,17 +16,28 @@ from mlmshrink.engine.rows.crossproducts import Blocks, Incidence, Pair
 # For each touch, its columns × rows.
 Columns = Sequence[Floats]
 
+_FIRST = np.zeros(1, int)
+
 
 class Refill:
     """A *touch* gives each row one level of a factor. A row may touch two levels of one factor.
 
     Results have the batch axis of the weights, effects or blocks that they are made from.
+
+    A row may have several *channels*, such as the predictors of its mean and of its dispersion.
+    ``channels`` then has their number and that of each of the K columns. Values by row get an axis
+    for the channels after the batch's, and weights and forms get two.
     """
 
     def __init__(
-        self, layout: Layout, factors: Sequence[int], codes: Sequence[Ints], count: int
-    ) -> None:
+        self, layout: Layout, factors: Sequence[int], codes: Sequence[Ints], count: int,
+        channels: tuple[int, Ints] | None = None,
+    ) -> None:  # fmt: skip
         self.ones = np.ones((1, count))
+        self.channels: Ints
+        self._width, self.channels = channels or (1, np.zeros(layout.n_columns, int))
+        self._shape = (self._width, self._width, count) if channels else (count,)
+        self._of_touch = [self.channels[layout.columns[f]] for f in factors]
         self.layout, self._factors = layout, factors
         self.codes = [levels.astype(np.uint32) for levels in codes]
         self._places = [(layout.effects[f].start, int(layout.levels[f])) for f in factors]
@@ -53,18 +64,21 @@ class Refill:
             },
         )
         for (s, t), slots in self._slots.items():
-            _add_sums(*self._block(result, s, t), slots, columns[s], columns[t], weights)
+            (block, _, count), (a, b) = self._block(result, s, t), self._pair(s, t)
+            _add_sums(block, 0, count, slots, columns[s], columns[t], a, b, _by_channel(weights))
         return result
 
     def forms(self, blocks: Blocks, left: Columns, right: Columns) -> Floats:
         """The form a'Bc of each row's a and c, where B is symmetric and has these blocks."""
-        result = np.zeros((len(blocks.within[0]) if blocks.within else 1, self.ones.size))
+        result = np.zeros((len(blocks.within[0]) if blocks.within else 1, *self._shape))
+        out = _by_channel(result)
         for (s, t), slots in self._slots.items():
             (block, _, count), twice = self._block(blocks, s, t), s != t and left is right
-            _add_forms(block * 2 if twice else block, 0, count, slots, left[s], right[t], result)
+            place, pair = (0, count, slots), self._pair(s, t)
+            _add_forms(block * 2 if twice else block, *place, left[s], right[t], *pair, out)
             if s != t and not twice:
-                _add_forms(block, 0, count, slots, right[s], left[t], result)
-        return result
+                _add_forms(block, *place, right[s], left[t], *pair, out)
+        return (result + result.swapaxes(1, 2)) / 2 if self._width > 1 else result
 
     def blocks_times(self, blocks: Blocks, columns: Columns) -> list[Floats]:
         """Bc for each row's c, in the columns of each touch, at a batch of one symmetric B."""
@@ -78,31 +92,44 @@ class Refill:
         return result
 
     def transposed_times(self, columns: Columns, others: Floats, weights: Floats) -> Floats:
-        """Z'W times some other columns, as batch × others × q."""
+        """Z'W times some other columns, as batch × others × q. W has one axis of channels."""
         result = np.zeros((len(weights), len(others), self.layout.n_effects))
-        for place, codes, touched in zip(self._places, self.codes, columns, strict=True):
-            _add_sums(result, *place, codes, others, touched, weights)
+        none, weights = np.zeros(len(others), int), _by_channel(weights)
+        for s, touched in enumerate(columns):
+            (start, levels), codes, own = self._places[s], self.codes[s], self._of_touch[s]
+            _add_sums(result, start, levels, codes, others, touched, none, own, weights)
         return result
-
-    def level_sums(self, values: Floats) -> Floats:
-        """The sums along the last axis within the levels of the first touch."""
-        flat, ones = values.reshape(-1, values.shape[-1]), self.ones
-        sums = np.zeros((len(flat), 1, self._places[0][1]))
-        _add_sums(sums, 0, 0, self.codes[0], ones, ones, flat)
-        return sums.reshape(*values.shape[:-1], -1)
 
     def add_times(self, out: Floats, columns: Columns, effects: Floats) -> Floats:
         """Add Zb to batch × rows, in place."""
         stacked = np.ascontiguousarray(effects).reshape(len(effects), 1, self.layout.n_effects)
-        for place, codes, touched in zip(self._places, self.codes, columns, strict=True):
-            _add_forms(stacked, *place, codes, self.ones, touched, out)
+        by_channel = _by_channel(out)
+        for s, touched in enumerate(columns):
+            (start, levels), codes, own = self._places[s], self.codes[s], self._of_touch[s]
+            _add_forms(stacked, start, levels, codes, self.ones, touched, _FIRST, own, by_channel)
         return out
+
+    def _pair(self, s: int, t: int) -> tuple[Ints, Ints]:
+        """What adds up to the place of two columns' channels in a matrix of them."""
+        return self._of_touch[s] * self._width, self._of_touch[t]
 
     def _block(self, blocks: Blocks, s: int, t: int) -> tuple[Floats, int, int]:
         f, g = self._factors[s], self._factors[t]
         block = np.ascontiguousarray(blocks.within[f] if s == t else blocks.between[f, g])
         batch, rows, columns, count = block.shape
         return block.reshape(batch, rows, columns * count), 0, count
+
+
+def sums_by_code(values: Floats, codes: Ints, count: int) -> Floats:
+    """The sums along the last axis for each of ``count`` codes, which are unsigned."""
+    flat, ones = values.reshape(-1, 1, values.shape[-1]), np.ones((1, len(codes)))
+    sums = np.zeros((len(flat), 1, count))
+    _add_sums(sums, 0, 0, codes, ones, ones, _FIRST, _FIRST, np.ascontiguousarray(flat))
+    return sums.reshape(*values.shape[:-1], count)
+
+
+def _by_channel(values: Floats) -> Floats:
+    return values.reshape(len(values), -1, values.shape[-1])
 
 
 def _edges(ends: list[Ints], n_left: int, n_right: int, one_factor: bool) -> tuple[Ints, Ints]:
@@ -119,25 +146,27 @@ def _edges(ends: list[Ints], n_left: int, n_right: int, one_factor: bool) -> tup
 # plus that column's number times ``stride``.
 @kernel
 def _add_sums(
-    sums: Floats, start: int, stride: int, slots: Ints, left: Floats, right: Floats, weights: Floats
-) -> None:
+    sums: Floats, start: int, stride: int, slots: Ints, left: Floats, right: Floats,
+    left_channels: Ints, right_channels: Ints, weights: Floats,
+) -> None:  # fmt: skip
     for member in range(len(weights)):
         for a in range(len(left)):
             for b in range(len(right)):
                 out = sums[member, a, start + b * stride :]
-                w, x, y = weights[member], left[a], right[b]
+                w, x, y = weights[member, left_channels[a] + right_channels[b]], left[a], right[b]
                 for row in range(len(slots)):
                     out[slots[row]] += w[row] * x[row] * y[row]
 
 
 @kernel
 def _add_forms(
-    blocks: Floats, start: int, stride: int, slots: Ints, left: Floats, right: Floats, forms: Floats
-) -> None:
+    blocks: Floats, start: int, stride: int, slots: Ints, left: Floats, right: Floats,
+    left_channels: Ints, right_channels: Ints, forms: Floats,
+) -> None:  # fmt: skip
     for member in range(len(forms)):
         for a in range(len(left)):
             for b in range(len(right)):
                 block = blocks[member, a, start + b * stride :]
-                out, x, y = forms[member], left[a], right[b]
+                out, x, y = forms[member, left_channels[a] + right_channels[b]], left[a], right[b]
                 for row in range(len(slots)):
                     out[row] += block[slots[row]] * x[row] * y[row]

@@ -98,11 +98,13 @@ def apply(operation: str, *terms: Term) -> Expression:
             return b
         case "+" if a is ZERO:
             return b
+        case "-" if a is b:
+            return ZERO
         case "-" if a is ZERO:
             return -b
         case "-" if b is ZERO:
             return a
-        case "/" if b.operation == "number":
+        case "/" if b.operation == "number" and b is not ZERO:
             return a * (1 / b.label)
         case "abs" if scaled:
             return abs(b.arguments[0].label) * abs(b.arguments[1])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from functools import cache, reduce
 from operator import mul
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -69,9 +70,7 @@ def _log1mexp(x: Expression) -> Expression:
     return log(_one_less_exp(x))
 
 
-_odds: Function = Function(
-    lambda x: exp(x) / _one_less_exp(x), lambda x: _odds(x) * (1 + _odds(x))
-)
+_odds: Function = Function(lambda x: exp(x) / _one_less_exp(x), lambda x: _odds(x) * (1 + _odds(x)))
 log1mexp = Function(_log1mexp, lambda x: -_odds(x))
 
 
@@ -79,7 +78,7 @@ log1mexp = Function(_log1mexp, lambda x: -_odds(x))
 def _mills_coefficients() -> list[float]:
     """With t = 2 / (2 + z), the logarithm of erfcx(z) / t is smooth in 2t - 1 for all z ≥ 0."""
 
-    def smooth(s: np.ndarray) -> np.ndarray:
+    def smooth(s: Any) -> Any:
         return np.log(special.erfcx(4 / (s + 1) - 2) * 2 / (s + 1))
 
     chebyshev = np.polynomial.chebyshev

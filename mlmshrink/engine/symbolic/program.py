@@ -53,7 +53,9 @@ class Program:
 
         uses = Counter(argument for node in order for argument in node.arguments)
         # What the repeated steps read or store of the shared ones must outlast them.
-        uses.update([*stores, *(a for n in repeated for a in n.arguments if not a.symbols & varying)])
+        uses.update(
+            [*stores, *(a for n in repeated for a in n.arguments if not a.symbols & varying)]
+        )
         slots: dict[Expression, int] = {}
         steps, free, self._n_slots = [], list[int](), 0
         for node in shared + repeated:
@@ -71,7 +73,7 @@ class Program:
     def __call__(self, *inputs: Floats) -> list[Floats]:
         """For each list of expressions, members × expressions × rows."""
         members, _, rows = inputs[0].shape
-        outputs = [np.empty((members, size, rows)) for size in self._sizes]
+        outputs: list[Floats] = [np.empty((members, size, rows)) for size in self._sizes]
         given = (*map(np.ascontiguousarray, inputs), *(_UNUSED,) * (_ARRAYS - len(inputs)))
         wanted = (*outputs, *(_UNUSED,) * (_ARRAYS - len(outputs)))
         slots = np.empty((self._n_slots, _ROWS_AT_A_TIME))
@@ -147,7 +149,8 @@ def _run(
                         power, series = np.floor(x * (1 / _LOG_TWO)), 0.0
                         for term in _EXP_SERIES:
                             series = series * (x - (power + 0.5) * _LOG_TWO) + term
-                        bits = np.int64(max(np.int32(power) + 1023, 0)) << 52
+                        biased = np.int32(power) + 1023
+                        bits = np.int64(biased * (biased > 0)) << 52
                         out[i] = series * 2**0.5 * np.int64(bits).view(np.float64)
                 else:
                     for i in range(size):

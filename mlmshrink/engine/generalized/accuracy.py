@@ -1,0 +1,165 @@
+"""Choosing how to integrate, so that the optimum is that of the likelihood itself.
+
+The next terms of Laplace's expansion say whether it is enough, and which factor needs quadrature.
+Nodes are then added until more make no difference.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, transposed
+from mlmshrink.engine.generalized.cells import Cells
+from mlmshrink.engine.generalized.descent import descend
+from mlmshrink.engine.generalized.laplace import LAPLACE, ModalPoint
+from mlmshrink.engine.generalized.model import Model
+from mlmshrink.engine.generalized.point import Integral, Point, Rule
+from mlmshrink.engine.generalized.propagation import Propagation
+from mlmshrink.engine.generalized.quadrature import Quadrature
+from mlmshrink.engine.generalized.search import Found, member_found
+from mlmshrink.engine.generalized.starts import SIZES, first_points
+from mlmshrink.engine.linear.starts import Starts
+from mlmshrink.engine.optimiser.minimise import Report
+from mlmshrink.engine.rows.problem import nesting_of
+from mlmshrink.limits import MAX_GRID
+
+# The changes of the deviance that do not matter: with a lone random effect, and with more.
+_LONE_TOLERANCE, _TOLERANCE = 0.01, 0.1
+# In standard errors, the same for the estimates.
+_SHIFT = 0.04
+# Three nodes miss half of what a quartic term does to a variance, and so are a last resort.
+_LONE_NODES, _NODES = (7, 15, 31, 63, 127, 255), (3, 4, 6, 9, 13, 18, 25, 35, 50, 70)
+# Laplace's approximation has false peaks beyond this multiple of a large start.
+_WILD = 2
+# Where no sd has moved by more than this share, the nodes and Laplace's Hessian still hold.
+_MILD = 0.05
+# Tolerances of the modes or sites, for comparing rules and for the end of a search.
+_ROUGH, _FINAL = 1e-6, 1e-8
+_MOST_ROUNDS = 10
+
+
+def integral_of(model: Model, rule: Rule) -> Integral:
+    """The rule, made ready for a model's design."""
+    if rule.cell_nodes:
+        return Propagation(rule, Cells(model, rule.factor))
+    return Quadrature(rule, Cells(model, 0)) if rule.nodes > 1 and model.random else LAPLACE
+
+
+def accurate(found: Found, starts: Starts, report: Report) -> Found:
+    """Go on from the optimum of Laplace's approximation, if that is not accurate enough."""
+    laplace, model = found.point, found.point.model
+    assert isinstance(laplace, ModalPoint)
+    sizes = np.linalg.solve(starts.scaled(SIZES[-1:])[0], laplace.lambdas[0])
+    wild = not found.optimum.converged or np.abs(sizes).max(initial=0) > _WILD
+    if (integral := first_integral(laplace, needed=wild)) is LAPLACE:
+        return found
+    if wild:
+        for _ in range(2 * (model.layout.n_columns > 1)):
+            integral = next(integral.finer(_NODES), integral)
+        point = first_points(model, integral, starts.scaled(SIZES[:1]))
+    else:
+        point = refined(_again(laplace, integral))
+    for _ in range(_MOST_ROUNDS):
+        before, found = (
+            point,
+            member_found(model, point.integral, descend(point, report), 0, _FINAL),
+        )
+        # Far from the optimum, the nodes rise a rung at a time, since few are cheap to search with.
+        settled = found.optimum.converged and _near(before, found.point) and not wild
+        if settled or (finer := _finer(found.point, not found.optimum.converged)) is None:
+            break
+        point = finer
+    if wild and (rival := _again(laplace, point.integral)).value[0] < found.value - _TOLERANCE:
+        other = member_found(model, point.integral, descend(rival, report), 0, _FINAL)
+        found = other if other.value < found.value else found
+    return found._replace(like_laplace=_near(laplace, found.point))
+
+
+def _near(before: Point, after: Point) -> bool:
+    """Whether the sds are much the same."""
+    sds = [np.linalg.norm(point.lambdas[0], axis=1) for point in (before, after)]
+    return bool((np.abs(sds[0] - sds[1]) < _MILD * np.maximum(sds[1], 0.3 * sds[1].max())).all())
+
+
+def first_integral(point: ModalPoint, needed: bool = False) -> Integral:
+    """The coarsest of the kind that suits a point of Laplace's approximation."""
+    model, layout = point.model, point.model.layout
+    third, fourth = model.outcome.higher(point.linear.eta, point.fixed)
+    leverage = point.leverage.diagonal(0, 1, 2).swapaxes(1, 2)
+    pull = model.z_transposed_times(third * leverage)
+    pull = layout.multiply(point.lambdas, pull, transpose=True)
+    cubic = 5 / 12 * np.vdot(pull, point.solver.inverse_times(pull))
+    # The two terms cancel in part, but not at every Λ.
+    error = max(cubic, (np.abs(fourth) * leverage**2).sum() / 4)
+    if not error or (error < _tolerance(model) and not needed):
+        return LAPLACE
+    widths = np.array(layout.widths)
+    if len(widths) == 1 and 3 ** widths[0] <= MAX_GRID:
+        nodes = 7 if widths[0] == 1 else 4 if 4 ** widths[0] <= MAX_GRID else 3
+        return integral_of(model, Rule(nodes))
+    errors = np.array([_skew_error(point, f, third[0]) for f in layout.factors])
+    errors *= 4.0 ** (widths + model.n_random) <= MAX_GRID
+    # A level with a row or two is far from normal even where its skewness happens to vanish.
+    if not errors.max() > _TOLERANCE / 2 and not (needed and errors.any()):
+        return integral_of(model, Rule(1, 4))
+    return integral_of(model, Rule(4, 4, int(errors.argmax())))
+
+
+def _skew_error(point: ModalPoint, f: int, third: Floats) -> float:
+    """What propagation row by row misses in a factor's levels, if the other effects were known."""
+    model, layout = point.model, point.model.layout
+    codes, channel = model.refill.codes[f], model.refill.channels[layout.columns[f].start]
+    root, z = layout.corner(point.lambdas[0], f), model.random[f]
+    blocks = root @ point.solver.inverse_blocks[f][0].transpose(2, 0, 1) @ transposed(root)
+    leverage = np.einsum("an,nab,bn->n", z, blocks.take(codes, axis=0), z)
+    pull = np.array([np.bincount(codes, third[channel] * leverage * column) for column in z])
+    return float(np.einsum("al,lab,bl->", pull, blocks, pull)) / 6
+
+
+def _tolerance(model: Model) -> float:
+    return _LONE_TOLERANCE if model.layout.n_columns == 1 else _TOLERANCE
+
+
+def _again(point: Point, integral: Integral) -> Point:
+    """The same parameters under another rule."""
+    cells = [getattr(each, "cells", None) for each in (integral, point.integral)]
+    near = point.linear if cells[0] is cells[1] or cells[1] is None else point.modes
+    return integral.at(point.model, point.lambdas, point.auxiliary, near, _ROUGH)
+
+
+def refined(point: Point) -> Point:
+    """The point under the first rule, from its own on, that the finer ones agree with."""
+    while (finer := _finer(point)) is not None:
+        point = finer
+    return point
+
+
+def _finer(point: Point, regardless: bool = False) -> Point | None:
+    """The point under a finer rule that disagrees with its own, if there is one."""
+    layout, first = point.model.layout, None
+    # In a step's coordinates, a factor's information is about its number of levels.
+    errors = np.sqrt(2 * layout.column_levels[layout.cone.entries[:, 0]])
+    for integral in _finer_rules(point):
+        finer = _again(point, integral)
+        slopes = [each.local(np.ones(1, bool)).gradient[0] / errors for each in (point, finer)]
+        # At a zero variance it is enough that both point outwards.
+        shift = np.abs(slopes[0] - slopes[1]) - np.maximum(np.minimum(*slopes), 0) / 10
+        gap = abs(finer.value[0] - point.value[0]) - point.rounding[0]
+        if np.isfinite(finer.value[0]):
+            if not (gap < _tolerance(point.model) and shift.max() < _SHIFT):
+                return finer
+            first = first or finer
+    return first if regardless else None
+
+
+def _finer_rules(point: Point) -> Iterator[Integral]:
+    model, (nodes, cell_nodes, factor) = point.model, point.integral.rule
+    layout = model.layout
+    yield from point.integral.finer(_LONE_NODES if layout.n_columns == 1 else _NODES)
+    if factor < 0 or max(layout.widths) > 1:
+        return
+    if nesting_of(layout, model.refill.edges)[factor].all():
+        # With the levels of the next factor for blocks, these are its cells, and both are exact.
+        outer = max((f for f in layout.factors if f != factor), key=layout.levels.__getitem__)
+        if layout.levels[outer] < layout.levels[factor] and model.n_random == 1:
+            yield integral_of(model, Rule(max(min(nodes, 9), cell_nodes), nodes, outer))
