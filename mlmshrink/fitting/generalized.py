@@ -10,12 +10,12 @@ from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.families.distribution import At
 from mlmshrink.engine.families.outcome import Outcome
 from mlmshrink.engine.families.shapes import Vanishing
-from mlmshrink.engine.generalized.accuracy import integral_of
+from mlmshrink.engine.generalized.accuracy import integral_around, integral_of
 from mlmshrink.engine.generalized.fit import fit_model
 from mlmshrink.engine.generalized.limits import Limits
 from mlmshrink.engine.generalized.matching import match_moments
 from mlmshrink.engine.generalized.model import Linearised, Model
-from mlmshrink.engine.generalized.point import Rule
+from mlmshrink.engine.generalized.point import Integral, Rule
 from mlmshrink.engine.generalized.separation import find_separation, without_separated_rows
 from mlmshrink.engine.generalized.solution import Estimates, GeneralizedSolution
 from mlmshrink.engine.generalized.surface import GeneralizedSurface
@@ -71,15 +71,23 @@ class GeneralizedFit(Fitted):
         return prepare_rows(self.design, self.rows_with(response), self.dropped, self.family)
 
     def simulator(self, truth: Truth | None = None) -> GeneralizedSimulator:
-        """Replicates are integrated by the fit's own rule."""
+        """Replicates are integrated as the fit's ``nagq`` says."""
         return GeneralizedSimulator(self, truth)
 
     @np.errstate(all="ignore")
     def surface(self, strata: Ints | None = None) -> GeneralizedSurface:
         """The criterion in the covariances and all the other parameters."""
         model, solution = model_of(self), self.solution
-        arguments = solution.optimum.lambdas[None], solution.auxiliary[None], self.linearised(model)
-        return GeneralizedSurface(solution, integral_of(model, solution.rule).at(model, *arguments))
+        lambdas, auxiliary = solution.optimum.lambdas, solution.auxiliary
+        integral = self.integral(model, lambdas, auxiliary)
+        point = integral.at(model, lambdas[None], auxiliary[None], self.linearised(model))
+        return GeneralizedSurface(solution, point)
+
+    def integral(self, model: Model, lambdas: Floats, auxiliary: Floats) -> Integral:
+        """That of the fit's ``nagq``, for a search that may go some way from these parameters."""
+        if self.family.nagq is None:
+            return integral_around(model, lambdas, auxiliary)
+        return integral_of(model, Rule(self.family.nagq))
 
     def variance_posterior(self, varied: Flags) -> VariancePosterior:
         """That of the linear model which expectation propagation matches to this one."""

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.generalized.accuracy import integral_of
+from mlmshrink.arrays import Flags, Floats, probe_generator
 from mlmshrink.engine.generalized.descent import Ends
 from mlmshrink.engine.generalized.fit import fit_model
 from mlmshrink.engine.generalized.model import Model
@@ -58,7 +57,14 @@ class GeneralizedSimulator(Simulator):
 
     @cached_property
     def _integral(self) -> Integral:
-        return integral_of(self.model, self.fit.solution.rule)
+        """It is chosen on a response of its own, so that all batches have the same."""
+        draw = self.draw(Batch(1, probe_generator()))
+        model = replace(self.model, outcome=self.model.outcome.with_values(draw.T))
+        return self.fit.integral(model, self._start, self._auxiliary[0])
+
+    @cached_property
+    def _start(self) -> Floats:
+        return self.truth.start(self.fit.problem, self.model.units[self.model.refill.channels])
 
     def draw(self, batch: Batch) -> Floats:
         """With new random effects in each of the formulas."""
@@ -78,8 +84,7 @@ class GeneralizedSimulator(Simulator):
     def search(self, draws: Floats) -> tuple[Model, Ends]:
         """The model with these responses, and their optima."""
         model = replace(self.model, outcome=self.model.outcome.with_values(draws.T))
-        start = self.truth.start(self.fit.problem, model.units[model.refill.channels])
-        return model, search_replicates(model, self._integral, start, self._auxiliary[0])
+        return model, search_replicates(model, self._integral, self._start, self._auxiliary[0])
 
     @np.errstate(all="ignore")
     def refit(self, draws: Floats) -> Refits:

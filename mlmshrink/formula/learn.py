@@ -1,6 +1,7 @@
 """Learning a design from a formula and its training data, and refusing data that is unfit."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import pandas as pd

@@ -19,6 +19,7 @@ from mlmshrink.engine.generalized.quadrature import Quadrature
 from mlmshrink.engine.generalized.search import Found, member_found
 from mlmshrink.engine.generalized.starts import SIZES, first_points
 from mlmshrink.engine.linear.starts import Starts
+from mlmshrink.engine.optimiser.coordinates import natural_coordinates
 from mlmshrink.engine.optimiser.minimise import Report
 from mlmshrink.engine.rows.problem import nesting_of
 from mlmshrink.limits import MAX_GRID
@@ -75,6 +76,21 @@ def accurate(found: Found, starts: Starts, report: Report) -> Found:
     return found._replace(like_laplace=_near(laplace, found.point))
 
 
+@np.errstate(all="ignore")
+def integral_around(model: Model, lambdas: Floats, auxiliary: Floats) -> Integral:
+    """One that is accurate up to two standard errors above a Λ, for profiles and replicates."""
+    layout, start = model.layout, np.zeros((1, model.layout.n_effects))
+    point = LAPLACE.at(model, lambdas[None], auxiliary[None], start, _ROUGH)
+    if not layout.factors or not np.isfinite(point.value[0]):
+        return LAPLACE
+    basis, root = natural_coordinates(layout, lambdas, point.moments[0, 0])
+    above = basis @ np.linalg.cholesky(root @ root.T + np.diag(np.sqrt(8 / layout.column_levels)))
+    point = LAPLACE.at(model, above[None], auxiliary[None], point.linear, _ROUGH)
+    if (integral := first_integral(point)) is LAPLACE:
+        return integral
+    return refined(_again(point, integral)).integral
+
+
 def _near(before: Point, after: Point) -> bool:
     """Whether the sds are much the same."""
     sds = [np.linalg.norm(point.lambdas[0], axis=1) for point in (before, after)]
@@ -91,7 +107,7 @@ def first_integral(point: ModalPoint, needed: bool = False) -> Integral:
     cubic = 5 / 12 * np.vdot(pull, point.solver.inverse_times(pull))
     # The two terms cancel in part, but not at every Λ.
     error = max(cubic, (np.abs(fourth) * leverage**2).sum() / 4)
-    if not error or (error < _tolerance(model) and not needed):
+    if not error > 0 or (error < _tolerance(model) and not needed):
         return LAPLACE
     widths = np.array(layout.widths)
     if len(widths) == 1 and 3 ** widths[0] <= MAX_GRID:

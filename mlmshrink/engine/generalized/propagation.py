@@ -33,6 +33,8 @@ _LOOSER, _SETTLED = 100, 1e-9
 _SHARE_OF_STEP = 0.01
 # All sites move at once. Where that overshoots, they go this much less far from then on.
 _DAMPING, _OVERSHOT = 0.7, 0.7
+# A cell that changes this much had its nodes in the wrong place, and the modes are a better start.
+_OFF_THE_GRID = 1.0
 
 
 class Sites(Linearised):
@@ -77,7 +79,7 @@ class Propagation(Integral):
         self, model: Model, fixed: Floats, sites: Linearised, offset: Floats, mean: Floats,
         covariance: Floats, damping: Floats,
     ) -> tuple[Tilted, Sites, Floats]:  # fmt: skip
-        """The integrals, the next sites and the change, for channels ``offset + mean``."""
+        """The integrals, the next sites and each cell's change, for channels ``offset + mean``."""
         root, centre = _cholesky(covariance), offset + mean
         score = sites.weighted_response - weighted(sites.weight, centre)
         quadratics = np.zeros((len(root), 1 + root.shape[1], 1 + root.shape[1], root.shape[3]))
@@ -90,7 +92,7 @@ class Propagation(Integral):
         whiten = _inverse(_cholesky(tilted.moments[:, 1:, 1:] - shift[:, None] * shift[:, :, None]))
         moved, new = weighted(whiten, shift), _product(whiten, unroot)
         stretched = ((whiten - np.eye(len(self._parts))[:, :, None]) ** 2).sum(axis=2)
-        change = (self._parts * (moved**2 + 2 * stretched)).sum(axis=(1, 2))
+        change = (self._parts * (moved**2 + 2 * stretched)).sum(axis=1)
         parts = self._parts[:, None] * damping[:, None, None, None]
         of_new, of_old = (parts * new).swapaxes(1, 2), (parts * unroot).swapaxes(1, 2)
         weight = sites.weight + _product(of_new, new) - _product(of_old, unroot)
@@ -112,10 +114,14 @@ class PropagatedPoint(Point):
         offset = cells.project(self.fixed[:, : model.n_random].take(cells.order, axis=2))
         sites = near if isinstance(near, Sites) else self._at_modes(near, offset)
         damping, change = np.ones(batch), np.full(batch, np.inf)
-        for _ in range(_MAX_SWEEPS):
+        for sweep in range(_MAX_SWEEPS):
             mean, covariance = self._marginals(sites, offset)
             arguments = model, self.fixed, sites, offset, mean, covariance, damping
-            before, (tilted, sites, change) = change, integral.sweep(*arguments)
+            tilted, sites, changes = integral.sweep(*arguments)
+            if not sweep and isinstance(near, Sites) and not changes.max() < _OFF_THE_GRID:
+                sites = self._at_modes(np.zeros_like(self.modes), offset)
+                continue
+            before, change = change, changes.sum(axis=1)
             damping[change > _OVERSHOT * before] *= _DAMPING
             if not (change > self.tolerance).any():
                 break

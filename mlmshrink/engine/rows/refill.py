@@ -88,7 +88,8 @@ class Refill:
             block = (blocks.within[f] if s == t else blocks.between[f, g])[0]
             for a, b, side in [(s, t, block), (t, s, block.swapaxes(0, 1))][: 1 + (s != t)]:
                 flat = np.ascontiguousarray(side).reshape(len(side), 1, -1)
-                _add_forms(flat, 0, side.shape[2], slots, self.ones, columns[b], result[a])
+                out, count, none = result[a][:, None], side.shape[2], 0 * self._of_touch[b]
+                _add_forms(flat, 0, count, slots, self.ones, columns[b], _FIRST, none, out)
         return result
 
     def transposed_times(self, columns: Columns, others: Floats, weights: Floats) -> Floats:
