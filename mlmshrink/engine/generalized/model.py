@@ -78,7 +78,7 @@ class Model:
     @property
     def layout(self) -> Layout:
         """The shape of the random effects."""
-        return self.plan.layout
+        return self.refill.layout
 
     @property
     def n_rows(self) -> int:

@@ -3,6 +3,7 @@
 They serve the models whose weights or whose columns change with the parameters.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import combinations_with_replacement
 
@@ -130,7 +131,7 @@ def sums_by_code(values: Floats, codes: Ints, count: int) -> Floats:
 
 
 def _by_channel(values: Floats) -> Floats:
-    return values.reshape(len(values), -1, values.shape[-1])
+    return values.reshape(len(values), math.prod(values.shape[1:-1]), values.shape[-1])
 
 
 def _edges(ends: list[Ints], n_left: int, n_right: int, one_factor: bool) -> tuple[Ints, Ints]:
