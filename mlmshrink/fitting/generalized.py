@@ -33,7 +33,7 @@ from mlmshrink.notices import examples
 # Groups one sd apart then differ by a factor of 20,000 in their odds or rates.
 _HUGE_SD = 10
 _SAVED_FAMILY = ("name", "link_name", "nagq", "formulas", "n_random", "categories")
-_SAVED_ESTIMATES = ("value", "auxiliary", "cov_root", "positive_weights")
+_SAVED_ESTIMATES = ("value", "auxiliary", "cov_root", "positive_weights", "border")
 
 
 class GeneralizedFit(Fitted):

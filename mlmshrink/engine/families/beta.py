@@ -37,7 +37,8 @@ class Beta(Distribution):
 
     def invalid(self, y: Floats) -> Iterator[Invalid]:
         """Values outside the open interval."""
-        yield Invalid((y < 0) | (y > 1), "outside 0 to 1", "Divide a percentage by 100.")
+        remedy = "Divide a percentage by 100. For amounts, use family='gamma' or 'gaussian'."
+        yield Invalid((y < 0) | (y > 1), "outside 0 to 1", remedy)
         yield Invalid((y == 0) | (y == 1), "0 or 1", "Use family='ordered_beta'.")
 
     def first_guess(self, y: Floats, trials: Floats) -> Floats:

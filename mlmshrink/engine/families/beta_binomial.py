@@ -16,6 +16,7 @@ from mlmshrink.engine.symbolic.functions import log_rising, maximum
 class BetaBinomial(Binomial):
     """The probability has a beta distribution with the precision φ = 1/α."""
 
+    limit = "binomial"
     shapes = (Vanishing("phi", "alpha", -1, "the successes vary no more than binomial ones do"),)
 
     def log_density(self, y: Expression, at: At) -> Expression:

@@ -40,6 +40,10 @@ class Distribution(ABC):
         The response is "numbers", "counts", "successes" among trials, or "categories".
     has_zeros
         Whether it gives exact zeros. Extra zeros then inflate those, and are otherwise a hurdle.
+    least_mean
+        What the mean cannot fall below, where the link does not say so.
+    limit
+        The name of the family that it becomes when its `Vanishing` shape is at zero.
     categories
         Their number, in that form.
     """
@@ -48,6 +52,8 @@ class Distribution(ABC):
     shapes: ClassVar[tuple[Shape, ...]] = ()
     form: ClassVar[str] = "numbers"
     has_zeros: ClassVar[bool] = False
+    least_mean: ClassVar[float] = 0.0
+    limit: ClassVar[str | None] = None
 
     link_name: str
     categories: int = 0
@@ -56,6 +62,11 @@ class Distribution(ABC):
     def link(self) -> Link:
         """The link function."""
         return LINKS[self.link_name]
+
+    @property
+    def is_share(self) -> bool:
+        """Whether the mean lies between zero and one."""
+        return "logit" in self.links
 
     @abstractmethod
     def log_density(self, y: Expression, at: At) -> Expression:
@@ -83,6 +94,10 @@ class Distribution(ABC):
         """New responses."""
         law, *arguments = self.law(at)
         return 1.0 * law.rvs(*arguments, size=at.mu.shape, random_state=generator)
+
+    def atoms(self, y: Floats) -> Flags:
+        """The values that have a probability, and not a density."""
+        return ((y == 0) & self.has_zeros) | (self.form != "numbers")
 
     def invalid(self, y: Floats) -> Iterator[Invalid]:
         """What is wrong with a response of the right form."""

@@ -16,6 +16,7 @@ from mlmshrink.engine.symbolic.functions import lgamma, log1p_ratio, log_rising
 class NegativeBinomial(Poisson):
     """The variance is μ + αμ², with α = 1/θ. The formulas hold down to α = 0, the Poisson."""
 
+    limit = "poisson"
     shapes = (Vanishing("theta", "alpha", -1, "the counts vary no more than Poisson counts do"),)
 
     def log_density(self, y: Expression, at: At) -> Expression:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.families.beta import Beta
 from mlmshrink.engine.families.distribution import At, Invalid
 from mlmshrink.engine.families.shapes import Cut, Shape
@@ -54,6 +54,10 @@ class OrderedBeta(Beta):
         """New proportions."""
         (zero, _, one), uniform = self._chances(at), generator.random(at.mu.shape)
         return np.select([uniform < zero, uniform > 1 - one], [0, 1], super().draw(at, generator))
+
+    def atoms(self, y: Floats) -> Flags:
+        """Both ends."""
+        return (y == 0) | (y == 1)
 
     def invalid(self, y: Floats) -> Iterator[Invalid]:
         """Values outside the closed interval, and a response with none inside."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.families.distribution import At, Distribution
 from mlmshrink.engine.families.shapes import Shape
 from mlmshrink.engine.symbolic.expression import ZERO, Expression, symbol, where
@@ -90,6 +90,10 @@ class Response:
         return (1 - at.extra) * (
             variance + at.extra * (at.trials * self.distribution.mean(at)) ** 2
         )
+
+    def atoms(self, y: Floats) -> Flags:
+        """The values that have a probability, and not a density."""
+        return self.distribution.atoms(y) | ((y == 0) & self.hurdle)
 
     def cdf(self, y: Floats, at: At) -> Floats:
         """The probability of y or less."""

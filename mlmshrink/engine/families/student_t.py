@@ -16,6 +16,7 @@ from mlmshrink.engine.symbolic.functions import HALF_LOG_TWO_PI, log1p_ratio, lo
 class StudentT(Gaussian):
     """σ times Student's t with 1/α degrees of freedom. At α = 0 that is the normal."""
 
+    limit = "gaussian"
     shapes = (Shape("sigma"), Vanishing("df", "alpha", -1, "the tails are no heavier than normal"))
 
     def log_density(self, y: Expression, at: At) -> Expression:

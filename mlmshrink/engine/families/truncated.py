@@ -18,7 +18,7 @@ from mlmshrink.engine.symbolic.functions import (
 class _Truncated(Poisson):
     """Stands before a family of counts. μ stays that family's mean, with its zeros."""
 
-    has_zeros = False
+    has_zeros, least_mean = False, 1.0
 
     def log_density(self, y: Expression, at: At) -> Expression:
         """The count's, given that it is not zero."""
@@ -53,7 +53,8 @@ class _Truncated(Poisson):
 
     def invalid(self, y: Floats) -> Iterator[Invalid]:
         """Zeros."""
-        yield Invalid(y == 0, "zero", "Add zero='~ 1' for a hurdle, or use family='poisson'.")
+        whole = "negative_binomial" if self.shapes else "poisson"
+        yield Invalid(y == 0, "zero", f"Add zero='~ 1' for a hurdle, or use family={whole!r}.")
 
     def bounds(self, y: Floats, trials: Floats) -> Floats:
         """Counts of one."""
@@ -70,3 +71,5 @@ class TruncatedPoisson(_Truncated):
 
 class TruncatedNegativeBinomial(_Truncated, NegativeBinomial):
     """The negative binomial without its zeros."""
+
+    limit = "truncated_poisson"

@@ -40,6 +40,8 @@ class Estimates:
         Minus twice the log-likelihood, and how its integral was taken.
     auxiliary, cov_root
         The working parameters, and a lower triangular F with their covariance F'F.
+    border
+        Λ'Z'WX for those before the mean's, as parameters × q. Older files do not have it.
     positive_weights
         Whether the cross-products are known to be those of positive weights.
     """
@@ -49,26 +51,28 @@ class Estimates:
     auxiliary: Floats
     cov_root: Floats
     positive_weights: bool
+    border: Floats | None = None
 
 
 def latent_variance(model: Model, auxiliary: Floats) -> Floats:
     """For a batch, the residual variance on the link's scale, in a row with the mean response.
 
-    Extra zeros are left out of that mean, and the dispersion has its mean predictor.
+    Extra zeros are left out of that mean. It is averaged over the rows' fixed dispersions.
     """
     outcome, places = model.outcome, model.parameters.places
     typical = {
-        role: auxiliary[:, places[role]] @ matrix.mean(axis=1, keepdims=True) + np.mean(offset)
+        role: auxiliary[:, places[role]] @ matrix + offset
         for role, (matrix, offset) in model.formulas.items()
         if role != "mean"
     }
     counted = outcome.trials * outcome.weights * ((outcome.y != 0) | (not outcome.response.hurdle))
     mean = (outcome.y @ outcome.weights / counted.sum(axis=1))[:, None] + 0 * auxiliary[:, :1].sum()
     if "zero" in typical and not outcome.response.hurdle:
-        mean = mean * (1 + np.exp(np.minimum(typical["zero"], 10)))
+        mean = mean * (1 + np.exp(np.minimum(typical["zero"].mean(axis=1, keepdims=True), 10)))
+        mean = np.minimum(mean, 1 - 1e-9) if outcome.response.distribution.is_share else mean
     eta = outcome.response.distribution.link.of_mean(mean) + np.zeros((len(auxiliary), 1))
     at = model.parameters.at(auxiliary, typical | {"mean": eta})
-    return outcome.response.distribution.latent_variance(at)[:, 0]
+    return outcome.response.distribution.latent_variance(at).mean(axis=1)
 
 
 class GeneralizedSolution(Solution):
@@ -150,6 +154,8 @@ class GeneralizedSolution(Solution):
         )
         positive = model.n_random == 1 and bool(modal.linear.weight.min() >= 0)
         estimates = Estimates(found.value, found.point.integral.rule, auxiliary, cov_root, positive)
+        if mean.start:
+            estimates = replace(estimates, border=modal.information.border[0, : mean.start].copy())
         return cls(working.with_plan(problem.plan), optimum, parameters, estimates, limits)
 
     @property
