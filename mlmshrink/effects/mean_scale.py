@@ -2,13 +2,17 @@
 
 import ast
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.families.links import LINKS, Link
+from mlmshrink.engine.generalized.solution import GeneralizedSolution
 from mlmshrink.fitting.family import IDENTITY
+from mlmshrink.fitting.generalized_means import means_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Design
 
@@ -28,6 +32,10 @@ class MeanScale(NamedTuple):
         Takes the values of the formula's left side there too.
     ratio, log_base
         What the exponential of a difference times ``log_base`` is called, if it is a ratio.
+    is_plain
+        Whether the mean is the inverse link of the predictor, with no zeros, truncation or cuts.
+    categories
+        Those of an ordinal response, each of which has its probability for a mean.
     """
 
     link: Link
@@ -35,15 +43,20 @@ class MeanScale(NamedTuple):
     of_left_side: Link = IDENTITY
     ratio: str | None = None
     log_base: float = 1.0
+    is_plain: bool = True
+    categories: pd.Index | None = None
 
 
 def mean_scale(fit: Fitted) -> MeanScale | None:
     """That of a fit, unless its left side is a transform that cannot be taken back."""
     link, name = fit.family.link, fit.design.response_name
-    if link is IDENTITY:
+    if link is IDENTITY and fit.family.mean_is_link:
         return _of_left_side(fit.design)
     ratio = next((text for known, text in _RATIOS.items() if LINKS[known] is link), None)
-    return MeanScale(link, name, ratio=ratio)
+    ratio = "Ratio" if ratio == _RATIOS["log"] and fit.family.form != "counts" else ratio
+    levels = fit.design.variables[fit.design.response].levels
+    categories = pd.Index(levels, name=name) if fit.family.categories else None
+    return MeanScale(link, name, IDENTITY, ratio, 1.0, fit.family.mean_is_link, categories)
 
 
 def require_mean_scale(fit: Fitted) -> MeanScale:
@@ -56,14 +69,20 @@ def require_mean_scale(fit: Fitted) -> MeanScale:
     return scale
 
 
-@np.errstate(invalid="ignore", over="ignore")
-def to_mean(fit: Fitted, eta: Floats) -> tuple[Floats, Floats]:
-    """The mean response at a linear predictor, and its derivative in that.
+@np.errstate(all="ignore")
+def to_mean(
+    fit: Fitted, predictors: Mapping[str, Floats], columns: Mapping[str, Floats]
+) -> tuple[Floats, Floats]:
+    """The mean response and its gradient in the coefficients, from each formula's predictor and X.
 
     All marginal means, slopes, contrasts and their plots reach the response's scale through this.
     """
-    link = require_mean_scale(fit).link
-    return link.mean(eta), link.slope(eta)
+    if (scale := require_mean_scale(fit)).is_plain:
+        eta, gradients = predictors["mean"], np.zeros((len(columns["mean"]), len(fit.params)))
+        gradients[:, : len(fit.names)] = scale.link.slope(eta)[:, None] * columns["mean"]
+        return scale.link.mean(eta), gradients
+    assert isinstance(fit.solution, GeneralizedSolution)
+    return means_of(fit.solution, predictors, columns)
 
 
 def _of_left_side(design: Design) -> MeanScale | None:

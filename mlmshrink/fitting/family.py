@@ -50,7 +50,7 @@ class Gaussian:
     """
 
     latent, labels, parameters, response_rtol = False, (), (), 0.0
-    link = IDENTITY
+    link, form, mean_is_link, categories = IDENTITY, "numbers", True, 0
 
     nagq: int | None = 1
 
@@ -125,6 +125,16 @@ class Family:
     def link(self) -> Link:
         """The link function."""
         return LINKS[self.link_name]
+
+    @property
+    def form(self) -> str:
+        """What the response is, as in `Distribution`."""
+        return self.kind.form
+
+    @property
+    def mean_is_link(self) -> bool:
+        """Whether the response's mean is the inverse link of one predictor, and nothing more."""
+        return "zero" not in self.formulas and self.kind.mean is Distribution.mean
 
     @property
     def labels(self) -> tuple[str, ...]:

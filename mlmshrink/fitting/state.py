@@ -250,6 +250,13 @@ class Fitted(Prepared, ABC):
         """The fixed effects as they are reported: not finite where there is separation."""
         return self.solution.beta
 
+    def formula_beta(self, role: str) -> Floats:
+        """One formula's coefficients, with finite stand-ins for infinite ones."""
+        if role == "mean":
+            return self.solution.beta
+        own = [name.startswith(f"{role}~") for name in self.coefficient_names]
+        return self.solution.coefficients.values[own]
+
     @property
     def params(self) -> Floats:
         """The same for all of the ``coefficient_names``."""

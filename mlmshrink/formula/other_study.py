@@ -25,6 +25,7 @@ def study_of_table(design: Design, table: Table, weights: Any) -> tuple[Design, 
     Transforms keep what they learnt, so that the coefficients keep their meaning.
     """
     codes = [*design.predictors, *design.offsets, *(c for g in design.groups for c in g.parts)]
+    codes += [code for part in design.secondary.values() for code in part.offsets]
     names = [name for code in codes for name in design.variables[code].expression.columns.values()]
     names += _residual_columns(design.residuals)
     if missing := [name for name in names if name not in table]:

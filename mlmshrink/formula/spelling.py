@@ -8,6 +8,8 @@ from mlmshrink.formula.design import Design, Variable
 from mlmshrink.formula.evaluate import MAKES_CATEGORIES
 
 _CODED_LEVEL = re.compile(r"\[[TSHD]\.(.*)\]", re.DOTALL)
+# What the coefficients of a secondary formula begin with.
+_ROLE = "(?:zero|dispersion)~"
 _PLAINER = {
     r"I\(([\w.]+) ?(?:\*\*|\^) ?(\d+)\)": r"\1^\2",
     r"(?:I|C|factor)\(([^(),]+[<>=][^(),]+)\)": r"\1",
@@ -27,7 +29,8 @@ def parts(design: Design, name: str) -> list[tuple[str, Variable | None]]:
     known = "|".join(map(re.escape, sorted(variables, key=len, reverse=True)))
     # A colon may also stand inside a column's name or a level.
     part = rf"(({known})(?:\[.*?\]|\.[A-Z]\w+|\^\d+)?|[^:]+)(?::|\Z)"
-    found = re.findall(part, name, re.DOTALL)
+    role = "" if name in variables else re.findall(rf"\A(?:{_ROLE})?", name)[0]
+    found = [(role, "")] * bool(role) + re.findall(part, name[len(role) :], re.DOTALL)
     return [(text, variables.get(variable)) for text, variable in found]
 
 
@@ -46,7 +49,7 @@ def label(design: Design, name: str) -> str:
     found = parts(design, name)
     if not found or ("|" in name and found[0][1] is None):
         return name
-    prefix = f"{found.pop(0)[0]}: " if len(found) > 1 and found[0][1] is None else ""
+    prefix = found.pop(0)[0].replace("~", ": ") if re.fullmatch(_ROLE, found[0][0]) else ""
     return prefix + " × ".join(_part_label(text, variable) for text, variable in found)
 
 
@@ -95,6 +98,8 @@ def respelt(design: Design, names: Sequence[str], text: str) -> str:
     own = {name: parts(design, name) for name in names}
     spellings: dict[str, set[str]] = {}
     for part, variable in (pair for found in own.values() for pair in found):
+        if re.fullmatch(_ROLE, part):
+            continue
         spellings.setdefault(part, set()).add(part)
         if variable is not None and variable.levels is not None:
             spellings.setdefault(_part_label(part, variable), set()).add(part)
@@ -106,12 +111,13 @@ def respelt(design: Design, names: Sequence[str], text: str) -> str:
     one = rf"(?:{one})(?![\w.\[])"
 
     def replaced(match: re.Match[str]) -> str:
-        meant = [meanings.get(squeezed(part), set()) for part in re.findall(one, match[0])]
+        meant = [meanings.get(squeezed(part), set()) for part in re.findall(one, match[2])]
+        meant += [{match[1]}] if match[1] else []
         if any(len(options) != 1 for options in meant):
             return match[0]
         return by_parts.get(frozenset().union(*meant), match[0])
 
-    return re.sub(rf"(?<![\w.]){one}(?:\s*[:×]\s*{one})*", replaced, text)
+    return re.sub(rf"(?<![\w.])({_ROLE})?({one}(?:\s*[:×]\s*{one})*)", replaced, text)
 
 
 def _pattern(spelling: str) -> str:

@@ -52,7 +52,7 @@ def _read(fit: Fitted, names: pd.Index, params: Any) -> dict[str, float]:
         raise ValueError(f"params must be a dict with values for {examples(names, 60)}.")
     given, known = {}, {squeezed(name): name for name in names}
     for key, value in params.items():
-        spelt = squeezed(respelt(fit.design, fit.names, str(key)))
+        spelt = squeezed(respelt(fit.design, fit.coefficient_names, str(key)))
         if (name := key if key in names else known.get(spelt)) is None:
             raise ValueError(
                 f"There is no parameter {key!r}. The model's are {examples(names, 60)}."

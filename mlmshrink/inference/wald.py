@@ -82,9 +82,10 @@ def term_positions(fit: Fitted) -> dict[str, Ints]:
 
 
 def term_contrasts(fit: Fitted) -> dict[str, Floats]:
-    """For each fixed term, the rows of the identity that pick its estimated coefficients."""
-    identity = np.eye(len(fit.names))
-    return {name: identity[positions] for name, positions in term_positions(fit).items()}
+    """For each fixed term, the rows that pick its coefficients among all the reported ones."""
+    picks = np.equal.outer(np.array(fit.names, object), np.array(fit.coefficient_names, object))
+    rows = {name: 1.0 * picks[positions] for name, positions in term_positions(fit).items()}
+    return {name: own[own.any(axis=1)] for name, own in rows.items()}
 
 
 def level_differences(fit: Fitted, term: str) -> tuple[pd.Index, Floats, Floats]:

@@ -1,11 +1,14 @@
 """The forest plot of one fit or several."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from mlmshrink.keywords import explained
 from mlmshrink.models.coefficients import coefficients, named_fits
 from mlmshrink.plots import coefficients as forest
+
+_CUT = r"cut\(.*\|.*\)$|(zero|one)_cut$"
 
 
 @explained
@@ -27,7 +30,7 @@ def plot_coefficients(
     fits, ratios, labels, ddf, alpha
         As in `table`. Ratios are on a logarithmic axis.
     intercept : bool
-        Draw the intercept too, which often dwarfs the rest.
+        Draw the intercepts and cut points too, which often dwarf the rest.
     ax : Axes, optional
     fig : Figure or SubFigure, optional
         Where to draw. By default pyplot makes a figure.
@@ -41,8 +44,12 @@ def plot_coefficients(
     if ratios and "Estimate" in kinds:
         raise ValueError("Only some of the fits have ratios, so they cannot share that axis.")
     tables = {model: table for model, (table, _) in found.items()}
-    constant = (labels or {}).get("Intercept", "Intercept")
-    rest = {model: table.drop(constant, errors="ignore") for model, table in tables.items()}
+    constants = {"Intercept", "zero: Intercept", "dispersion: Intercept"}
+    constants |= {str(new) for old, new in (labels or {}).items() if old in constants}
+    rest = {
+        model: table[[not (n in constants or re.match(_CUT, n)) for n in table.index]]
+        for model, table in tables.items()
+    }
     tables = tables if intercept or not any(map(len, rest.values())) else rest
     axis = f"{' or '.join(kinds).capitalize()}, with {100 * (1 - alpha):g}% interval"
     return forest.plot_coefficients(tables, axis, ratios, ax, fig)

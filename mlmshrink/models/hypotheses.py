@@ -191,4 +191,4 @@ class FixedEffectTests(Estimates):
 
     def _root(self, cov_p: Any) -> Floats:
         """F with Cov(β) = F'F, which keeps digits that the square loses."""
-        return self._usual.cov_root if cov_p is None else np.linalg.cholesky(cov_p).T
+        return self._usual.listed.cov_root if cov_p is None else np.linalg.cholesky(cov_p).T

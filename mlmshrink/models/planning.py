@@ -11,6 +11,7 @@ import pandas as pd
 
 from mlmshrink.arrays import probe_generator
 from mlmshrink.confidence import require_alpha
+from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.frame import precision_weights
 from mlmshrink.formula.scope import environment
@@ -99,7 +100,9 @@ def power(
         if design is not None:
             study, _ = on_table(study, Table(design), weights, truth)
     else:
-        pilot = _fitted_to_noise(formula, design, weights, environment(eval_env).namespace, options)
+        pilot = _fitted_to_noise(
+            formula, design, params, weights, environment(eval_env).namespace, options
+        )
         truth = truth_of(study := pilot._fit, params, complete=True)
     denominator = partial(_denominator, type(pilot), type(pilot.model), ddf)
     batched = type(pilot._denominator(ddf)) is Satterthwaite
@@ -115,7 +118,12 @@ def _denominator(
 
 
 def _fitted_to_noise(
-    formula: Any, design: Any, weights: Any, caller: Mapping[str, Any], options: dict[str, Any]
+    formula: Any,
+    design: Any,
+    params: Any,
+    weights: Any,
+    caller: Mapping[str, Any],
+    options: dict[str, Any],
 ) -> MixedResults:
     """The model with a stand-in for its response, to name the parameters and check the rest."""
     if not isinstance(formula, str) or "~" not in formula or design is None:
@@ -126,11 +134,7 @@ def _fitted_to_noise(
     name = "response"
     while name in table or name in formula:
         name += "_"
-    noise = probe_generator().normal(size=len(table))
-    if "family" in options:
-        # No success or one, of however many trials.
-        trials = 1 if weights is None else np.fmax(precision_weights(table, weights), 1)
-        noise = (noise > 0) / trials
+    noise = _stand_in(table, weights, params, options)
     if not re.search(r"cbind\(", left):
         left = name
     elif absent := [
@@ -144,6 +148,32 @@ def _fitted_to_noise(
     model = kind(f"{left} ~{right}", table, weights=weights, eval_env=scope, **options)
     with quietly():
         return model.fit()
+
+
+def _stand_in(table: Table, weights: Any, params: Any, options: dict[str, Any]) -> Any:
+    """A response that the family can give. Ordered categories are named by the cut points."""
+    uniform = probe_generator().uniform(0.05, 0.95, len(table))
+    if "family" not in options:
+        return uniform
+    kind = (family := Family.of(options["family"], options.get("link"), 1)).kind
+    if kind.form == "successes":
+        # No success or one, of however many trials.
+        trials = 1 if weights is None else np.fmax(precision_weights(table, weights), 1)
+        return (uniform > 0.5) / trials
+    if kind.form == "categories":
+        cuts = [
+            re.fullmatch(r"cut\((.+)\|(.+)\)", str(name))
+            for name in dict({} if params is None else params)
+        ]
+        levels = list(dict.fromkeys(level for cut in cuts if cut for level in cut.groups()))
+        if not levels:
+            raise ValueError("params needs the cut points in order: 'cut(1|2)', 'cut(2|3)', ...")
+        return pd.Categorical.from_codes(np.argsort(uniform) % len(levels), levels, ordered=True)
+    has_zeros = kind.has_zeros or options.get("zero") is not None
+    values = np.ceil(6 * uniform) if kind.form == "counts" else uniform
+    ones = np.ones_like(uniform)
+    values[(family.model.distribution.bounds(ones, ones) > 0) & (uniform > 0.8)] = 1
+    return values * (uniform > 0.25 * has_zeros)
 
 
 @explained

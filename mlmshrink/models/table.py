@@ -146,6 +146,8 @@ def _notes(fits: Mapping[str, MixedResults]) -> list[str]:
         findings += ["the fit is singular"] * fit.singular
         findings += [f"no finite estimate of {', '.join(separated)}"] * bool(separated)
         notes += [f"{model}: {'; '.join(findings)}."] * bool(findings)
+    if any("zero" in fit._fit.design.secondary for fit in fits.values()):
+        notes.append("The rows that begin with zero: are about the odds of an extra zero.")
     if any(fit._fit.family.latent for fit in fits.values()):
         notes.append("A generalized model's variances, ICC and R² are on the scale of its link.")
     alike = {

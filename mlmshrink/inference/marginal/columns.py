@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ class Columns:
         self.fit, self.values = fit, dict(fit.design.typical)
         # A group mean follows its groups only where they are a fixed factor too.
         self.design = fit.design.in_average_group([n for n, v in self.values.items() if len(v) > 1])
+        self._whole = self.design
         self._terms = terms = _group_terms(fit.design)
         chosen = {self.find(name) for name in (*named, *(at or ()))}
         # Unless its column is set, a centred term stays at zero while the group's mean moves.
@@ -66,6 +68,12 @@ class Columns:
             if not listed:
                 raise ValueError(f"at= has no value for {name!r}.")
             self.values[self.find(name)] = pd.Index(listed).unique()
+
+    def of_role(self, role: str) -> "Columns":
+        """The same values, for the rows of one formula."""
+        columns = copy(self)
+        columns.design = self.design.of_role(role)
+        return columns
 
     def find(self, name: str) -> str:
         """The column behind a name, which may also be a term's, such as ``C(dose)``."""
@@ -115,8 +123,8 @@ class Columns:
         }
 
     def rows(self, settings: Settings) -> Rows:
-        """The fixed part's expressions, evaluated."""
-        design, table = self.design, dict(settings)
+        """The expressions of all formulas' fixed parts, evaluated."""
+        design, table = self._whole, dict(settings)
         for name, term in self._set.items():
             if term.is_mean:
                 design = _with_mean(design, term, np.asarray(settings[name], float))
@@ -128,6 +136,10 @@ class Columns:
         if not complete.all():
             raise ValueError("at= must not hold missing values.")
         return rows
+
+    def term(self, name: str, settings: Settings) -> Floats:
+        """The values of a term such as ``log(x)``."""
+        return self.rows(settings).values[self.code_of(name) or ""][0]
 
     def matrix(self, settings: Settings) -> Floats:
         """[X offset], with a row for each setting."""

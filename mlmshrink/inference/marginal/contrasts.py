@@ -16,7 +16,8 @@ from mlmshrink.effects.response_scale import back_transformed
 from mlmshrink.engine.families.links import LINKS
 from mlmshrink.inference.denominator import Denominator
 from mlmshrink.inference.marginal.grid import Grid
-from mlmshrink.inference.marginal.tables import Linearised, as_index, linearised, tested
+from mlmshrink.inference.marginal.scales import Linearised, linear, on_mean_scale, through_link
+from mlmshrink.inference.marginal.tables import as_index, tested
 from mlmshrink.inference.marginal.weights import contrasts_of
 from mlmshrink.inference.multiplicity import ADJUSTMENTS, adjusted
 from mlmshrink.limits import require_memory
@@ -82,25 +83,26 @@ def of_contrasts(
     families = [cells for _, cells in grid.cells.groupby(grid.by)] if grid.by else [grid.cells]
     families = [cells for cells in families if len(cells) > 1] or families
     parts = [_family(grid, plan, cells, "/" if ratios else "-") for cells in families]
-    index = as_index(pd.concat([labels for labels, _ in parts], ignore_index=True))
+    index = as_index(fit, pd.concat([labels for labels, _ in parts], ignore_index=True), mean=mean)
     weights = sparse.vstack([weights for _, weights in parts], format="csr")
     if ratios and (np.abs(weights.sum(axis=1)) > 1e-9 * abs(weights).sum(axis=1)).any():
         raise ValueError("Weights make a ratio only if they sum to zero. Use ratios=False.")
+    categories = len(index) // weights.shape[0]
+    weights = sparse.block_diag([weights] * categories, format="csr")
+    weights *= require_mean_scale(fit).log_base if ratios else 1
 
-    cells = linearised(grid, mean=mean and not ratios)
+    cells = (through_link if ratios else on_mean_scale if mean else linear)(grid)
     rows = weights @ cells.rows
     # What cancels must be exactly zero, or it would seem to need an aliased column.
     rows *= ~(np.abs(rows) <= (1e-7 if grid.slope else 1e-13) * (abs(weights) @ np.abs(cells.rows)))
-    rows *= require_mean_scale(fit).log_base if ratios else 1
     found = Linearised(rows, None if cells.values is None else weights @ cells.values)
-    table = tested(fit, found, index, denominator, alpha)
+    table, spread = tested(fit, found, index, denominator, alpha)
 
-    values = table.to_numpy(copy=True)
-    for place in consecutive(len(labels) for labels, _ in parts) if adjust != "none" else ():
+    values, sizes = table.to_numpy(copy=True), [len(labels) for labels, _ in parts] * categories
+    for place in consecutive(sizes) if adjust != "none" else ():
         if (known := np.isfinite((family := values[place])[:, 3])).sum() > 1:
             estimate, se, df, t = family[known, :4].T
-            spread = rows[place][known][:, fit.problem.kept] @ denominator.cov_root.T
-            p, critical = adjusted(adjust, t, df, spread, alpha)
+            p, critical = adjusted(adjust, t, df, spread[place][known], alpha)
             family[known, 4:] = np.c_[p, estimate - critical * se, estimate + critical * se]
     table.iloc[:] = values
     table.attrs["adjust"] = adjust
@@ -116,7 +118,9 @@ def _are_ratios(grid: Grid, mean: bool, asked: bool | None) -> bool:
             "Ratios need which='mean', means and not slopes, and a log, logit or cloglog link or "
             "log(y) on the left side. Leave ratios= out for differences."
         )
-    return possible if asked is None else bool(asked)
+    if asked is None:
+        return possible and require_mean_scale(grid.fit).categories is None
+    return bool(asked)
 
 
 def _family(

@@ -45,16 +45,23 @@ def effects_of(
     )
     table = of_cells(grid, denominator, alpha, mean=mean)
 
-    # The parents of a nested x are part of its labels.
-    splits = [*taken[:1], *(name for name in grid.by if name not in taken[:1])]
-    roles = {"panel": splits[1:], "series": splits[:1], "x": grid.factors[0]}
+    # An ordinal response's categories take the colours. A nested x has its parents in its labels.
+    categories = require_mean_scale(fit).categories if mean else None
+    coloured = taken[: categories is None]
+    panels = [name for name in grid.by if name not in coloured]
+    roles = {"panel": panels, "series": coloured, "x": grid.factors[0]}
     places = {role: _distinct(grid.cells, names) for role, names in roles.items()}
     if len(places["panel"]) > _MOST_PANELS:
         raise ValueError(f"by= makes over {_MOST_PANELS} panels. Choose some levels with at=.")
     predicted = pd.DataFrame({role: _among(places[role], grid.cells) for role in roles})
-    predicted[["estimate", "lower", "upper"]] = table[["estimate", "lower", "upper"]].to_numpy()
     if continuous:
         predicted["x"] = grid.columns.values[along][grid.cells[along].to_numpy()]
+    series = [", ".join(row.values()) for row in _texts(grid, places["series"])]
+    key = _label(columns, coloured[0]) if coloured else ""
+    if categories is not None:
+        series, key = list(map(str, categories)), str(categories.name)
+        predicted = pd.concat([predicted.assign(series=j) for j in range(len(categories))])
+    predicted[["estimate", "lower", "upper"]] = table[["estimate", "lower", "upper"]].to_numpy()
 
     response, observed = _response_label(fit, mean), predicted.iloc[:0].assign(y=0.0)
     for name in _held_offsets(grid):
@@ -65,15 +72,14 @@ def effects_of(
     if data and fit.kept_rows is not None and on_scale and not dated:
         observed = _observed(grid, places, along if continuous else None, mean)
     levels = pd.MultiIndex.from_frame(grid.labels(places["x"])).to_flat_index()
-    series = [", ".join(row.values()) for row in _texts(grid, places["series"])]
     titles = [
         ", ".join(f"{_label(columns, name)} = {text}" for name, text in row.items())
         for row in _texts(grid, places["panel"])
     ]
     return Effects(
         predicted, observed, titles, series, None if continuous else levels,
-        bool(taken) and not columns.is_factor(taken[0]),
-        (_label(columns, along), response, _label(columns, taken[0]) if taken else ""),
+        categories is not None or not all(map(columns.is_factor, coloured)),
+        (_label(columns, along), response, key),
     )  # fmt: skip
 
 
@@ -148,10 +154,13 @@ def _response_label(fit: Fitted, mean: bool) -> str:
     name, levels = fit.design.response_name, fit.design.variables[fit.design.response].levels
     if not mean:
         return f"{name} ({fit.family.labels[1]} scale)" if fit.family.latent else name
+    if fit.family.categories:
+        return "Probability"
     if levels is not None:
         return f"Probability of {name} = {levels[-1]}"
-    if name.startswith("cbind("):
-        return f"Proportion of {name[6:].split(',')[0].strip()}"
+    if fit.family.form == "successes":
+        successes = name[6:].split(",")[0].strip() if name.startswith("cbind(") else name
+        return f"Probability of {successes}"
     return require_mean_scale(fit).response
 
 
@@ -175,6 +184,10 @@ def _observed(
     if along is not None:
         points["x"] = columns.observed(along)
         shown &= points["x"].between(*columns.values[along][[0, -1]])
+    if count := fit.family.categories:
+        y = fit.observed(fit.rows)
+        each = (points.assign(series=j, y=1.0 * (y == j))[shown] for j in range(count))
+        return pd.concat([_proportions(fit, own, along is not None) for own in each])
     points["y"] = _responses(grid, mean)
     if fit.family.latent and np.isin(fit.observed(fit.rows), (0, 1)).all():
         return _proportions(fit, points[shown], along is not None)
@@ -187,7 +200,7 @@ def _responses(grid: Grid, mean: bool) -> Floats:
     fit, y = grid.fit, grid.fit.observed(grid.fit.rows)
     if _held_offsets(grid):
         link = fit.family.link
-        y = link.mean(link.of_mean(y) - fit.rows.offset(fit.design) + grid.rows[0, -1])
+        y = link.mean(link.of_mean(y) - fit.rows.offset(fit.design) + grid.rows["mean"][0, -1])
     return require_mean_scale(fit).of_left_side.mean(y) if mean else y
 
 

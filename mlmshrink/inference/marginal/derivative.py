@@ -16,8 +16,8 @@ _STEPS, _AGREED = 10.0 ** -np.arange(2, 16), 1e-8
 def require_slope(columns: Columns, name: str) -> None:
     """Refuse a name that is not that of a numeric column, or of one number made from it."""
     column, variables = columns.find(name), columns.design.variables
-    codes = [code for codes, _ in columns.design.fixed.terms.values() for code in codes]
-    using = [code for code in codes + columns.design.offsets if column in columns.used_by([code])]
+    codes = [*columns.design.predictors, *columns.design.offsets]
+    using = [code for code in codes if column in columns.used_by([code])]
     named = variables.get(columns.code_of(name) or "")
     if (
         columns.values[column].dtype.kind not in "fiu"
@@ -67,7 +67,7 @@ def _differences(columns: Columns, name: str, settings: Settings, step: float) -
     if squeezed(name) == squeezed(column):
         low, high = (end[column].to_numpy() for end in ends)
     else:
-        low, high = (columns.rows(end).values[columns.code_of(name) or ""][0] for end in ends)
+        low, high = (columns.term(name, end) for end in ends)
     run = np.where(high == low, np.nan, high - low)
     return (columns.matrix(ends[1]) - columns.matrix(ends[0])) / run[:, None]
 

@@ -64,14 +64,21 @@ class Grid:
         self.cells = cells[order].sort_values(order, ignore_index=True)
 
     @cached_property
-    def rows(self) -> Floats:
-        """Each cell's mean row of [X offset]."""
-        return self._averaged(self.columns.matrix)
+    def rows(self) -> dict[str, Floats]:
+        """By the role of each formula, each cell's mean row of its [X offset]."""
+        return {role: self._averaged(own, own.matrix) for role, own in self._formulas.items()}
 
     @cached_property
-    def slope_rows(self) -> Floats:
+    def slope_rows(self) -> dict[str, Floats]:
         """Their derivatives."""
-        return self._averaged(partial(derivative, self.columns, str(self.slope)))
+        return {
+            role: self._averaged(own, partial(derivative, own, str(self.slope)))
+            for role, own in self._formulas.items()
+        }
+
+    @property
+    def _formulas(self) -> dict[str, Columns]:
+        return {role: self.columns.of_role(role) for role in ("mean", *self.fit.design.secondary)}
 
     def values(self, column: str) -> pd.Index:
         """A column's labels. A factor such as ``C(x > 2)`` has its levels, not an x for each."""
@@ -109,9 +116,9 @@ class Grid:
                 cells = joined(cells, existing[shared].drop_duplicates())
         return cells
 
-    def _averaged(self, evaluate: Callable[[Settings], Floats]) -> Floats:
+    def _averaged(self, columns: Columns, evaluate: Callable[[Settings], Floats]) -> Floats:
         """Each term is averaged over its own factors only, which keeps the grid small."""
-        columns, places = self.columns, defaultdict(list)
+        places = defaultdict(list)
         for used, place in columns.pieces:
             varied = [name for name in columns.values if name in used]
             others = [
