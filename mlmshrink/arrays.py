@@ -41,7 +41,7 @@ def concatenated_ranges(starts: Ints, sizes: Ints) -> Ints:
 def rank_keys(keys: Ints, bound: int) -> tuple[Ints, Ints]:
     """The sorted distinct values of keys in ``[0, bound)``, and each key's rank among them."""
     if bound > max(4 * len(keys), _SMALL_TABLE):
-        return np.unique(keys, return_inverse=True)
+        return _sorted_ranks(keys, bound)
     # A table of all possible keys takes linear time, and a tenth of a sort's.
     present, ranks = np.zeros(bound, bool), np.empty(bound, int)
     present[keys] = True
@@ -56,6 +56,21 @@ def series_order(times: Floats, series: Ints) -> Ints:
     if ((same > 0) | ((same == 0) & (np.diff(times) >= 0))).all():
         return np.arange(len(times))
     return np.lexsort((times, series))
+
+
+def _sorted_ranks(keys: Ints, bound: int) -> tuple[Ints, Ints]:
+    """Sorting keys with their positions in the low bits is several times quicker than argsort."""
+    bits = len(keys).bit_length()
+    if not len(keys) or int(bound) << bits >= 2**63:
+        return np.unique(keys, return_inverse=True)
+    packed = keys.astype(np.int64) << bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    ordered, ranks, first = packed >> bits, np.empty(len(keys), int), np.ones(len(keys), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    packed &= (1 << bits) - 1
+    ranks[packed] = first.cumsum() - 1
+    return ordered[first], ranks
 
 
 def scattered(count: int, most: int) -> Ints:

@@ -28,10 +28,12 @@ def affordable(size: float) -> bool:
     return size <= _ALWAYS_AFFORDABLE or size <= available_memory()
 
 
-def require_memory(size: float, what: str, remedy: str) -> None:
+def require_memory(
+    size: float, what: str, remedy: str, kind: type[ValueError] = ValueError
+) -> None:
     """Refuse a job that needs more bytes than are available."""
     if not affordable(size):
-        raise ValueError(
+        raise kind(
             f"{what} needs at least {size / 1e9:,.1f} GB of memory, "
             f"and {available_memory() / 1e9:,.1f} GB is available. {remedy}"
         )

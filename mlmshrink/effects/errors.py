@@ -13,8 +13,6 @@ from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows
 
-_VALUES_PER_SOLVE = 2_000_000
-
 
 class RandomPart(NamedTuple):
     """One factor's part in some estimates.
@@ -108,9 +106,8 @@ def _form(left: Floats, blocks: Floats, right: Floats) -> Floats:
 
 
 def _between(problem: Problem, point: Evaluation, first: RandomPart, second: RandomPart) -> Floats:
-    """The blocks of (LL')⁻¹ between pairs of levels. The selected inverse has those of edges."""
-    layout, solver = problem.layout, point.solver.refined
-    (f, left, _), (g, right, _) = first, second
+    """The blocks of C⁻¹ between pairs of levels. The selected inverse has those of edges."""
+    solver, (f, left, _), (g, right, _) = point.solver.refined, first, second
     assert left is not None
     assert right is not None
     if f == g:
@@ -119,23 +116,6 @@ def _between(problem: Problem, point: Evaluation, first: RandomPart, second: Ran
         edges = problem.edge_numbers(f, g, left, right)
         blocks, missing = solver.inverse_between[f, g][..., edges], edges < 0
     new = np.flatnonzero(missing & (left >= 0) & (right >= 0))
-    if not len(new):
-        return blocks
-
-    # The rest take whole columns of the inverse, for the side that has fewer levels among them.
-    sides, view = [(f, left[new]), (g, right[new])], blocks
-    if len(np.unique(left[new])) > len(np.unique(right[new])):
-        sides, view = sides[::-1], blocks.swapaxes(1, 2)
-    (solved, levels), (read, others) = sides
-    distinct, which = np.unique(levels, return_inverse=True)
-    batch, width = len(blocks), layout.widths[solved]
-    size = max(_VALUES_PER_SOLVE // (batch * layout.n_effects * width), 1)
-    for start in range(0, len(distinct), size):
-        chosen = distinct[start : start + size]
-        units = np.zeros((batch, len(chosen), width, layout.n_effects))
-        layout.of_factor(units, solved)[:, np.arange(len(chosen)), :, :, chosen] = np.eye(width)
-        solver.solved(units.reshape(batch, -1, layout.n_effects))
-        in_factor = (which >= start) & (which < start + size)
-        found = layout.of_factor(units, read)[:, which[in_factor] - start, :, :, others[in_factor]]
-        view[..., new[in_factor]] = found.transpose(1, 2, 3, 0)
+    if len(new):
+        blocks[..., new] = solver.inverse_at(f, g, left[new], right[new])
     return blocks

@@ -3,9 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
-from mlmshrink.arrays import Floats
+import numpy as np
+
+from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts, Pair
+
+_VALUES_PER_SOLVE = 2_000_000
 
 
 class NumericalError(NamedTuple):
@@ -44,13 +48,12 @@ class Solver(ABC):
     ----------
     log_determinant
         NaN for a member that is not positive definite, as far as rounding can tell.
-    doubt, noise
-        How far the log determinant may be off, and the relative error of the solves.
+    noise
+        The relative error of the solves.
     """
 
     layout: Layout
     log_determinant: Floats
-    doubt: Floats | float = 0.0
     noise = 0.0
 
     @abstractmethod
@@ -95,10 +98,38 @@ class Solver(ABC):
         between = self.inverse_between
         return Blocks(tuple(self.inverse_blocks), between)
 
+    def inverse_at(self, f: int, g: int, left: Ints, right: Ints) -> Floats:
+        """As batch × k × k × pairs, the blocks between levels of two factors that share no row."""
+        # They take whole columns of the inverse, for the side that has fewer levels among them.
+        if len(np.unique(left)) > len(np.unique(right)):
+            return Solver.inverse_at(self, g, f, right, left).swapaxes(1, 2)
+        layout, batch, width = self.layout, len(self.log_determinant), self.layout.widths[f]
+        distinct, which = np.unique(left, return_inverse=True)
+        blocks = np.empty((batch, width, layout.widths[g], len(left)))
+        size = max(_VALUES_PER_SOLVE // (batch * layout.n_effects * width), 1)
+        for start in range(0, len(distinct), size):
+            chosen = distinct[start : start + size]
+            units = np.zeros((batch, len(chosen), width, layout.n_effects))
+            layout.of_factor(units, f)[:, np.arange(len(chosen)), :, :, chosen] = np.eye(width)
+            self.solved(units.reshape(batch, -1, layout.n_effects))
+            these = (which >= start) & (which < start + size)
+            found = layout.of_factor(units, g)[:, which[these] - start, :, :, right[these]]
+            blocks[..., these] = found.transpose(1, 2, 3, 0)
+        return blocks
+
+    def slack(self, gains: Floats) -> Floats | float:
+        """How far the value may stray from the gradient's forecast, in steps with these gains."""
+        return 0.0
+
     @property
     def refined(self) -> "Solver":
         """The same, with the log determinant and each level's block within the `TOLERANCE`."""
         return self
+
+    @property
+    def refinement(self) -> float:
+        """What refining adds to the first member's log determinant."""
+        return float(self.refined.log_determinant[0] - self.log_determinant[0])
 
     @property
     def error(self) -> NumericalError | None:
@@ -111,10 +142,13 @@ class SolverPlan(Protocol):
 
     Attributes
     ----------
+    name
+        The solver's, as users choose it.
     work
         Roughly the floating-point operations, at BLAS speed, of solving at one Λ.
     """
 
+    name: str
     layout: Layout
     work: float
 

@@ -36,11 +36,12 @@ class _Library:
 
 
 class _Thread(threading.local):
-    """How deep a thread is in `single_threaded_blas`, and the limits that it alone had."""
+    """How deep a thread is in `single_threaded_blas`, its own limits, and its pool."""
 
     def __init__(self) -> None:
         self.depth = 0
         self.limits: dict[_Library, int] = {}
+        self.pool: ThreadPoolExecutor | None = None
 
 
 _lock = threading.Lock()
@@ -66,6 +67,9 @@ def single_threaded_blas() -> Iterator[None]:
         _thread.depth -= 1
         if _thread.depth == 0:
             _restore()
+            if _thread.pool is not None:
+                pool, _thread.pool = _thread.pool, None
+                pool.shutdown()
 
 
 def _lower() -> None:
@@ -99,6 +103,22 @@ def run_tasks(task: Callable[[int], object], count: int) -> None:
     if count == 1 or workers() == 1:
         for number in range(count):
             task(number)
-    else:
-        with ThreadPoolExecutor(workers()) as pool:
-            list(pool.map(single_threaded_blas()(task), range(count)))
+        return
+    numbers = iter(range(count))
+
+    @single_threaded_blas()
+    def work() -> None:
+        for number in numbers:
+            task(number)
+
+    with single_threaded_blas():
+        _thread.pool = _thread.pool or ThreadPoolExecutor(workers() - 1)
+        others = [_thread.pool.submit(work) for _ in range(min(workers(), count) - 1)]
+        try:
+            work()
+        finally:
+            # After Ctrl-C no more tasks begin. And nobody waits for a thread that got no core.
+            list(numbers)
+            for other in others:
+                if not other.cancel():
+                    other.result()

@@ -49,7 +49,8 @@ class LinearFit(Fitted):
     def with_response(self, response: Floats) -> Prepared:
         """Form the cross-products again."""
         rows = self.rows_with(response)
-        return prepare_linear(self.design, rows, self.dropped, self.reml, self.known_scale)
+        model = prepare_linear(self.design, rows, self.dropped, self.reml, self.known_scale)
+        return model.with_solver(self.problem.solver)
 
     def simulator(self, truth: Truth | None = None) -> Simulator:
         """Replicates share X and Z, and are fitted together."""

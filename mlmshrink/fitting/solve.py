@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from mlmshrink.engine.solver import TOLERANCE, NumericalError
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import Gaussian
 from mlmshrink.fitting.generalized import GeneralizedFit
@@ -36,7 +39,9 @@ def solve(prepared: Prepared) -> Fitted:
             advance(1, f"criterion {criterion:.4f}")
 
         fit = estimator_of(prepared).solve(prepared, report)
-    if not (optimum := fit.solution.optimum).converged:
+    if (error := fit.solution.numerical_error) is not None and not error.acceptable:
+        warn(f"The fit did not converge. {solver_note(error)}")
+    elif not (optimum := fit.solution.optimum).converged:
         warn(
             f"The fit did not converge: after {optimum.iterations} iterations the criterion "
             f"could still fall by about {optimum.gain:.2g}. Simplify the random terms."
@@ -44,6 +49,21 @@ def solve(prepared: Prepared) -> Fitted:
     for finding in fit.separation():
         warn(finding)
     return fit
+
+
+def solver_note(error: NumericalError) -> str:
+    """What a user is told of the iterative solver's error."""
+    if not np.isfinite(error).all():
+        return 'The iterative solver could not finish its solves. Use solver="direct".'
+    note = (
+        f"Iterative solver, with numerical errors of up to {error.estimates:.1g} standard errors "
+        f"in the estimates, {100 * error.errors:.2g}% in standard errors and "
+        f"{error.criterion:.2g} in the criterion."
+    )
+    return note + (not error.acceptable) * (
+        f" It could not reach {TOLERANCE.estimates}, {TOLERANCE.errors:.0%} and "
+        f'{TOLERANCE.criterion}. For exact results, use solver="direct".'
+    )
 
 
 def by_method(fit: Fitted, *, reml: bool) -> Fitted:

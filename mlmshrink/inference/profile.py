@@ -47,8 +47,9 @@ class _Curve:
 
     @single_threaded_blas()
     def _height(self, value: float, thorough: bool) -> float:
+        least = self.fit.solution.value - self.fit.solution.refinement
         with np.errstate(all="ignore"):
-            return max(self.section(value, thorough) - self.fit.solution.value, 0) ** 0.5
+            return max(self.section(value, thorough) - least, 0) ** 0.5
 
     def interval(self, alpha: float) -> tuple[float, float]:
         """Where the profile reaches the normal quantile, or the limits of the parameter."""
@@ -170,7 +171,7 @@ def _held(fit: Fitted, position: int, estimate: float) -> constrained.Held:
             return constrained.Held(section, beta, step, (-np.inf, np.inf))
         # Under separation the fit stopped at a large value, which stands for infinity.
         if np.isnan(estimate):
-            return constrained.Held(lambda *_: solution.value, 0.0, 1.0, (-np.inf, np.inf))
+            return constrained.Held(lambda *_: -np.inf, 0.0, 1.0, (-np.inf, np.inf))
         limits = (-np.inf, beta) if estimate > 0 else (beta, np.inf)
         return constrained.Held(
             section, beta, abs(beta) / 8, limits, lambda v: estimate if v == beta else v

@@ -44,7 +44,7 @@ class PreparedModel(ReadOnly, LikelihoodModel):  # type: ignore[misc]
     _reserved = frozenset({
         "reml", "scale", "correlation", "variance_by", "family", "link", "nagq", "eval_env",
         "method", "groups", "offset", "exposure", "exog_re", "exog_vc", "subset", "zero",
-        "dispersion",
+        "dispersion", "solver",
     })  # fmt: skip
 
     def __init__(self, prepared: Prepared) -> None:

@@ -9,6 +9,7 @@ from statsmodels.base.model import LikelihoodModelResults
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import variance
+from mlmshrink.engine.solver import NumericalError
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.models.base import PreparedModel
 from mlmshrink.readonly import ReadOnly
@@ -155,8 +156,25 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
 
     @property
     def converged(self) -> bool:
-        """Whether the last Newton step predicted no further gain, also out of the boundary."""
+        """Whether the last Newton step predicted no further gain, also out of the boundary.
+
+        With the iterative solver, its `numerical_error` must be within the tolerances too.
+        """
         return self._fit.solution.optimum.converged
+
+    @property
+    def solver(self) -> str:
+        """The solver that was used: ``"direct"`` or ``"iterative"``."""
+        return self._fit.solution.criterion.plan.name
+
+    @property
+    def numerical_error(self) -> pd.Series:
+        """How far the iterative solver may be from the direct one, whose own error counts as zero.
+
+        ``estimates`` is in standard errors, ``errors`` is a share of those standard errors, and
+        ``criterion`` is in minus twice the log-likelihood.
+        """
+        return pd.Series(self._fit.solution.numerical_error or 0.0, list(NumericalError._fields))
 
     @property
     def singular(self) -> bool:

@@ -30,13 +30,15 @@ class GeneralizedMixedModel(PreparedModel):
         dispersion: str | None = None,
         weights: Any = None,
         nagq: int | str = "auto",
+        solver: str = "auto",
         eval_env: Any = 0,
     ) -> None:
         chosen, caller = Family.of(family, link, nagq), environment(eval_env).namespace
         given = {"zero": zero, "dispersion": dispersion}
         secondary = {role: text for role, text in given.items() if text is not None}
         with single_threaded_blas():
-            super().__init__(prepare(formula, data, weights, caller, chosen, secondary))
+            prepared = prepare(formula, data, weights, caller, chosen, secondary)
+        super().__init__(prepared.with_solver(solver))
         require_random_term(formula, self.prepared.design.groups, "glm")
         warn_of_aliased(self.prepared)
 
@@ -59,13 +61,14 @@ def glmer(
     dispersion: str | None = None,
     weights: Any = None,
     nagq: int | str = "auto",
+    solver: str = "auto",
     eval_env: Any = 0,
 ) -> GeneralizedMixedResults:
     """Fit a generalized linear mixed model by maximum likelihood.
 
     Parameters
     ----------
-    formula, data, eval_env
+    formula, data, solver, eval_env
         As in `lmer`. A binomial response is 0 and 1, boolean, two labels of which the later is a
         success, ``cbind(successes, failures)``, or proportions with ``weights``.
     family : {"binomial", "poisson", "negative_binomial"} or a statsmodels family
@@ -97,5 +100,5 @@ def glmer(
     -1.399
     """
     options = {"link": link, "weights": weights, "nagq": nagq, "eval_env": environment(eval_env)}
-    options |= {"zero": zero, "dispersion": dispersion}
+    options |= {"zero": zero, "dispersion": dispersion, "solver": solver}
     return GeneralizedMixedModel(formula, data, family, **options).fit()

@@ -35,6 +35,7 @@ class LinearMixedModel(PreparedModel):
         scale: float | None = None,
         correlation: Structure | None = None,
         variance_by: str | None = None,
+        solver: str = "auto",
         eval_env: Any = 0,
     ) -> None:
         caller, spec = environment(eval_env).namespace, ResidualSpec.of(correlation, variance_by)
@@ -42,13 +43,14 @@ class LinearMixedModel(PreparedModel):
         if is_partitioned(data) and spec.plain:
             from mlmshrink.partitioned import reduce
 
-            super().__init__(reduce.prepare(formula, data, weights, caller, reml, known))
+            prepared = reduce.prepare(formula, data, weights, caller, reml, known)
         else:
             with single_threaded_blas():
                 design, rows, dropped = learn(formula, data, weights, caller, spec=spec)
                 if spec.plain:
                     require_random_term(formula, design.groups, "ols")
-                super().__init__(prepare_linear(design, rows, dropped, reml, known))
+                prepared = prepare_linear(design, rows, dropped, reml, known)
+        super().__init__(prepared.with_solver(solver))
         warn_of_aliased(self.prepared)
 
     def fit(self, reml: bool | None = None, start_params: Any = None) -> LinearMixedResults:
@@ -94,6 +96,7 @@ def lmer(
     scale: float | None = None,
     correlation: Structure | None = None,
     variance_by: str | None = None,
+    solver: str = "auto",
     eval_env: Any = 0,
 ) -> LinearMixedResults:
     """Fit a linear mixed model.
@@ -119,6 +122,10 @@ def lmer(
         random term.
     variance_by : str, optional
         A column, each of whose levels gets its own residual variance.
+    solver : {"auto", "direct", "iterative"}
+        "direct" is a sparse Cholesky factorisation, and exact. "iterative" is for crossed factors
+        with many levels each; the summary gives its numerical error. "auto" takes it where it is
+        several times faster.
     eval_env : int, dict or patsy.EvalEnvironment
         Where the formula finds names that are not columns. The default is the caller's scope,
         and 1 is that of the caller's caller.
@@ -141,5 +148,5 @@ def lmer(
     10.467
     """
     options = {"reml": reml, "weights": weights, "scale": scale, "eval_env": environment(eval_env)}
-    options |= {"correlation": correlation, "variance_by": variance_by}
+    options |= {"correlation": correlation, "variance_by": variance_by, "solver": solver}
     return LinearMixedModel(formula, data, **options).fit()

@@ -5,8 +5,8 @@ import pandas as pd
 
 from mlmshrink.arrays import series_order
 from mlmshrink.engine.optimiser.minimise import Optimum
-from mlmshrink.engine.rows.crossproducts import CrossProducts
-from mlmshrink.engine.rows.problem import Problem, nesting_of
+from mlmshrink.engine.rows.crossproducts import CrossProducts, nesting_of
+from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.fitting.reduce import layout_of
 from mlmshrink.formula.residuals import of_level
 from mlmshrink.models.saved_design import State, design_of, rows_of
@@ -57,9 +57,10 @@ def _from_format_2(state: State) -> State:
 
 
 def _from_format_3(state: State) -> State:
-    """Format 4 has more families and residual structures."""
+    """Format 4 has more families and residual structures, and a second solver."""
     state = _structure_from_format_3(state)
     state |= {"format": 4, "design": _design_from_format_3(state["design"]), "bases": {}}
+    state["solver"] = "direct"
     return _generalized_from_format_3(state) if state["family"] else state
 
 
@@ -72,7 +73,7 @@ def _generalized_from_format_3(state: State) -> State:
     """Cov(β) was held in the place of X'WX, which only format 3 kept too."""
     old, products, (directions, cone) = state["estimates"], state["products"], state["limits"]
     layout, fixed_map = layout_of(design_of(state["design"])), state["problem"]["fixed_map"]
-    problem = Problem(layout, CrossProducts(**products), **state["problem"], spread=None)
+    problem = Problem(layout, CrossProducts(**products), **state["problem"], spread=None, solver="direct")
     criterion = problem.criterion(reml=False, scale=1.0)
     final = criterion.at(Optimum(**state["optimum"]).exact[None])
     alpha, gram = [] if old["alpha"] is None else [old["alpha"]], products["fixed"].copy()

@@ -6,6 +6,8 @@
 import pkgutil
 from typing import Any
 
+import numpy as np
+
 from mlmshrink.engine.linear.solution import Nodes
 from mlmshrink.engine.optimiser.minimise import Optimum
 from mlmshrink.engine.rows.crossproducts import CrossProducts
@@ -53,6 +55,7 @@ def to_state(fit: Fitted) -> State:
     state = {
         "format": FORMAT,
         "options": {"reml": fit.reml, "scale": fit.known_scale},
+        "solver": fit.solution.criterion.plan.name,
         "design": design_state(fit.design),
         "products": fields_of(fit.problem.products, _PRODUCTS),
         "problem": fields_of(fit.problem, _PROBLEM),
@@ -80,7 +83,11 @@ def from_state(state: State) -> Fitted:
     rows = state["rows"] and rows_of(state["rows"])
     products, spread = CrossProducts(**state["products"]), state["spread"]
     problem = Problem(
-        layout_of(design), products, **state["problem"], spread=spread and Spread(*spread)
+        layout_of(design),
+        products,
+        **state["problem"],
+        spread=spread and Spread(*spread),
+        solver=state["solver"],
     )
     dropped, optimum = Dropped(*state["dropped"]), Optimum(**state["optimum"])
     family = Family(**state["family"]) if state["family"] else Gaussian()
@@ -89,7 +96,9 @@ def from_state(state: State) -> Fitted:
     with single_threaded_blas():
         fit = estimator_of(prepared).restore(prepared, optimum, state)
     final = (solution := fit.solution).final
-    if not abs(final.value[0] - state["criterion"]) <= 1e-6 + 100 * final.rounding[0]:
+    # Another machine or release may draw other probes.
+    allowed = 1e-6 + 100 * final.rounding + 2 * final.solver.slack(np.array([np.inf]))
+    if not abs(final.value[0] - state["criterion"]) <= allowed[0]:
         raise ValueError(
             "This saved fit is damaged: it no longer gives its criterion. Fit it again."
         )

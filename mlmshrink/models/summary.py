@@ -9,6 +9,7 @@ import pandas as pd
 from mlmshrink.arrays import consecutive
 from mlmshrink.effects import variance
 from mlmshrink.effects.parameters import correlation
+from mlmshrink.fitting.solve import solver_note
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.models.report import Section, Summary, figures
 from mlmshrink.notices import examples
@@ -182,6 +183,8 @@ def _notes(fit: Fitted) -> list[str]:
     notes += fit.residual_cov.notes
     if fit.solution.no_residual:
         notes.append("Singular fit: the estimate of the residual variance tends to zero.")
-    if not optimum.converged:
+    if (error := fit.solution.numerical_error) is not None:
+        notes.append("The fit did not converge. " * (not error.acceptable) + solver_note(error))
+    if not optimum.converged and (error is None or error.acceptable):
         notes.append(f"The fit did not converge: the criterion could fall by {optimum.gain:.2g}.")
     return notes

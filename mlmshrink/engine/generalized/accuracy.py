@@ -21,7 +21,7 @@ from mlmshrink.engine.generalized.starts import SIZES, first_points
 from mlmshrink.engine.linear.starts import Starts
 from mlmshrink.engine.optimiser.coordinates import natural_coordinates
 from mlmshrink.engine.optimiser.minimise import Report
-from mlmshrink.engine.rows.problem import nesting_of
+from mlmshrink.engine.rows.crossproducts import nesting_of
 from mlmshrink.limits import MAX_GRID
 
 # The changes of the deviance that do not matter: with a lone random effect, and with more.

@@ -74,7 +74,7 @@ class MarginalObjective:
         if slack := self._integral.slack:
             doubt += self._exactness + slack * paths.length * np.sqrt(paths.step.gain.clip(0, 100))
         step = Step(local.basis, origin, change, local.value, np.vecdot(gradient, change), gain)
-        return step, point.rounding + doubt[members]
+        return step, point.rounding + doubt[members] + point.solver.slack(paths.step.gain[members])
 
     def _trial(self, members: Ints) -> Point:
         paths, everyone = self.paths, len(members) == len(self._exactness)

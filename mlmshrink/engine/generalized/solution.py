@@ -44,6 +44,8 @@ class Estimates:
         Λ'Z'WX for those before the mean's, as parameters × q. Older files do not have it.
     positive_weights
         Whether the cross-products are known to be those of positive weights.
+    refinement
+        What an iterative solver's further probes add to the value.
     """
 
     value: float
@@ -51,6 +53,7 @@ class Estimates:
     auxiliary: Floats
     cov_root: Floats
     positive_weights: bool
+    refinement: float = 0.0
     border: Floats | None = None
 
 
@@ -88,7 +91,8 @@ class GeneralizedSolution(Solution):
         self.parameters, self.estimates, self.limits = parameters, estimates, limits
         self.problem, self.auxiliary, self.rule = problem, estimates.auxiliary, estimates.rule
         super().__init__(problem, optimum, self._working_model(optimum.exact))
-        self.value, self.nagq = estimates.value, self.rule.most_nodes
+        self.refinement, self.nagq = estimates.refinement, self.rule.most_nodes
+        self.value = estimates.value + estimates.refinement
         self.positive_weights, shown = (
             estimates.positive_weights,
             parameters.shown(self.auxiliary[None]),
@@ -153,7 +157,8 @@ class GeneralizedSolution(Solution):
             mean_inverse_weight=latent_variance(model, auxiliary[None]).item(),
         )
         positive = model.n_random == 1 and bool(modal.linear.weight.min() >= 0)
-        estimates = Estimates(found.value, found.point.integral.rule, auxiliary, cov_root, positive)
+        rule, refinement = found.point.integral.rule, found.point.solver.refinement
+        estimates = Estimates(found.value, rule, auxiliary, cov_root, positive, refinement)
         if mean.start:
             estimates = replace(estimates, border=modal.information.border[0, : mean.start].copy())
         return cls(working.with_plan(problem.plan), optimum, parameters, estimates, limits)

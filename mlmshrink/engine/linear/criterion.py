@@ -139,7 +139,7 @@ class Evaluation:
     def __init__(self, criterion: Criterion, lambdas: Floats) -> None:
         products, layout = criterion.products, criterion.layout
         self.criterion, self.lambdas = criterion, lambdas
-        self.solver = self.cholesky = criterion.plan.solver(products, lambdas)
+        self.solver = criterion.plan.solver(products, lambdas)
 
         shared = products.random_fixed.ndim == 2
         border = products.random_fixed[None] if shared else products.random_fixed
@@ -150,10 +150,16 @@ class Evaluation:
         self.rss = pivots[:, -1] ** -2
         self.scale = self.rss / criterion.df if known is None else np.zeros(len(lambdas)) + known
         self._misfit = self.rss / self.scale
-        self.value = criterion.df * np.log(2 * np.pi * self.scale) + self._misfit
-        self.value += self.solver.log_determinant + criterion.constant
+
+    @cached_property
+    def value(self) -> Floats:
+        """The criterion. It waits until asked for, since its log determinant may be dear."""
+        criterion = self.criterion
+        value = criterion.df * np.log(2 * np.pi * self.scale) + self._misfit
+        value += self.solver.log_determinant + criterion.constant
         if criterion.reml:
-            self.value -= 2 * np.add.reduce(np.log(pivots[:, :-1]), axis=1)
+            value -= 2 * np.add.reduce(np.log(diagonals(self.r_inverse)[:, :-1]), axis=1)
+        return np.asarray(value)
 
     def at_estimate(self, cov_root: Floats) -> "Evaluation":
         """For a batch of one at a known scale of one: take β as zero, with the covariance F'F.
@@ -175,7 +181,7 @@ class Evaluation:
     def noise(self) -> Floats:
         """The relative rounding error of R's diagonal, and so of the derivatives."""
         squares = diagonals(self.criterion.products.fixed)
-        return _EPSILON * np.vecdot(squares, diagonals(self.r_inverse) ** 2)
+        return _EPSILON * np.vecdot(squares, diagonals(self.r_inverse) ** 2) + self.solver.noise
 
     @property
     def beta(self) -> Floats:

@@ -38,12 +38,13 @@ class LinearObjective:
         self.one_response = criterion.one_response
 
     def step(self, members: Ints) -> tuple[Step, Floats]:
-        """Newton's step from some members' trials, and the rounding error of their values."""
+        """Newton's step from some members' trials, and how far each value may be off."""
         if self._first:
             point = self._first.pop()
         else:
             point = self._criterion.members(members).at(self.paths.lambdas.take(members, 0))
-        return newton_step(point, self.paths.step.gain[members] < NEAR), point.rounding
+        gains = self.paths.step.gain[members]
+        return newton_step(point, gains < NEAR), point.rounding + point.solver.slack(gains)
 
     def accept(self, members: Ints, better: Flags) -> None:
         """A step depends on no earlier one."""

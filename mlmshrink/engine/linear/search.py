@@ -117,5 +117,6 @@ def _improve(
 def _fell_as_predicted(descent: Descent, final: Evaluation) -> Flags:
     """If a step falls by ρ times its predicted gain, (1 - ρ)² of that gain is left."""
     gain, allowed = descent.gain, leftover(final.criterion)
-    miss = np.maximum(np.abs(descent.value - final.value - gain) - final.rounding, 0)
+    doubt = final.rounding + final.solver.slack(gain)
+    miss = np.maximum(np.abs(descent.value - final.value - gain) - doubt, 0)
     return (gain < allowed) | (miss**2 < allowed * gain)

@@ -1,6 +1,7 @@
 """A fitted linear mixed model's numbers, in the user's own columns and units."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -58,6 +59,8 @@ class Solution:
         The fixed effects, and F with Cov(β) = F'F.
     root
         The K × K matrix whose square is the covariance of the random effects.
+    numerical_error, refinement
+        For an iterative solver, its error, and what more probes added to the search's value.
     residual_params
         What else was estimated of the residuals, by name.
     nodes, plain_products
@@ -75,7 +78,11 @@ class Solution:
         self.problem, self.optimum, self.final = problem, optimum, final
         self.layout = problem.layout
         self.criterion: Criterion = final.criterion
-        self.value = float(final.value[0])
+        self.numerical_error = error = final.solver.error
+        self.refinement = final.solver.refinement
+        self.value = float(final.value[0]) + self.refinement
+        if error is not None and not error.acceptable:
+            self.optimum = replace(optimum, converged=False)
         self.scale = float(final.scale[0])
         self.fixed_map = problem.fixed_map[:-1, :-1]
         self.beta = self.fixed_map @ final.beta[0] - problem.fixed_map[:-1, -1]

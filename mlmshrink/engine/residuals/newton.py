@@ -123,16 +123,18 @@ class StructuredObjective:
         self.pace = Pace(small_gain=1e-4, leftover=1e-9, patience=6 + len(psi) // 4, slow=0.2)
 
     def step(self, members: Ints) -> tuple[Step, Floats]:
-        """Newton's step from the trial, and the rounding error of its value."""
+        """Newton's step from the trial, and how far its value may be off."""
         paths, layout, structure = self.paths, self._layout, self._structure
         reference = structure.reference(paths.auxiliary[0], self._criterion.known)
         psi, lambdas = structure.rescaled(paths.auxiliary[0], paths.lambdas, reference)
         psi = np.clip(psi, *(bounds := structure.bounds(reference)))
         criterion = self._criterion.linear(white := self._criterion.rows.at(psi))
         point, penalty = criterion.at(lambdas), self._spring.penalty(psi)
+        doubt = point.rounding + point.solver.slack(paths.step.gain)
         # Where a correlation stands in for a variance the valley is curved, and a step leaves it.
-        if layout.factors and point.value[0] + penalty > paths.step.value[0] + point.rounding[0]:
+        if layout.factors and point.value[0] + penalty > paths.step.value[0] + doubt[0]:
             point = criterion.at(linear.descend(point).lambdas)
+            doubt = point.rounding + point.solver.slack(paths.step.gain)
         self._trial = white, point, bounds - psi
 
         moments = point.moments()
@@ -141,8 +143,8 @@ class StructuredObjective:
             np.zeros(1, bool),
         )  # fmt: skip
         origin, m = np.c_[local.origin, psi[None]], layout.n_parameters
-        if not local.value[0] < paths.step.value[0] + point.rounding[0]:
-            return Step(local.basis, origin, 0 * origin, *[local.value] * 3), point.rounding
+        if not local.value[0] < paths.step.value[0] + doubt[0]:
+            return Step(local.basis, origin, 0 * origin, *[local.value] * 3), doubt
         terms = white.terms(point)
         gradient = np.r_[local.gradient[0], white.whitening.gradient(terms)]
         maps = layout.mapped(local.left, layout.multiply(local.left, point.modes))
@@ -151,7 +153,7 @@ class StructuredObjective:
             model[np.r_[0, m + 1 : len(model)], m:] += self._spring.model(psi)
         change, gain = _within_bounds(layout.cone, origin, model, bounds - psi)
         step = Step(local.basis, origin, change, local.value, change @ model[0], gain)
-        return step, point.rounding
+        return step, doubt
 
     def accept(self, members: Ints, better: Flags) -> None:
         """A step depends on no earlier one."""

@@ -17,8 +17,6 @@ from mlmshrink.engine.residuals.structure import Structure
 from mlmshrink.engine.rows.crossproducts import CrossProducts
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.rows.refill import Refill
-from mlmshrink.engine.sparse.pattern import analyse
-from mlmshrink.engine.sparse.schedule import Plan
 
 # With fewer rows, an iteration takes as long however many there are.
 _FEW_ROWS = 2000
@@ -76,7 +74,7 @@ class StructuredRows:
         )
         unsplit = len(parts) == len(codes)
         self.plain = self.refill if unsplit else Refill(layout, layout.factors, codes, count)
-        self.plan = Plan(analyse(layout, self.refill.edges))
+        self.plan = problem.plan_for(self.refill.edges)
 
     def _set_fixed(self, fixed: Floats) -> None:
         self._all_fixed = fixed

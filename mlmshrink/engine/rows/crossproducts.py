@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, Ints, rank_keys
+from mlmshrink.arrays import Flags, Floats, Ints, rank_keys
 from mlmshrink.engine.congruence import congruence
 from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.jit import kernel, prefetch
@@ -28,7 +28,7 @@ class Blocks(NamedTuple):
         """A'BA, for a batch of K × K matrices A."""
         at = [columns.start for columns in layout.columns]
         return Blocks(
-            tuple(congruence(outer, i, i, b) for i, b in zip(at, self.within, strict=True)),
+            tuple(congruence(outer, i, i, b) for i, b in zip(at, self.within, strict=False)),
             {(f, g): congruence(outer, at[f], at[g], b) for (f, g), b in self.between.items()},
         )
 
@@ -101,6 +101,15 @@ def _edges(fine: Ints, coarse: Ints, n_fine: int, n_coarse: int) -> tuple[Ints, 
         return np.array([np.arange(n_fine), parent]), fine
     keys, codes = rank_keys(fine * n_coarse + coarse, n_fine * n_coarse)
     return np.array(np.divmod(keys, n_coarse)), codes
+
+
+def nesting_of(layout: Layout, edges: dict[Pair, Ints]) -> Flags:
+    """Whether the i-th factor is nested in the j-th: each of its levels has one edge to it."""
+    within = np.eye(len(layout.levels), dtype=bool)
+    for (f, g), ends in edges.items():
+        within[f, g] = ends.shape[1] == layout.levels[f]
+        within[g, f] = ends.shape[1] == layout.levels[g]
+    return within
 
 
 def cross_products(

@@ -9,14 +9,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.choice import plan_for
 from mlmshrink.engine.faults import Unidentified
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.rows.basis import Basis, well_conditioned
-from mlmshrink.engine.rows.crossproducts import CrossProducts, Pair
+from mlmshrink.engine.rows.crossproducts import CrossProducts, Pair, nesting_of
 from mlmshrink.engine.rows.source import Totals
-from mlmshrink.engine.sparse.pattern import analyse
-from mlmshrink.engine.sparse.schedule import Plan
+from mlmshrink.engine.solver import SolverPlan
 
 
 class Source(Protocol):
@@ -72,6 +72,8 @@ class Problem:
         What the default priors are scaled by. A fit saved in format 1 without its rows has none.
     known_plan
         The symbolic analysis, if another problem with the same edges has already paid for it.
+    solver
+        Otherwise the solver to plan for, or "auto".
     """
 
     layout: Layout
@@ -89,14 +91,19 @@ class Problem:
     log_weights: float
     mean_inverse_weight: float
     spread: Spread | None
-    known_plan: Plan | None = None
+    known_plan: SolverPlan | None = None
+    solver: str = "auto"
 
     @cached_property
-    def plan(self) -> Plan:
-        """The symbolic analysis: the order of elimination and the layout of the factor."""
-        return self.known_plan or Plan(analyse(self.layout, self.products.edges))
+    def plan(self) -> SolverPlan:
+        """The choice of a solver, and its symbolic analysis."""
+        return self.known_plan or self.plan_for(self.products.edges)
 
-    def with_plan(self, plan: Plan) -> "Problem":
+    def plan_for(self, edges: dict[Pair, Ints]) -> SolverPlan:
+        """The same for other edges between these levels."""
+        return plan_for(self.layout, edges, self.mean_squares, self.solver)
+
+    def with_plan(self, plan: SolverPlan) -> "Problem":
         """The same problem, spared the analysis of edges that another problem has too."""
         return replace(self, known_plan=plan)
 
@@ -189,12 +196,3 @@ def _orthonormalised(source: Source, centred: Basis, gram: Floats) -> Basis:
                 chunks = chain(chunks, [np.eye(len(gram) - width)[:, -1:]])
             basis = basis.orthonormalised(part, chunks)
     return basis
-
-
-def nesting_of(layout: Layout, edges: dict[Pair, Ints]) -> Flags:
-    """Whether the i-th factor is nested in the j-th: each of its levels has one edge to it."""
-    within = np.eye(len(layout.levels), dtype=bool)
-    for (f, g), ends in edges.items():
-        within[f, g] = ends.shape[1] == layout.levels[f]
-        within[g, f] = ends.shape[1] == layout.levels[g]
-    return within

@@ -25,7 +25,7 @@ class Cholesky(Solver):
     def __init__(self, plan: "Plan", products: Blocks | CrossProducts, lambdas: Floats) -> None:
         layout, (start, k, levels), batch = plan.layout, plan.leaves, len(lambdas)
         self._plan, self.layout, self.log_determinant = plan, layout, np.zeros(batch)
-        self._values = values = np.zeros((batch, start + k * k * levels))
+        self.values = values = np.zeros((batch, start + k * k * levels))
         if not layout.factors:
             return
         lambdas, first = np.ascontiguousarray(lambdas), layout.columns[plan.leaf].start
@@ -46,7 +46,7 @@ class Cholesky(Solver):
 
     def solve(self, vectors: Floats, *, transpose: bool = False) -> Floats:
         """Overwrite batch × m × q vectors with ``L⁻¹``, or its transpose, times each."""
-        plan, values, core = self._plan, self._values, self._plan.core
+        plan, values, core = self._plan, self.values, self._plan.core
         if not vectors.size:
             return vectors
         offset = plan.layout.effects[plan.leaf].start
@@ -95,7 +95,7 @@ class Cholesky(Solver):
         if "inverse_squares" not in vars(self):
             self.inverse_squares = self._squares(inverse, 0.5)
         entries = len(self._plan.leaf_of)
-        lower = self._values[:, start:].reshape(-1, k, k, levels)
+        lower = self.values[:, start:].reshape(-1, k, k, levels)
         coupled = inverse[:, : k * entries].reshape(len(inverse), k, entries)
         for i in range(k):
             columns = lower[:, i:, i].take(self._plan.leaf_of, axis=2)
@@ -104,13 +104,13 @@ class Cholesky(Solver):
 
     def _core_inverse(self, core: "CoreSchedule", *, whole: bool) -> Floats:
         """In the places of the factor's values: S times the coupling, and the core's S itself."""
-        inverse = core.invert(self._values)
-        core.sweep(self._values, inverse, gather=True, whole=whole)
+        inverse = core.invert(self.values)
+        core.sweep(self.values, inverse, gather=True, whole=whole)
         return inverse
 
     def _squares(self, inverse: Floats | None, share: float) -> Floats:
         """With B a leaf's coupling, its block is L⁻ᵀ(I + B'SB)L⁻¹."""
-        plan, values, (start, k, levels) = self._plan, self._values, self._plan.leaves
+        plan, values, (start, k, levels) = self._plan, self.values, self._plan.leaves
         squares = np.zeros((len(values), plan.layout.n_squares))
         if not squares.size:
             return squares

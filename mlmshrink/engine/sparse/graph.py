@@ -28,14 +28,14 @@ class Graph(NamedTuple):
     crowded: Flags
 
 
+class TooDense(ValueError):  # noqa: N818
+    """A Cholesky factor would take too much memory, or more work than its caller allows."""
+
+
 def require_factor_memory(entries: float) -> None:
     """Refuse a factor with this many entries unless it and its selected inverse both fit."""
-    require_memory(
-        16 * entries,
-        "The Cholesky factor of this design",
-        "Its grouping factors are crossed with too many levels each: drop one of them, "
-        "merge or drop rare levels, or fit a subset.",
-    )
+    remedy = 'Its grouping factors are crossed with many levels each: use solver="iterative".'
+    require_memory(16 * entries, "The Cholesky factor of this design", remedy, TooDense)
 
 
 def dense_fits(sizes: Ints) -> bool:

@@ -18,7 +18,8 @@ class Coupling(NamedTuple):
     """The rows of the factor below the leaves: a k-vector for each pair of leaf and core column.
 
     Entries run by leaf and then by core column. ``by_column`` lists them by core column, from
-    ``column_start``, and ``ends`` has the end of each listed entry's leaf.
+    ``column_start``, and ``ends`` has the end of each listed entry's leaf, or in an incomplete
+    factor the end of that leaf's entries in its cluster.
     """
 
     leaf: Ints

@@ -16,6 +16,7 @@ from mlmshrink.engine.jit import kernel
 from mlmshrink.engine.sparse.graph import (
     Cliques,
     Graph,
+    TooDense,
     dense_fits,
     require_factor_memory,
     some_edges,
@@ -51,8 +52,13 @@ class Elimination(NamedTuple):
     below: Ints
 
 
-def eliminate(find_cliques: Callable[[], Cliques], sizes: Ints) -> Elimination:
-    """Order nodes with ``sizes`` columns each, which are joined within each clique."""
+def eliminate(
+    find_cliques: Callable[[], Cliques], sizes: Ints, most_work: float = np.inf
+) -> Elimination:
+    """Order nodes with ``sizes`` columns each, which are joined within each clique.
+
+    It raises `TooDense` once it sees that a factorisation would take more than ``most_work``.
+    """
     count, nothing = len(sizes), np.zeros(0, int)
     dense = Elimination(np.zeros(count, int), np.zeros(2, int), nothing)
     if (size := sizes.sum()) <= _DENSE_SIZE:
@@ -63,13 +69,14 @@ def eliminate(find_cliques: Callable[[], Cliques], sizes: Ints) -> Elimination:
     if size <= _SMALL_SIZE and members @ (members - 1) > _WELL_JOINED * count**2:
         return dense
     edges = _SAMPLED_EDGES * count
-    if not dense_fits(sizes) and (members**2.0).sum() > 10 * edges:
+    in_doubt = float(size) ** 3 / 3 > most_work or not dense_fits(sizes)
+    if in_doubt and (members**2.0).sum() > 10 * edges:
         # Fewer edges give less fill, so a sample shows a hopeless design, and far sooner.
-        _minimum_degree(union_of_cliques(some_edges(cliques, edges), sizes), sizes)
-    return _amalgamated(_minimum_degree(union_of_cliques(cliques, sizes), sizes), sizes)
+        _minimum_degree(union_of_cliques(some_edges(cliques, edges), sizes), sizes, most_work)
+    return _amalgamated(_minimum_degree(union_of_cliques(cliques, sizes), sizes, most_work), sizes)
 
 
-def _minimum_degree(graph: Graph, sizes: Ints) -> Elimination:
+def _minimum_degree(graph: Graph, sizes: Ints, most_work: float) -> Elimination:
     """Eliminate the graph's nodes, which uses up its lists."""
     count = len(sizes)
     weights = sizes * ~graph.crowded
@@ -90,6 +97,8 @@ def _minimum_degree(graph: Graph, sizes: Ints) -> Elimination:
             graph.start, graph.neighbours, nodes, rings, element_start, pool, made, total
         )
         require_factor_memory(element_start[made] + widest**2 / 2)
+        if widest**3 / 3 > most_work:
+            raise TooDense
     if (supernode < 0).any():
         supernode[supernode < 0] = made
         element_start[made + 1] = element_start[made]

@@ -12,13 +12,15 @@ from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.rows.crossproducts import Pair
 from mlmshrink.engine.sparse.buckets import bucketed
 from mlmshrink.engine.sparse.graph import Cliques
+from mlmshrink.engine.sparse.incomplete import loosened, within_clusters
 from mlmshrink.engine.sparse.leaves import Coupling
-from mlmshrink.engine.sparse.ordering import eliminate
+from mlmshrink.engine.sparse.ordering import Elimination, eliminate
 from mlmshrink.engine.sparse.supernodes import Supernodes
 
 # From a factor and some of its levels to their nodes or columns in the core.
 _Lookup = Callable[[int, Ints], Ints]
 _NONE = np.zeros(0, int)
+_NO_PAIRS: Ints = np.zeros((0, 2), np.uint32)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Core:
     within, between
         For the blocks of those levels and for those of the edges, the place of each entry in an
         array of the coupling's values followed by the panels'.
+    cluster, loose
+        For an incomplete factor, each column's cluster, and the row and the column of each entry
+        of an edge that joins two clusters. Their values come last among the coupling's.
     """
 
     supernodes: Supernodes
@@ -43,6 +48,8 @@ class Core:
     within: list[Ints]
     between: dict[Pair, Ints]
     coupling_size: int
+    cluster: Ints
+    loose: Ints
 
     @cached_property
     def column_work(self) -> Ints:
@@ -81,19 +88,34 @@ class _Edges(NamedTuple):
     right: Ints
 
 
-def analyse(layout: Layout, edges: dict[Pair, Ints]) -> Pattern:
-    """Choose the leaves, order the core and lay out the factor."""
-    # A level with an edge to another of the same factor cannot be a leaf.
-    joined = {f: np.unique(ends) for (f, g), ends in edges.items() if f == g}
-    widths = layout.widths
-    free = [(n - len(joined.get(f, ()))) * widths[f] for f, n in enumerate(layout.levels)]
-    leaf = max(layout.factors, key=free.__getitem__, default=0)
+def leaf_factor(layout: Layout, edges: dict[Pair, Ints]) -> int:
+    """The factor with the most effects in levels that can be leaves."""
+    joined = _joined(edges)
+    free = [(n - len(joined.get(f, ()))) * layout.widths[f] for f, n in enumerate(layout.levels)]
+    return max(layout.factors, key=free.__getitem__, default=0)
+
+
+def _joined(edges: dict[Pair, Ints]) -> dict[int, Ints]:
+    """A level with an edge to another of the same factor cannot be a leaf."""
+    return {f: np.unique(ends) for (f, g), ends in edges.items() if f == g}
+
+
+def analyse(
+    layout: Layout, edges: dict[Pair, Ints], *,
+    most_work: float = np.inf, clusters: list[Ints] | None = None,
+) -> Pattern:  # fmt: skip
+    """Choose the leaves, order the core and lay out the factor.
+
+    ``clusters`` numbers the levels of each factor but the leaves'. The factor is then incomplete:
+    it leaves out whatever joins two levels of the core that have different numbers.
+    """
+    leaf, widths = leaf_factor(layout, edges), layout.widths
     if not edges:
         return Pattern(layout, leaf, None)
 
-    hubs = _hubs(layout, leaf, edges)
-    if leaf in joined:
-        hubs[joined[leaf]] = True
+    hubs = _hubs(layout, leaf, edges) if clusters is None else np.zeros(layout.levels[leaf], bool)
+    if (leaf, leaf) in edges:
+        hubs[_joined(edges)[leaf]] = True
     levels: list[Ints] = [
         hubs.nonzero()[0] if f == leaf else np.arange(n) for f, n in enumerate(layout.levels)
     ]
@@ -105,7 +127,12 @@ def analyse(layout: Layout, edges: dict[Pair, Ints]) -> Pattern:
         """The numbers in the core's graph of some of a factor's levels."""
         return spans[f].start + ((hubs.cumsum() - 1)[chosen] if f == leaf else chosen)
 
-    elimination = eliminate(lambda: _cliques(len(hubs), outer, inner, nodes), sizes)
+    if clusters is None:
+        elimination = eliminate(lambda: _cliques(len(hubs), outer, inner, nodes), sizes, most_work)
+    else:
+        given = [*clusters[:leaf], -1 - levels[leaf], *clusters[leaf + 1 :]]
+        distinct, ranks = np.unique(np.concatenate(given), return_inverse=True)
+        elimination = Elimination(ranks, np.zeros(len(distinct) + 1, int), _NONE)
     supernodes, first_column = Supernodes.lay_out(elimination, sizes)
     steps = [np.arange(width)[:, None] for width in widths]
 
@@ -114,7 +141,15 @@ def analyse(layout: Layout, edges: dict[Pair, Ints]) -> Pattern:
         return first_column[nodes(f, chosen)] + steps[f]
 
     coupling, entries = _couple(outer, columns, len(hubs), supernodes.n_columns)
-    coupling_size = widths[leaf] * len(coupling.leaf)
+    coupling_size, loose = widths[leaf] * len(coupling.leaf), _NO_PAIRS
+    ends = [(columns(f, left)[:, None], columns(g, right)) for _, f, g, left, right in inner]
+    if clusters is None:
+        cluster, inner_places = _NONE, [supernodes.place(*pair) for pair in ends]
+    else:
+        cluster = np.sort(elimination.supernode.repeat(sizes))
+        coupling = within_clusters(coupling, cluster)
+        loose, inner_places = loosened(supernodes, cluster, ends)
+        coupling_size += len(loose)
     effects, within = np.empty(supernodes.n_columns, int), []
     for f, step in enumerate(steps):
         if not counts[f]:
@@ -130,13 +165,14 @@ def analyse(layout: Layout, edges: dict[Pair, Ints]) -> Pattern:
         (f, g): np.empty((widths[f], widths[g], ends.shape[1]), int)
         for (f, g), ends in edges.items()
     }
-    for chosen, f, g, left, right in inner:
-        places = supernodes.place(columns(f, left)[:, None], columns(g, right))
+    for (chosen, f, g, _, _), places in zip(inner, inner_places, strict=True):
         between[f, g][..., chosen] = coupling_size + places
     for (chosen, f, g, _, _), numbers in zip(outer, entries, strict=True):
         places = between[f, g] if f < g else between[g, f].swapaxes(0, 1)
         places[..., chosen] = numbers + len(coupling.leaf) * steps[f][:, None]
-    core = Core(supernodes, coupling, effects, levels, within, between, coupling_size)
+    core = Core(
+        supernodes, coupling, effects, levels, within, between, coupling_size, cluster, loose
+    )
     return Pattern(layout, leaf, core)
 
 
@@ -146,11 +182,15 @@ def _hubs(layout: Layout, leaf: int, edges: dict[Pair, Ints]) -> Flags:
     Eliminating a level joins all of its neighbours, so one giant group would make the core
     dense. And a level with many columns and neighbours is a job for BLAS.
     """
-    reach, total = np.zeros(count := layout.levels[leaf], int), 0
+    reach = np.zeros(count := layout.levels[leaf], int)
     for _, _, other, leaves, _ in _split(edges, leaf, None)[0]:
         reach += layout.widths[other] * np.bincount(leaves, minlength=count)
-        total += layout.widths[other] * len(leaves)
-    return reach > (32 if layout.widths[leaf] > 2 else max(64, 10 * total // count))
+    return reach > 32 if layout.widths[leaf] > 2 else crowded(reach)
+
+
+def crowded(reach: Ints) -> Flags:
+    """The leaves with far more neighbours than the others."""
+    return reach > max(64, 10 * int(reach.sum()) // len(reach))
 
 
 def _split(

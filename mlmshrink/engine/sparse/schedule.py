@@ -16,8 +16,8 @@ from mlmshrink.engine.sparse.pattern import Core, Pattern
 # In floating-point operations: an update worth sharing, and the most between looks for Ctrl-C.
 _SHARED_WORK, _WORK_PER_CALL = 2e8, 2e9
 _MOST_TASKS = 16
-# Pairs of a leaf's entries for one task: some milliseconds' worth.
-_PAIRS_PER_TASK = 10_000_000
+# Pairs of a leaf's entries for one task: some milliseconds' worth. Fetching an entry costs many.
+_PAIRS_PER_TASK, _PAIRS_PER_ENTRY = 10_000_000, 30
 
 
 class Plan:
@@ -30,6 +30,8 @@ class Plan:
     leaf_of
         The leaf of each of the coupling's entries.
     """
+
+    name = "direct"
 
     def __init__(self, pattern: Pattern) -> None:
         self.layout, self.leaf, self.work = pattern.layout, pattern.leaf, pattern.work
@@ -94,7 +96,8 @@ class CoreSchedule:
             long = np.flatnonzero(np.diff(np.cumsum(self._work) // _WORK_PER_CALL))
             cuts = {0, *shared.tolist(), *(shared + 1).tolist(), *long.tolist(), len(widths)}
             self._stages = list(pairwise(sorted(cuts)))
-        if (pairs := core.column_work)[-1] > _PAIRS_PER_TASK:
+        pairs = core.column_work + _PAIRS_PER_ENTRY * core.coupling.column_start.astype(int)
+        if pairs[-1] > _PAIRS_PER_TASK:
             ends = np.searchsorted(pairs, np.arange(_PAIRS_PER_TASK, pairs[-1], _PAIRS_PER_TASK))
             self._sweeps = list(pairwise([0, *ends.tolist(), len(core.effects)]))
 

@@ -1,0 +1,44 @@
+"""Choosing a design's solver, from its size and pattern alone."""
+
+from contextlib import suppress
+
+from mlmshrink.arrays import Floats, Ints
+from mlmshrink.engine.iterative.mixing import Mixing
+from mlmshrink.engine.iterative.solver import IterativePlan, work_of_passes
+from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.rows.crossproducts import Pair
+from mlmshrink.engine.solver import SolverPlan
+from mlmshrink.engine.sparse.graph import TooDense, dense_fits, require_factor_memory
+from mlmshrink.engine.sparse.pattern import analyse
+from mlmshrink.engine.sparse.schedule import Plan
+
+SOLVERS = ("auto", "direct", "iterative")
+# A core of this many columns takes a few seconds at most, even if it is dense.
+_SMALL_CORE = 3000
+# How many times faster the iterative solver must be, to be worth its numerical error.
+_ADVANTAGE = 4
+
+
+def plan_for(layout: Layout, edges: dict[Pair, Ints], squares: Floats, solver: str) -> SolverPlan:
+    """The plan of one of the `SOLVERS` for some edges.
+
+    ``squares`` has the mean products of each block's working columns.
+    """
+    if solver == "iterative" and layout.factors:
+        return IterativePlan(layout, edges, squares, Mixing(layout, edges).clusters())
+    if layout.n_effects <= _SMALL_CORE or not edges:
+        return Plan(analyse(layout, edges))
+    mixing, widths = Mixing(layout, edges), layout.widths
+    entries = sum(widths[f] * widths[g] * ends.shape[1] for (f, g), ends in edges.items())
+    columns = int(mixing.sizes.sum())
+    most = max(_ADVANTAGE * work_of_passes(entries, columns), _SMALL_CORE**3 / 3)
+    if mixing.nested or solver == "direct" or columns**3 / 3 <= most:
+        if not (mixing.nested or dense_fits(mixing.sizes)):
+            require_factor_memory(mixing.dense_part()[0])
+        return Plan(analyse(layout, edges))
+    if mixing.dense_part()[1] <= most:
+        # The ordering gives up before it becomes costly.
+        with suppress(TooDense):
+            if (pattern := analyse(layout, edges, most_work=most)).work <= most:
+                return Plan(pattern)
+    return IterativePlan(layout, edges, squares, mixing.clusters())

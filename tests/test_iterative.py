@@ -1,0 +1,233 @@
+"""The iterative solver against dense algebra, and its fits against the direct solver's."""
+
+import pickle
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import linalg
+from test_sparse import PATTERNS, build
+from threadpoolctl import threadpool_limits
+
+import mlmshrink as mlm
+from mlmshrink import limits
+from mlmshrink.engine import choice
+from mlmshrink.engine.iterative import accuracy, krylov, mixing, remainder
+from mlmshrink.engine.solver import TOLERANCE
+from mlmshrink.engine.sparse import pattern
+
+FORMULA = "y ~ x + (1 | user) + (1 | item)"
+
+
+def ratings(kind="even", rows=12_000, users=1500, items=400, seed=0):
+    """A formula and its table, of a kind that conjugate gradients may dislike."""
+    rng = np.random.default_rng(seed)
+    user, item, x = rng.integers(users, size=rows), rng.integers(items, size=rows), rng.random(rows)
+    third, rare = rng.integers(60, size=rows), rng.random(rows) < 0.01
+    if kind == "power law":
+        user, item = (rng.zipf(1.2, rows) % count for count in (users, items))
+    elif kind == "singletons":
+        user, item = rng.integers(rows, size=rows), rng.integers(4 * items, size=rows)
+    elif kind == "blocks":
+        item = np.where(rare, item, item // 10 * 10 + user % 10)
+    elif kind == "chain":
+        item = (user * items // users + rng.integers(8, size=rows)) % items
+    elif kind == "nested":
+        third = item % 20
+
+    def effects(codes):
+        return rng.normal(size=codes.max() + 1)[codes]
+
+    sd = {"huge variance": 1000, "zero variance": 0}.get(kind, 0.7)
+    y, formula = x + effects(user) + sd * effects(item) + rng.normal(size=rows), FORMULA
+    if kind == "slopes":
+        y, formula = y + x * (effects(user) + effects(item)), "y ~ x + (x | user) + (x | item)"
+    elif kind in ("three factors", "nested"):
+        y, formula = y + effects(third), FORMULA + " + (1 | third)"
+    return formula, pd.DataFrame({"y": y, "x": x, "user": user, "item": item, "third": third})
+
+
+def both(formula, data, fit=mlm.lmer, **options):
+    return (fit(formula, data, solver=solver, **options) for solver in ("iterative", "direct"))
+
+
+def assert_agree(found, exact):
+    assert (found.solver, exact.solver, found.converged) == ("iterative", "direct", True)
+    assert (np.abs(found.params - exact.params) < TOLERANCE.estimates * exact.bse).all()
+    assert_allclose(found.bse, exact.bse, rtol=TOLERANCE.errors)
+    assert 2 * abs(found.llf - exact.llf) < TOLERANCE.criterion
+    for name, blups in exact.ranef().items():
+        sds = [np.sqrt(fit.ranef_cov()[name].diagonal(0, 1, 2)) for fit in (found, exact)]
+        assert_allclose(*sds, rtol=TOLERANCE.errors)
+        assert (np.abs(found.ranef()[name] - blups) <= TOLERANCE.estimates * sds[1]).all(axis=None)
+    # No sd is known better than if all rows were its levels.
+    sds = [fit.variance_components()["sd"].dropna() for fit in (found, exact)]
+    assert_allclose(*sds, rtol=TOLERANCE.estimates / np.sqrt(2 * exact.nobs), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_solves_and_draws_are_exact_and_so_is_the_rest_with_a_probe_for_each_column(
+    name, monkeypatch
+):
+    monkeypatch.setattr(mixing, "LARGEST_CLUSTER", 12)
+    monkeypatch.setattr(accuracy, "_FIRST_RANK", 1000)
+    layout, _, _, products, lambdas = build(name, 0)
+    squares = products.part_grams(layout)[:-1, :-1]
+    found, exact = (
+        choice.plan_for(layout, products.edges, squares, solver).solver(products, lambdas)
+        for solver in ("iterative", "direct")
+    )
+    assert_allclose(found.log_determinant, exact.log_determinant, atol=1e-6)
+    assert_allclose(found.inverse_squares, exact.inverse_squares, atol=1e-5)
+    for pair, blocks in exact.inverse_between.items():
+        assert_allclose(found.inverse_between[pair], blocks, atol=1e-5)
+
+    units = np.eye(layout.n_effects)[None].repeat(2, axis=0)
+    inverse, root = exact.solved(units.copy()), found.draws(units.copy())
+    assert_allclose(root.swapaxes(1, 2) @ root, inverse, atol=1e-6)
+    halves = units[:, :11].copy()
+    assert_allclose(found.half_solve(halves), inverse[:, :11, :11], atol=1e-11)
+    assert_allclose(found.finish_solve(halves), inverse[:, :11], atol=1e-7)
+    assert_allclose(found.log_determinant, [-np.log(linalg.eigvalsh(c)).sum() for c in inverse])
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("even", "power law", "singletons", "blocks", "chain", "huge variance", "zero variance"),
+        *("slopes", "three factors", "nested"),
+    ],
+)
+def test_hard_designs_agree_with_the_direct_solver(kind):
+    found, exact = both(*ratings(kind))
+    assert_agree(found, exact)
+    assert_allclose(found.coef_table()["df"], exact.coef_table()["df"], rtol=0.01)
+    assert 2 * abs(found.llf - exact.llf) < found.numerical_error["criterion"] + 1e-6
+    assert found.singular == exact.singular
+
+
+def test_more_directions_are_taken_out_where_blocks_are_too_large_for_clusters(monkeypatch):
+    monkeypatch.setattr(mixing, "LARGEST_CLUSTER", 1)
+    assert_agree(*both(*ratings("nested", 30_000, 3000, 900)))
+
+
+@pytest.mark.parametrize("within", ["user", "item"])
+def test_residual_structures_agree(within):
+    formula, data = ratings(rows=5000, users=700, items=300)
+    data["t"], data["half"] = data.groupby(within).cumcount(), data["third"] % 2
+    series = mlm.AR1(time="t", within=within)
+    found, exact = both(formula, data, correlation=series, variance_by="half")
+    assert_agree(found, exact)
+    assert_allclose(found.coef_table()["df"], exact.coef_table()["df"], rtol=0.01)
+
+
+def test_tables_tests_and_predictions_agree():
+    formula, data = ratings("nested")
+    found, exact = both(formula, data)
+    new = data.assign(item=data["item"].sample(frac=1, random_state=0).to_numpy()).head(2000)
+    for table in (
+        lambda fit: fit.shrinkage("item"),
+        lambda fit: fit.shrinkage("user"),
+        lambda fit: fit.get_prediction().summary_frame(),
+        lambda fit: fit.get_prediction(new).summary_frame(),
+        lambda fit: fit.get_prediction(new.head(3)).summary_frame(),
+    ):
+        ours, theirs = table(found), table(exact)
+        se = theirs.filter(regex="se$").to_numpy()[:, :1]
+        assert_allclose(ours.filter(regex="se$"), theirs.filter(regex="se$"), rtol=TOLERANCE.errors)
+        kept = theirs.columns != "unpooled"
+        assert (np.abs(ours - theirs).to_numpy()[:, kept] < TOLERANCE.estimates * se).all()
+    assert_allclose(found.icc(), exact.icc(), atol=1e-4)
+    assert_allclose(*(fit.coef_table(ddf="kenward-roger") for fit in (found, exact)), rtol=0.01)
+
+
+def test_comparisons_profiles_and_refits_agree():
+    formula, data = ratings(rows=6000, users=800, items=300)
+    (found, exact), smaller = both(formula, data), both("y ~ x + (1 | user)", data)
+    tests = [mlm.compare(*pair) for pair in zip(smaller, (found, exact), strict=True)]
+    assert_allclose(*(table["chi2"].iloc[1] for table in tests), atol=TOLERANCE.criterion)
+    ends = [fit.profile(["x", "sd(Intercept|item)"]).conf_int() for fit in (found, exact)]
+    assert_allclose(*ends, atol=TOLERANCE.estimates * np.ptp(ends[1].to_numpy(), axis=1).min() / 4)
+    assert_agree(*(fit.refit(data["y"] + data["x"] ** 2) for fit in (found, exact)))
+
+
+def test_a_saved_fit_and_one_from_dask_are_the_same_fit():
+    formula, data = ratings("slopes", 6000, 600, 300)
+    fit = mlm.lmer(formula, data, solver="iterative")
+    lazy = mlm.lmer(formula, dd.from_pandas(data, npartitions=3), solver="iterative")
+    for other in (pickle.loads(pickle.dumps(fit)), lazy, pickle.loads(pickle.dumps(lazy))):
+        assert other.solver == "iterative"
+        assert other.llf == pytest.approx(fit.llf, abs=1e-5)
+        assert_allclose(other.ranef_cov()["item"], fit.ranef_cov()["item"], atol=1e-6)
+
+
+def test_neither_the_order_of_the_rows_nor_the_threads_matter(monkeypatch):
+    monkeypatch.setattr(remainder, "_ENTRIES_PER_TASK", 1)
+    monkeypatch.setattr(remainder, "_ENTRIES_PER_COLUMN", 1)
+    formula, data = ratings("slopes", 6000, 600, 300)
+    fits = []
+    for threads, table in ((1, data), (3, data), (1, data.sample(frac=1, random_state=0))):
+        with threadpool_limits(threads):
+            fits.append(mlm.lmer(formula, table, solver="iterative"))
+    assert fits[0].llf == fits[1].llf == pytest.approx(fits[2].llf, abs=1e-6)
+    assert_array_equal(fits[0].ranef_cov()["user"], fits[1].ranef_cov()["user"])
+    assert_allclose(fits[0].ranef_cov()["user"], fits[2].ranef_cov()["user"], atol=1e-7)
+
+
+def test_the_summary_names_the_solver_and_its_error():
+    found, exact = both(*ratings())
+    assert f"{found.numerical_error['criterion']:.2g} in the criterion" in str(found.summary())
+    assert "solver" not in str(exact.summary())
+    assert (found.numerical_error > 0).all()
+    assert (exact.numerical_error == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ([(accuracy, "_MOST_SOLVES", 16), (accuracy, "_MOST_PRODUCTS", 0)], "could not reach"),
+        ([(krylov, "MOST_ITERATIONS", 3)], "could not finish"),
+    ],
+)
+def test_a_fit_that_misses_a_tolerance_says_so(monkeypatch, changes, words):
+    monkeypatch.setattr(mixing, "LARGEST_CLUSTER", 1)
+    for change in changes:
+        monkeypatch.setattr(*change)
+    with pytest.warns(UserWarning, match=words):
+        fit = mlm.lmer(*ratings("chain"), solver="iterative")
+    assert not fit.converged
+    assert words in str(fit.summary())
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "solver"),
+    [
+        ("even", (12_000, 1500, 400), "direct"),
+        ("even", (80_000, 8000, 5000), "iterative"),
+        ("even", (40_000, 20_000, 18_000), "direct"),
+        ("chain", (80_000, 8000, 5000), "direct"),
+    ],
+)
+def test_the_pattern_chooses_the_solver(kind, size, solver):
+    assert mlm.LinearMixedModel(*ratings(kind, *size)).prepared.problem.plan.name == solver
+
+
+def test_a_factor_that_cannot_be_held_is_refused_before_any_ordering(monkeypatch):
+    monkeypatch.setattr(limits, "available_memory", lambda: 1e8)
+    monkeypatch.setattr(pattern, "eliminate", None)
+    with pytest.raises(ValueError, match=r'GB is available.*solver="iterative"'):
+        mlm.lmer(*ratings("even", 150_000, 8000, 6000), solver="direct")
+
+
+@pytest.mark.parametrize("formula", ["y ~ (x | user)", "y ~ (1 | third) + (1 | item)"])
+def test_without_crossed_factors_nothing_is_left_to_estimate(formula):
+    found, exact = both(formula, ratings("nested")[1], reml=False)
+    assert found.llf == pytest.approx(exact.llf, abs=1e-6)
+    assert (found.numerical_error == 0).all()
+
+
+def test_an_unknown_solver_is_refused():
+    with pytest.raises(ValueError, match='solver must be "auto", "direct" or "iterative"'):
+        mlm.lmer(*ratings(), solver="cg")
