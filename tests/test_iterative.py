@@ -123,6 +123,16 @@ def test_residual_structures_agree(within):
     assert_allclose(found.coef_table()["df"], exact.coef_table()["df"], rtol=0.01)
 
 
+@pytest.mark.parametrize(("family", "nagq"), [("binomial", "auto"), ("poisson", 1)])
+def test_generalized_models_agree_and_are_saved(family, nagq):
+    formula, data = ratings(rows=6000, users=600, items=300)
+    data["y"] = (data["y"] > 0.5) * 1 if family == "binomial" else np.exp(data["y"] / 2).round()
+    found, exact = both(formula, data, mlm.glmer, family=family, nagq=nagq)
+    assert_agree(found, exact)
+    assert_agree(pickle.loads(pickle.dumps(found)), exact)
+    assert_agree(*(fit.refit(np.roll(data["y"], 1) * data["y"]) for fit in (found, exact)))
+
+
 def test_tables_tests_and_predictions_agree():
     formula, data = ratings("nested")
     found, exact = both(formula, data)

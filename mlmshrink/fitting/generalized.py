@@ -33,7 +33,7 @@ from mlmshrink.notices import examples
 # Groups one sd apart then differ by a factor of 20,000 in their odds or rates.
 _HUGE_SD = 10
 _SAVED_FAMILY = ("name", "link_name", "nagq", "formulas", "n_random", "categories")
-_SAVED_ESTIMATES = ("value", "auxiliary", "cov_root", "positive_weights", "border")
+_SAVED_ESTIMATES = ("value", "refinement", "auxiliary", "cov_root", "positive_weights", "border")
 
 
 class GeneralizedFit(Fitted):
@@ -68,7 +68,8 @@ class GeneralizedFit(Fitted):
 
     def with_response(self, response: Floats) -> Prepared:
         """Check the response against the family's range."""
-        return prepare_rows(self.design, self.rows_with(response), self.dropped, self.family)
+        rows = self.rows_with(response)
+        return prepare_rows(self.design, rows, self.dropped, self.family, self.problem.solver)
 
     def simulator(self, truth: Truth | None = None) -> GeneralizedSimulator:
         """Replicates are integrated as the fit's ``nagq`` says."""

@@ -34,7 +34,7 @@ _READERS: dict[str, response.Reader] = {
 
 def prepare(
     formula: str, data: Any, weights: Any, caller: Mapping[str, Any], family: Family,
-    secondary: Mapping[str, str] | None = None,
+    secondary: Mapping[str, str] | None = None, solver: str = "auto",
 ) -> Prepared:  # fmt: skip
     """Read the table. ``secondary`` has the formulas of "zero" and "dispersion"."""
     reader = _READERS.get(family.kind.form, response.numbers)
@@ -45,7 +45,7 @@ def prepare(
         every[dropped.others(len(every))] = rows.precisions * values.any(axis=0)
         every[dropped.missing] = np.nan
         design, rows, dropped = learn(formula, data, every, caller, reader, secondary=secondary)
-    prepared = prepare_rows(design, rows, dropped, family.for_design(design))
+    prepared = prepare_rows(design, rows, dropped, family.for_design(design), solver)
     if family.link_name == "log":
         _question_offsets(design, rows)
     return prepared
@@ -64,7 +64,9 @@ def _question_offsets(design: Design, rows: Rows) -> None:
             )
 
 
-def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -> Prepared:
+def prepare_rows(
+    design: Design, rows: Rows, dropped: Dropped, family: Family, solver: str = "auto"
+) -> Prepared:
     """Find the basis, the aliased columns and the pattern, which need no response."""
     require_formulas(family, design)
     require_range(family, design, rows)
@@ -78,17 +80,18 @@ def prepare_rows(design: Design, rows: Rows, dropped: Dropped, family: Family) -
         # With the identity link, effects of single rows are the residuals over again.
         scale = None if role == "mean" and family.link_name == "identity" else 1.0
         with named_refusals(part := design.of_role(role), rows):
-            each[role] = _reduced(part, unweighted)
+            each[role] = _reduced(part, unweighted, solver)
             require_identified_design(each[role], scale)
     problem = each.pop("mean")
     if family.n_random > 1:
-        problem = _reduced(design, unweighted)
+        problem = _reduced(design, unweighted, solver)
     bases = {r: Basis(p.kept, p.fixed_map[:-1, :-1], p.null_space) for r, p in each.items()}
     return Prepared(design, problem, dropped, rows, False, 1.0, family, secondary=bases)
 
 
-def _reduced(design: Design, rows: Rows) -> Problem:
-    return reduce_rows(replace(row_source(design, rows, response=False), robust=True))
+def _reduced(design: Design, rows: Rows, solver: str) -> Problem:
+    source = replace(row_source(design, rows, response=False), robust=True)
+    return reduce_rows(source, solver)
 
 
 def parameters_of(prepared: Prepared) -> Parameters:

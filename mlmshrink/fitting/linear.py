@@ -24,11 +24,16 @@ from mlmshrink.formula.frame import Dropped
 
 @single_threaded_blas()
 def prepare_linear(
-    design: Design, rows: Rows, dropped: Dropped, reml: bool, scale: float | None
+    design: Design,
+    rows: Rows,
+    dropped: Dropped,
+    reml: bool,
+    scale: float | None,
+    solver: str = "auto",
 ) -> Prepared:
     """Form the cross-products, unless the rows show that the model has no answer."""
     with named_refusals(design, rows):
-        return Prepared(design, reduce_design(design, rows), dropped, rows, reml, scale)
+        return Prepared(design, reduce_design(design, rows, solver), dropped, rows, reml, scale)
 
 
 class LinearFit(Fitted):
@@ -49,8 +54,8 @@ class LinearFit(Fitted):
     def with_response(self, response: Floats) -> Prepared:
         """Form the cross-products again."""
         rows = self.rows_with(response)
-        model = prepare_linear(self.design, rows, self.dropped, self.reml, self.known_scale)
-        return model.with_solver(self.problem.solver)
+        options = self.reml, self.known_scale, self.problem.solver
+        return prepare_linear(self.design, rows, self.dropped, *options)
 
     def simulator(self, truth: Truth | None = None) -> Simulator:
         """Replicates share X and Z, and are fitted together."""

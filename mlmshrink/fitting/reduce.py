@@ -20,9 +20,9 @@ def constant_columns(design: Design) -> Flags:
     return np.concatenate([*(g.constant for g in design.groups), design.fixed.constant, [False]])
 
 
-def reduce_design(design: Design, rows: Rows) -> Problem:
+def reduce_design(design: Design, rows: Rows, solver: str = "auto") -> Problem:
     """The cross-products of a design's rows."""
-    return reduce_rows(row_source(design, rows))
+    return reduce_rows(row_source(design, rows), solver)
 
 
 def row_source(design: Design, rows: Rows, *, response: bool = True) -> RowSource:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.engine.choice import SOLVERS
 from mlmshrink.engine.generalized.surface import GeneralizedSurface
 from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.linear.solution import Solution
@@ -131,14 +130,6 @@ class Prepared:
     def with_options(self, **changes: Any) -> "Prepared":
         """A copy with some fields changed, and without a solution."""
         return Prepared(**self.fields() | changes)
-
-    def with_solver(self, solver: object) -> "Prepared":
-        """The same model, to be solved as the user has chosen."""
-        if not isinstance(solver, str) or solver not in SOLVERS:
-            raise ValueError(f'solver must be "auto", "direct" or "iterative", not {solver!r:.60}.')
-        if solver == self.problem.solver:
-            return self
-        return self.with_options(problem=replace(self.problem, solver=solver, known_plan=None))
 
     def fields(self) -> dict[str, Any]:
         """What the model is made of, by name."""

@@ -8,6 +8,7 @@ from statsmodels.base.data import PandasData
 from statsmodels.base.model import LikelihoodModel
 
 from mlmshrink.arrays import Floats
+from mlmshrink.engine.choice import SOLVERS
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.scope import environment
 from mlmshrink.keywords import explained
@@ -111,6 +112,13 @@ class PreparedModel(ReadOnly, LikelihoodModel):  # type: ignore[misc]
         if rows.weights is None:
             return None
         return pd.Series(rows.weights, rows.index.copy(), copy=True)
+
+
+def checked_solver(solver: object) -> str:
+    """The user's choice of a solver."""
+    if not isinstance(solver, str) or solver not in SOLVERS:
+        raise ValueError(f'solver must be "auto", "direct" or "iterative", not {solver!r:.60}.')
+    return solver
 
 
 def warn_of_aliased(model: Prepared) -> None:

@@ -9,7 +9,7 @@ from mlmshrink.fitting.refusals import require_random_term
 from mlmshrink.fitting.solve import solve
 from mlmshrink.formula.scope import environment
 from mlmshrink.keywords import explained
-from mlmshrink.models.base import PreparedModel, warn_of_aliased
+from mlmshrink.models.base import PreparedModel, checked_solver, warn_of_aliased
 from mlmshrink.models.generalized_results import GeneralizedMixedResults
 
 
@@ -34,11 +34,11 @@ class GeneralizedMixedModel(PreparedModel):
         eval_env: Any = 0,
     ) -> None:
         chosen, caller = Family.of(family, link, nagq), environment(eval_env).namespace
+        solver = checked_solver(solver)
         given = {"zero": zero, "dispersion": dispersion}
         secondary = {role: text for role, text in given.items() if text is not None}
         with single_threaded_blas():
-            prepared = prepare(formula, data, weights, caller, chosen, secondary)
-        super().__init__(prepared.with_solver(solver))
+            super().__init__(prepare(formula, data, weights, caller, chosen, secondary, solver))
         require_random_term(formula, self.prepared.design.groups, "glm")
         warn_of_aliased(self.prepared)
 

@@ -15,7 +15,7 @@ from mlmshrink.formula.scope import environment
 from mlmshrink.formula.structures import Structure
 from mlmshrink.formula.table import is_partitioned
 from mlmshrink.keywords import explained
-from mlmshrink.models.base import PreparedModel, warn_of_aliased
+from mlmshrink.models.base import PreparedModel, checked_solver, warn_of_aliased
 from mlmshrink.models.linear_results import LinearMixedResults
 
 
@@ -40,17 +40,17 @@ class LinearMixedModel(PreparedModel):
     ) -> None:
         caller, spec = environment(eval_env).namespace, ResidualSpec.of(correlation, variance_by)
         known, reml = checked_scale(scale) or spec.structure.default_scale, checked_reml(reml)
+        solver = checked_solver(solver)
         if is_partitioned(data) and spec.plain:
             from mlmshrink.partitioned import reduce
 
-            prepared = reduce.prepare(formula, data, weights, caller, reml, known)
+            super().__init__(reduce.prepare(formula, data, weights, caller, reml, known, solver))
         else:
             with single_threaded_blas():
                 design, rows, dropped = learn(formula, data, weights, caller, spec=spec)
                 if spec.plain:
                     require_random_term(formula, design.groups, "ols")
-                prepared = prepare_linear(design, rows, dropped, reml, known)
-        super().__init__(prepared.with_solver(solver))
+                super().__init__(prepare_linear(design, rows, dropped, reml, known, solver))
         warn_of_aliased(self.prepared)
 
     def fit(self, reml: bool | None = None, start_params: Any = None) -> LinearMixedResults:

@@ -73,7 +73,9 @@ def _generalized_from_format_3(state: State) -> State:
     """Cov(β) was held in the place of X'WX, which only format 3 kept too."""
     old, products, (directions, cone) = state["estimates"], state["products"], state["limits"]
     layout, fixed_map = layout_of(design_of(state["design"])), state["problem"]["fixed_map"]
-    problem = Problem(layout, CrossProducts(**products), **state["problem"], spread=None, solver="direct")
+    problem = Problem(
+        layout, CrossProducts(**products), **state["problem"], spread=None, solver="direct"
+    )
     criterion = problem.criterion(reml=False, scale=1.0)
     final = criterion.at(Optimum(**state["optimum"]).exact[None])
     alpha, gram = [] if old["alpha"] is None else [old["alpha"]], products["fixed"].copy()

@@ -30,8 +30,9 @@ _CHANGED = "The table gave other rows when it was read again. Give it a fixed se
 
 
 def prepare(
-    text: str, data: Any, weights: Any, caller: Mapping[str, Any], reml: bool, scale: float | None
-) -> Prepared:
+    text: str, data: Any, weights: Any, caller: Mapping[str, Any], reml: bool, scale: float | None,
+    solver: str,
+) -> Prepared:  # fmt: skip
     """Learn the design and form its cross-products."""
     partitions = Partitions.of(text, data, weights, caller)
     formula, variables = partitions.recipe.formula, partitions.recipe.variables
@@ -45,7 +46,7 @@ def prepare(
     }
     design = assemble(formula, variables, states, found.seen, typical)
     with named_refusals(design, None):
-        problem = reduce_rows(_Source(partitions, design))
+        problem = reduce_rows(_Source(partitions, design), solver)
     if problem.nobs != found.tally.kept:
         raise ValueError(_CHANGED)
     dropped = Dropped(range(found.tally.missing), range(found.tally.zero_weight))

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.generalized.model import Model
-from mlmshrink.engine.rows.problem import nesting_of
+from mlmshrink.engine.rows.crossproducts import nesting_of
 from mlmshrink.engine.rows.refill import Refill, sums_by_code
 
 # An outer factor's columns join s up to this size, beyond which the grid costs too much.

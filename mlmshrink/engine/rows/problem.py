@@ -146,7 +146,7 @@ class Problem:
         return Criterion(self.products, self.plan, self.nobs, reml, scale, constant)
 
 
-def reduce_rows(source: Source) -> Problem:
+def reduce_rows(source: Source, solver: str = "auto") -> Problem:
     """Form the cross-products, in a basis that keeps their digits."""
     layout, constant = source.layout, source.constant
     random, fixed = slice(layout.n_columns), slice(layout.n_columns, len(constant))
@@ -181,6 +181,7 @@ def reduce_rows(source: Source) -> Problem:
         log_weights=logs,
         mean_inverse_weight=inverses / nobs,
         spread=Spread(means[random], response_sd, weights / nobs),
+        solver=solver,
     )
 
 
