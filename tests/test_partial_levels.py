@@ -53,8 +53,10 @@ def test_levels_that_miss_a_category_are_on_the_fixed_effects(fixed, coding, any
 def test_the_posterior_has_the_levels_that_miss_a_category():
     data = cells(any_complete=True)
     fit = mlm.lmer("y ~ f + w + (0 + f | g)", data)
-    table = fit.sample(seed=1).shrinkage("g", "f[a]")
-    assert_allclose(table["pooled"], population_cells(fit, data, "0 + f")[0], atol=0.1)
+    posterior = fit.sample(seed=1)
+    table, means = posterior.shrinkage("g", "f[a]"), posterior.summary()["mean"]
+    line = means["Intercept"] + means["w"] * data.groupby("g")["w"].first()
+    assert_allclose(table["pooled"], line, atol=1e-8)
     assert np.isfinite(table.drop(columns="unpooled")).all(axis=None)
 
 

@@ -117,7 +117,7 @@ def test_a_factor_too_large_for_memory_is_refused_with_its_size(monkeypatch, row
         "b": rng.integers(20_000, size=n),
     }
     with pytest.raises(ValueError, match=r"needs at least \d+\.\d GB of memory, and 0.1 GB"):
-        mlm.lmer("y ~ 1 + (1 | a) + (1 | b)", data)
+        mlm.lmer("y ~ 1 + (1 | a) + (1 | b)", data, solver="direct")
 
 
 def test_cross_products_too_large_for_memory_are_refused(monkeypatch):

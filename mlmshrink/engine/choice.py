@@ -32,13 +32,15 @@ def plan_for(layout: Layout, edges: dict[Pair, Ints], squares: Floats, solver: s
     entries = sum(widths[f] * widths[g] * ends.shape[1] for (f, g), ends in edges.items())
     columns = int(mixing.sizes.sum())
     most = max(_ADVANTAGE * work_of_passes(entries, columns), _SMALL_CORE**3 / 3)
-    if mixing.nested or solver == "direct" or columns**3 / 3 <= most:
+    if solver == "direct" or mixing.nested:
         if not (mixing.nested or dense_fits(mixing.sizes)):
             require_factor_memory(mixing.dense_part()[0])
         return Plan(analyse(layout, edges))
-    if mixing.dense_part()[1] <= most:
-        # The ordering gives up before it becomes costly.
+    small = columns**3 / 3 <= most
+    if small or mixing.dense_part()[1] <= most:
+        # The ordering gives up before it becomes costly, or if the factor has no room.
         with suppress(TooDense):
-            if (pattern := analyse(layout, edges, most_work=most)).work <= most:
+            pattern = analyse(layout, edges, most_work=most)
+            if small or pattern.work <= most:
                 return Plan(pattern)
     return IterativePlan(layout, edges, squares, mixing.clusters())
