@@ -56,6 +56,12 @@ def ours(formula: str, data: pd.DataFrame, options: dict[str, Any]) -> dict[str,
     }
 
 
+def criteria(printed: str) -> pd.Series:
+    """By seed, those that R has printed."""
+    lines = (line.split() for line in printed.splitlines() if line.startswith("criterion"))
+    return pd.Series({int(seed): float(value.replace("NA", "nan")) for _, seed, value in lines})
+
+
 def main() -> None:
     """Print the counts by family, and the designs that fail."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stress", description=__doc__)
@@ -76,9 +82,7 @@ def main() -> None:
         printed = subprocess.check_output(
             ["Rscript", ROOT / "benchmarks" / "stress.R", folder], text=True
         )
-    lines = (line.split() for line in printed.splitlines() if line.startswith("criterion"))
-    theirs = pd.Series({int(seed): float(value.replace("NA", "nan")) for _, seed, value in lines})
-    gap = table["criterion"] - theirs - table["shift"]
+    gap = table["criterion"] - criteria(printed) - table["shift"]
 
     faults = ["crashed", "unflagged NaN", "stray warning", "worse"]
     flags = table.reindex(

@@ -329,3 +329,14 @@ def test_a_profile_finds_the_correlation_that_replaces_the_intercept():
 def test_variances_past_the_limit_are_refused(sds):
     with pytest.raises(ValueError, match="variance of 'a' in 'f' differs"):
         mlm.lmer("y ~ x + (1 | s)", six_visits(1, 0, sds), variance_by="f")
+
+
+def test_a_chain_of_days_in_one_series_stays_banded():
+    def work(days):
+        t, rng = np.arange(3 * days), np.random.default_rng(0)
+        data = {"t": t, "day": t // 3, "y": rng.normal(size=days)[t // 3] + rng.normal(size=len(t))}
+        return mlm.lmer(
+            "y ~ 1 + (1 | day)", data, correlation=mlm.AR1(time="t")
+        )._fit.problem.plan.work
+
+    assert work(3000) < 4 * work(1000)

@@ -2,14 +2,18 @@
 
 import pickle
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
 from dense_blocks import DenseBlocks, known, structure, trial
-from scipy import optimize, sparse
+from matplotlib.figure import Figure
+from scipy import optimize, sparse, special, stats
 
 import mlmshrink as mlm
+from mlmshrink.bayes.priors import priors
+from mlmshrink.bayes.structured import StructuredMarginal
 
 KINDS = ["unstructured", "by arm", "toeplitz", "symmetric", "exponential", "ar1", "known"]
 RANDOM = {"none": {}, "crossed": {"site": "1", "b": "1"}}
@@ -283,3 +287,111 @@ def test_refusals(bars, change, options, message):
             change(DATA) if change else DATA,
             **{"correlation": UNSTRUCTURED} | options,
         )
+
+
+@pytest.mark.parametrize("kind", ["unstructured", "by arm", "toeplitz", "ar1"])
+def test_the_table_of_covariances(kind):
+    data = trial(kept=1).assign(f=lambda d: np.where(d["s"] % 3, "p", "q"), w=1.0)
+    fit = fit_to(data, kind)
+    whole = fit.marginal_cov(slice(None)).to_numpy()
+    fit.remove_data()
+    fit = pickle.loads(pickle.dumps(fit))
+    for _, rows in data.sort_values("t").groupby("s"):
+        label = tuple(rows.iloc[0][["f", "arm"][: 1 + (kind == "by arm")]])
+        table, sds = fit.residual_cov().loc[label], np.sqrt(whole.diagonal()[rows.index])
+        assert table.index.tolist() == table.columns.tolist() == [0, 1, 2, 3]
+        np.testing.assert_allclose(table, whole[np.ix_(rows.index, rows.index)])
+        np.testing.assert_allclose(
+            fit.residual_cov(correlation=True).loc[label], table / sds / sds[:, None]
+        )
+    drawn = fit.plot_residual_cov(fig=Figure()).axes[0]
+    np.testing.assert_array_equal(drawn.images[0].get_array(), fit.residual_cov()[:4])
+    shown = f"{fit.residual_cov(correlation=True).iloc[0, 2]:.3f}" in str(fit.summary())
+    assert shown == (kind != "ar1")
+
+
+@pytest.mark.parametrize("kind", ["symmetric", "exponential", "known"])
+def test_without_visits_the_table_is_of_a_series(kind):
+    fit = fitted(kind)[0]
+    table = fit.residual_cov()
+    assert DATA.loc[table.index, "s"].value_counts().tolist() == [4]
+    np.testing.assert_allclose(table, fit.marginal_cov(table.index.to_numpy()))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("random", RANDOM)
+def test_many_responses_are_single_fits(kind, random):
+    data = DATA.assign(
+        other=DATA["y"] + 3 * DATA["v"], gaps=DATA["y"].mask(DATA.index < 6), flat=1.0
+    )
+    bars = "".join(f" + (1 | {group})" for group in RANDOM[random])
+    options = {"correlation": structure(kind, data), "variance_by": "f", "weights": "w"}
+    with pytest.warns(UserWarning, match="1 of 3 responses could not be fitted"):
+        many = mlm.lmer_many(f"~ t + x{bars}", data, ["other", "gaps", "flat"], **options)
+    for name in ("other", "gaps"):
+        fit = fit_to(data.assign(y=data[name]), kind, random)
+        pd.testing.assert_frame_equal(
+            many.coef_table().loc[name].iloc[:, :7], fit.coef_table(), check_names=False
+        )
+        pd.testing.assert_frame_equal(
+            many.variance_components().loc[name], fit.variance_components(), check_names=False
+        )
+        np.testing.assert_allclose(many.residual_params.loc[name], fit.residual_params)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("random", RANDOM)
+def test_the_posteriors_gradient(kind, random):
+    fit, generator = fitted(kind, random)[0]._fit, np.random.default_rng(0)
+    density = StructuredMarginal(fit, priors(fit, {"x": stats.norm(0, 0.3)}))
+    start = density.starts[:1] + 0.1 * generator.normal(size=density.starts.shape[1])
+    steps = 1e-5 * np.eye(start.shape[1])
+    ahead, behind = (
+        density.at(start + s, generator, gradient=False).log_density for s in (steps, -steps)
+    )
+    found = density.at(start, generator, gradient=True).gradient[0]
+    np.testing.assert_allclose(found, (ahead - behind) / 2e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "prior"),
+    [("ar1", None), ("symmetric", None), ("unstructured", None), ("exponential", stats.gamma(3))],
+)
+def test_the_posterior_against_quadrature(kind, prior):
+    data = trial(2, 16).query("t < 2" if kind == "unstructured" else "t < 4")
+    fit = fit_to(data, kind, variance_by=None)
+    dense, name = DenseBlocks(data, kind, {}, strata=False), fit.residual_params.index[0]
+    ends = {"symmetric": (-1 / 3, 1), "exponential": (0, 12)}.get(kind, (-1, 1))
+    sds = [np.linspace(0.7, 4.5, 14)] * (1 + (kind == "unstructured"))
+    grid = np.array(list(product(np.linspace(*ends, 33)[1:-1], *sds)))
+    scale = data["y"].std() * data["w"].mean() ** 0.5
+    logs = stats.t.logpdf(grid[:, 1:], 3, scale=scale).sum(axis=1) + (
+        prior.logpdf(grid[:, 0]) if prior else 0
+    )
+    for row, (first, sigma, *other) in enumerate(grid):
+        values = [first, *((sd / sigma) ** 2 for sd in other)]
+        if kind == "unstructured":
+            values = [first, 0, 0, 0, 0, 0, values[1], 1, 1]
+        dense.R = dense.residual_matrix(values)
+        logs[row] -= dense.criterion({}, sigma**2) / 2
+    weights = special.softmax(logs)
+    mean, draws = (
+        weights @ grid[:, :2],
+        fit.sample(500, prior=prior and {name: prior}, seed=1).draws,
+    )
+    sd = np.sqrt(weights @ (grid[:, :2] - mean) ** 2)
+    np.testing.assert_allclose((draws[[name, "sigma"]].mean() - mean) / sd, 0, atol=0.12)
+    np.testing.assert_allclose(draws[[name, "sigma"]].std(), sd, rtol=0.12)
+
+
+def test_posterior_predictions_have_the_correlation():
+    fit = mlm.lmer("y ~ t + x + (1 | b)", DATA, correlation=structure("ar1", DATA), variance_by="f")
+    posterior = fit.sample(400, seed=1)
+    new = DATA.assign(f="q", s=1000, b=0, site=0).drop_duplicates("t").sort_values("t")
+    for table, rows in ((new, new), (None, DATA[DATA["s"] == 1].sort_values("t"))):
+        drawn = posterior.simulate(600, table, seed=1).loc[rows.index[:2]]
+        expected = fit.residual_params["rho"] ** np.diff(rows["t"])[0]
+        assert np.corrcoef(drawn)[0, 1] == pytest.approx(expected, abs=0.12)
+    iccs = [posterior.icc(at={"f": level}).loc["b", "icc"] for level in "pq"]
+    assert (iccs[0] < iccs[1]) == (posterior.draws["ratio(q|f)"].mean() < 1)
+    assert posterior.shrinkage("b")["shrunk"].corr(fit.shrinkage("b")["shrunk"]) > 0.99

@@ -3,16 +3,19 @@
 That integral is the REML criterion at a given σ. A normal prior on β enters as further rows.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, transposed
+from mlmshrink.arrays import Floats, Ints, transposed
 from mlmshrink.bayes.priors import Priors
 from mlmshrink.bayes.sampler.state import State
 from mlmshrink.bayes.variances import Sds
+from mlmshrink.effects.predict import Target
 from mlmshrink.engine.dense import triangular_root
-from mlmshrink.engine.linear.criterion import Evaluation
+from mlmshrink.engine.linear.criterion import Criterion, Evaluation
 from mlmshrink.engine.linear.starts import Starts
 from mlmshrink.engine.variances.correlations import Correlations
 from mlmshrink.fitting.state import Fitted
@@ -32,6 +35,9 @@ class Marginal:
         self._known, self._to_working = fit.known_scale, priors.to_working
         self._sds, self._n_sds = Sds(priors.sds), len(priors.sds)
         self._correlations = Correlations(problem.layout.in_block, priors.etas)
+        self._partial = slice(
+            self._n_sds, self._n_sds + problem.layout.n_parameters - len(priors.etas)
+        )
 
         # Columns that are orthonormal under the fit and the prior keep the digits of both.
         rows = priors.fixed @ problem.fixed_map
@@ -39,6 +45,7 @@ class Marginal:
         mix = np.linalg.inv(triangular_root(np.r_[evidence, rows * solution.scale**0.5]))
         mix[:, -1] /= mix[-1, -1]
         self._prior_rows, self._fixed_map = rows @ mix, problem.fixed_map @ mix
+        self._fitted, self._mix = fit, mix.T
         products = problem.products.mixed(mix.T)
         self._criterion = replace(solution.criterion, products=products, reml=True)
         self.batch_size = self._criterion.batch_size
@@ -63,25 +70,41 @@ class Marginal:
     def variances(self, positions: Floats) -> tuple[Floats, Floats]:
         """Roots of the working columns' covariance, and σ²."""
         sds, _ = self._sds.values(positions[:, : self._n_sds])
-        roots = self._correlations.roots(positions[:, self._n_sds :])
+        roots = self._correlations.roots(positions[:, self._partial])
         scales = sds[:, -1] ** 2 if self._known is None else np.full(len(sds), self._known)
         return self._to_working @ (sds[:, : roots.shape[1], None] * roots), scales
+
+    def residual_params(self, positions: Floats) -> Floats:
+        """Those of a residual structure, as they are reported."""
+        return positions[:, :0]
+
+    def inverse_weights(self, positions: Floats, strata: Ints | None) -> Floats:
+        """The mean residual variance over σ², of the fitted rows or of rows in these strata."""
+        return np.full(len(positions), self._fitted.problem.mean_inverse_weight)
+
+    def residuals(self, target: Target, weights: Any) -> Callable[[Floats, Floats], Floats]:
+        """What turns positions, and normal numbers for some rows, into their residuals over σ."""
+        spread = np.sqrt(target.inverse_weights(self._fitted, weights))
+        return lambda _, normal: normal * spread
+
+    def _criterion_at(self, positions: Floats) -> Criterion:
+        return self._criterion
 
     def conditional(self, positions: Floats) -> Evaluation:
         """Henderson's equations at these variances, which give the rest of the posterior."""
         roots, scales = self.variances(positions)
-        products = self._criterion.products
+        products = (criterion := self._criterion_at(positions)).products
         if len(self._prior_rows):
             added = scales[:, None, None] * (self._prior_rows.T @ self._prior_rows)
             products = replace(products, fixed=products.fixed + added)
-        criterion = replace(self._criterion, products=products, scale=scales)
+        criterion = replace(criterion, products=products, scale=scales)
         return criterion.at(roots / np.sqrt(scales)[:, None, None])
 
     def at(self, positions: Floats, generator: np.random.Generator, *, gradient: bool) -> State:
         """The log density, its gradient if asked for, and a draw of β."""
         point = self.conditional(positions)
         density = self._sds.log_priors(positions[:, : self._n_sds]).sum(axis=1) - point.value / 2
-        density += self._correlations.log_prior(positions[:, self._n_sds :])
+        density += self._correlations.log_prior(positions[:, self._partial])
         sound = np.isfinite(density) & (point.rounding < _MOST_ROUNDING)
 
         errors = generator.standard_normal(point.beta.shape)
@@ -91,7 +114,7 @@ class Marginal:
         return State(positions, np.where(sound, density, -np.inf), slopes, np.c_[beta, errors])
 
     def _gradient(self, positions: Floats, point: Evaluation) -> Floats:
-        log_sds, partial = positions[:, : self._n_sds], positions[:, self._n_sds :]
+        log_sds, partial = positions[:, : self._n_sds], positions[:, self._partial]
         roots, (sds, slopes) = self._correlations.roots(partial), self._sds.values(log_sds)
         moments = np.subtract(*point.moments())
         # A root that rounding has made singular must spoil only its own member.

@@ -13,11 +13,13 @@ from mlmshrink.bayes.marginal import Marginal
 from mlmshrink.bayes.predictive import predictive
 from mlmshrink.bayes.priors import priors
 from mlmshrink.bayes.sampler.chains import run_chains
+from mlmshrink.bayes.structured import StructuredMarginal
 from mlmshrink.confidence import percentiles
 from mlmshrink.effects import parameters, variance
 from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.structured import StructuredFit
 from mlmshrink.limits import require_count, require_memory
 from mlmshrink.notices import level_text
 
@@ -37,32 +39,36 @@ class Posterior(Draws):
     ) -> None:
         require_count("draws", draws)
         require_count("chains", chains)
-        fit.require_independent("sample()", "Use profile() or bootstrap() for intervals.")
         width = 10 * fit.n_parameters + 5 * fit.problem.layout.n_columns**2
         require_memory(8 * draws * chains * width, f"A sample of {draws:,} draws", "Take fewer.")
         generator = np.random.default_rng(seed)
         with np.errstate(all="ignore"):
-            marginal = Marginal(fit, priors(fit, prior))
+            chosen = priors(fit, prior)
+            marginal = (
+                StructuredMarginal(fit, chosen)
+                if isinstance(fit, StructuredFit)
+                else Marginal(fit, chosen)
+            )
         positions, carried = run_chains(marginal, draws, chains, generator)
         self._fit, (self._beta, errors) = fit, np.hsplit(carried, 2)
         self._effects = EffectDraws(
             fit, marginal, positions, errors, int(generator.integers(2**62))
         )
         roots, scales = marginal.variances(positions)
-        table = parameters.parameter_table(fit, self._beta, fit.problem.random_map @ roots, scales)
+        roots, residual = fit.problem.random_map @ roots, marginal.residual_params(positions)
+        table = parameters.parameter_table(fit, self._beta, roots, scales, residual)
         super().__init__(table, chains)
 
     def icc(self, alpha: float = 0.05, *, at: Any = None) -> pd.DataFrame:
         """The posterior means of the fit's ``icc()`` table, and credible intervals for ``icc``."""
         self._warn_unless_mixed()
-        fit, (roots, scales) = self._fit, self._effects.marginal.variances(self._effects.positions)
-        each = variance.icc_columns(
-            fit.problem,
-            fit.problem.nesting,
-            variance.rows_at(fit, at)[0],
-            roots,
-            scales * fit.problem.mean_inverse_weight,
+        fit, marginal, positions = self._fit, self._effects.marginal, self._effects.positions
+        (roots, scales), (squares, strata) = (
+            marginal.variances(positions),
+            variance.rows_at(fit, at),
         )
+        residual = scales * marginal.inverse_weights(positions, strata)
+        each = variance.icc_columns(fit.problem, fit.problem.nesting, squares, roots, residual)
         index = variance.factor_index(fit)
         table = pd.DataFrame({name: values.mean(axis=0) for name, values in each.items()}, index)
         return table.join(percentiles(pd.DataFrame(each["icc"], columns=index), alpha))
@@ -171,6 +177,7 @@ class Posterior(Draws):
         return self._datatree(variables, coordinates)
 
     def _effect(self, factor: str | None, term: str | None) -> tuple[str, str]:
-        design = self._fit.design
+        if not (design := self._fit.design).groups:
+            raise ValueError("The model has no random term, and so no levels with effects.")
         group = design.groups[0 if factor is None else design.group_number(factor)]
         return group.name, group.columns[0] if term is None else term

@@ -30,7 +30,7 @@ def predictive(
     )
     for chunk in rows.chunks(len(fit.names)):
         values[:, chunk] += beta[chosen] @ rows.build(fit.design.fixed, chunk)[fit.problem.kept]
-    spread = np.sqrt(target.inverse_weights(fit, weights))
+    residuals = draws.marginal.residuals(target, weights)
     columns = [rows.build(group, whole) for group in fit.design.groups]
     codes = [target.all_codes(fit, f) for f in layout.factors]
     done = 0
@@ -43,7 +43,9 @@ def predictive(
             effects = np.dstack([layout.of_factor(batch.effects, f), fresh * sigma[:, None]])
             for effect, column in zip(effects.swapaxes(0, 1), columns[f], strict=True):
                 out += effect[:, codes[f]] * column
-        out += generator.standard_normal(out.shape) * sigma * spread
+        out += (
+            residuals(draws.positions[batch.numbers], generator.standard_normal(out.shape)) * sigma
+        )
     result = np.full((len(target.table), count), np.nan)
     result[target.complete] = values.T
     return pd.DataFrame(result, target.table.index, copy=False)

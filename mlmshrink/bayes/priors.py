@@ -10,6 +10,7 @@ from scipy import stats
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.parameters import Component, apart_from, components
+from mlmshrink.fitting.reduce import constant_columns
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.notices import examples
 
@@ -81,12 +82,20 @@ class Priors:
         The LKJ parameter of each column's block.
     to_working
         Takes the effects that ``sds`` and ``etas`` are about to those of the working columns.
+    sigma
+        That of σ, which the sds of other strata have too.
+    lone, residual_eta
+        The log density that was given for the one parameter of the residuals' correlation, if any,
+        and the LKJ parameter of an unstructured one.
     """
 
     fixed: Floats
     sds: list[SdPrior]
     etas: Floats
     to_working: Floats
+    sigma: SdPrior
+    lone: Callable[[Floats], Floats] | None
+    residual_eta: float
 
 
 def priors(model: Prepared, prior: Mapping[str, Any] | None) -> Priors:
@@ -100,7 +109,7 @@ def priors(model: Prepared, prior: Mapping[str, Any] | None) -> Priors:
             "This fit was saved without its rows by a release that did not keep what the default "
             "priors need. Fit it again."
         )
-    constant = np.concatenate([group.constant for group in model.design.groups])
+    constant = constant_columns(model.design)[: layout.n_columns]
     to_working = np.linalg.inv(problem.random_map)
     means = spread.random_means @ to_working
     # Column j is the j-th predictor less its mean, where its block has the columns for that.
@@ -126,10 +135,37 @@ def priors(model: Prepared, prior: Mapping[str, Any] | None) -> Priors:
             # A prior on an intercept is about the intercept that is reported.
             centred[:, block] = to_working[:, block]
 
-    if model.known_scale is None:
-        default = SdPrior.half_t(spread.response_sd * spread.mean_weight**0.5)
-        sds.append(SdPrior.of(sigma, given[sigma]) if sigma in given else default)
-    return Priors(_normal_rows(model.names, given), sds, etas, centred)
+    of_sigma = SdPrior.half_t(spread.response_sd * spread.mean_weight**0.5)
+    of_sigma = SdPrior.of(sigma, given[sigma]) if sigma in given else of_sigma
+    sds += [of_sigma] * (model.known_scale is None)
+    residual = _of_correlation(
+        {name: given[name] for name in _correlation_names(model) if name in given}
+    )
+    return Priors(_normal_rows(model.names, given), sds, etas, centred, of_sigma, *residual)
+
+
+def _correlation_names(model: Prepared) -> list[str]:
+    """The parameters of the residuals' correlation that can be given a prior."""
+    names = model.design.residuals.parameters
+    return [apart_from(model.names, n) for n in names if len(names) == 1 or n.startswith("cor(")]
+
+
+def _of_correlation(given: dict[str, Any]) -> tuple[Callable[[Floats], Floats] | None, float]:
+    if not given:
+        return None, 1.0
+    name, first = next(iter(given.items()))
+    if name.startswith("cor("):
+        if not isinstance(first, LKJ) or any(other != first for other in given.values()):
+            raise ValueError(
+                f"{name} shares one mlm.bayes.LKJ(eta) with the other visits' correlations."
+            )
+        return None, first.eta
+    if not isinstance(getattr(first, "dist", None), stats.rv_continuous):
+        raise ValueError(
+            f"The prior of {name} must be a frozen continuous SciPy distribution, such as "
+            f"stats.beta(2, 2), not {first!r:.60}."
+        )
+    return first.logpdf, 1.0
 
 
 def _by_parameter(
@@ -142,6 +178,7 @@ def _by_parameter(
         )
     kinds = dict.fromkeys(model.names, "fixed")
     kinds |= {c.name: c.name.partition("(")[0] for c in listed}
+    kinds |= {name: name.partition("(")[0] for name in _correlation_names(model)}
     kinds |= {sigma: "sigma"} if model.known_scale is None else {}
     kinds = {name: apart_from(model.names, kind) for name, kind in kinds.items()}
     if unknown := [key for key in prior if key not in kinds and key not in kinds.values()]:

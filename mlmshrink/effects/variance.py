@@ -14,7 +14,7 @@ from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.apply import new_rows
 from mlmshrink.formula.design import Rows
-from mlmshrink.formula.residuals import of_level
+from mlmshrink.formula.residuals import Residuals, level_names
 from mlmshrink.formula.table import Table
 from mlmshrink.limits import require_memory
 from mlmshrink.notices import examples, level_text
@@ -55,13 +55,16 @@ def component_table(
 
 def residual_variances(fit: Fitted) -> dict[str, tuple[str | None, float]]:
     """By name, each stratum, if any, and its variance. A generalized model has none."""
-    strata, scale = fit.design.residuals.strata, fit.solution.scale
-    if strata is None:
-        return {} if fit.family.latent else {"sigma": (None, scale)}
-    return {
-        of_level("sigma", strata, n): (level_text(strata[n]), variance)
-        for n, variance in enumerate(scale * fit.residual_cov.ratios)
-    }
+    variances = fit.solution.scale * fit.residual_cov.ratios
+    return {} if fit.family.latent else stratum_variances(fit.design.residuals, variances)
+
+
+def stratum_variances(learnt: Residuals, variances: Floats) -> dict[str, tuple[str | None, Any]]:
+    """The same from the variances of the strata, along a first axis."""
+    if (strata := learnt.strata) is None:
+        return {"sigma": (None, variances[0])}
+    names = level_names("sigma", strata, [[n] for n in range(len(strata))])
+    return dict(zip(names, zip(map(level_text, strata), variances, strict=True), strict=True))
 
 
 def icc(fit: Fitted, at: Any) -> pd.DataFrame:

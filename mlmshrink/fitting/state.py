@@ -219,11 +219,6 @@ class Fitted(Prepared, ABC):
         """The residuals' variances and correlations."""
         return Independent(self.solution)
 
-    def require_independent(self, what: str, instead: str) -> None:
-        """Refuse a method that would ignore a residual structure."""
-        if self.design.residuals.labels:
-            raise ValueError(f"{what} cannot allow for correlation= or variance_by=. {instead}")
-
     @single_threaded_blas()
     def linear_predictor(
         self, rows: Rows, factors: Sequence[int], coefficients: Floats | None = None,

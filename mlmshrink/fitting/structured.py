@@ -64,6 +64,15 @@ def structured_criterion(
     return StructuredCriterion(whole, model.reml, model.known_scale)
 
 
+def identified_criterion(model: Prepared) -> StructuredCriterion:
+    """That of all rows, unless they cannot tell the parts of the model apart."""
+    try:
+        require_identified(criterion := structured_criterion(model))
+    except Confounded as fault:
+        raise confounded(model.design, criterion.rows.structure, fault) from None
+    return criterion
+
+
 class StructuredFit(LinearFit):
     """A fit whose cross-products are those of the rows as its own ψ whitens them."""
 
@@ -73,12 +82,8 @@ class StructuredFit(LinearFit):
     @classmethod
     def solve(cls, model: Prepared, report: Report) -> Self:
         """Search over Λ and ψ."""
-        criterion, learnt = structured_criterion(model), model.design.residuals
+        criterion, learnt = identified_criterion(model), model.design.residuals
         structure, (places, series, _) = criterion.rows.structure, criterion.rows.all.positions
-        try:
-            require_identified(criterion)
-        except Confounded as fault:
-            raise confounded(model.design, structure, fault) from None
         found = search(criterion, report)
         if (past := past_limit(criterion, found)).any():
             raise without_maximum(learnt, structure, past)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, Ints
+from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.formula import labels
 from mlmshrink.formula.apply import codes_in_table, known_codes, new_places, new_rows
 from mlmshrink.formula.design import Design, Rows
@@ -89,6 +89,26 @@ def _placed(learnt: Residuals, table: Table, count: int) -> tuple[Residuals, dic
         "series": series,
         "strata": strata,
     }
+
+
+def series_in_table(learnt: Residuals, table: Table, chosen: Flags) -> tuple[Floats, Ints]:
+    """Some rows' places, and series that are the table's own. A row that lacks one is alone."""
+    places: Floats = np.zeros((max(len(learnt.axes), 1), len(table)))
+    series = -1 - np.arange(len(table))
+    within = [] if learnt.series is None else list(learnt.series.names)
+    names = [*within, *(learnt.axes if learnt.visits is None else learnt.visits.names)]
+    if learnt.parameters and all(name in table for name in names):
+        places = new_places(replace(learnt, series=None), table)[0]
+        keys = pd.DataFrame({n: table.column(n).array for n in within}, range(len(table))).assign(
+            **{"": 0}
+        )
+        codes = keys.groupby(list(keys), observed=True).ngroup().to_numpy()
+        # Two rows at one place are two draws of it.
+        again = pd.DataFrame(np.vstack([places, codes]).T).duplicated().to_numpy() & bool(
+            learnt.axes
+        )
+        series = np.where(np.isnan(places.sum(axis=0) + codes) | again, series, codes)
+    return np.nan_to_num(places[:, chosen]), np.unique(series[chosen], return_inverse=True)[1]
 
 
 def resized(design: Design, rows: Rows, factor: str, count: int) -> tuple[Design, Rows]:

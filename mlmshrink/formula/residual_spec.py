@@ -7,7 +7,7 @@ import numpy as np
 from mlmshrink.arrays import Floats
 from mlmshrink.formula import labels
 from mlmshrink.formula.frame import Frame
-from mlmshrink.formula.residuals import INDEPENDENT, Cells, Residuals, of_level
+from mlmshrink.formula.residuals import INDEPENDENT, Cells, Residuals, ratio_names
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.series import Factor, Placed, encoded, varies_within
 from mlmshrink.formula.structures import STRUCTURES, Structure
@@ -71,9 +71,7 @@ class ResidualSpec(NamedTuple):
             ]
             of_strata = np.empty((len(factors), len(levels)), int)
             of_strata[:, strata] = [codes for codes, _ in factors]
-            ratios = [
-                of_level("ratio", each, n) for _, each in factors for n in range(1, len(each))
-            ]
+            ratios = [name for _, each in factors for name in ratio_names(each)]
             learnt |= {"strata": levels, "factors": of_strata, "ratios": ratios}
         if placed.shown:
             cells = labels.combinations(list(placed.shown))[0]

@@ -1,5 +1,6 @@
 """What the columns that the user named say of the residuals: their series, places and strata."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints
+from mlmshrink.formula.labels import as_list
 from mlmshrink.formula.times import Clock, span_text
 from mlmshrink.notices import level_text
 
@@ -86,6 +88,12 @@ class Residuals:
 INDEPENDENT = Residuals()
 
 
-def of_level(what: str, levels: pd.Index, *chosen: int) -> str:
-    """A parameter's name, such as ``ratio(Male|Sex)``."""
-    return f"{what}({','.join(level_text(levels[n]) for n in chosen)}|{':'.join(levels.names)})"
+def level_names(what: str, levels: pd.Index, chosen: Iterable[Iterable[int]]) -> list[str]:
+    """The names of parameters that are each about some levels, such as ``ratio(Male|Sex)``."""
+    texts, name = list(map(level_text, as_list(levels))), ":".join(levels.names)
+    return [f"{what}({','.join([texts[n] for n in some])}|{name})" for some in chosen]
+
+
+def ratio_names(levels: pd.Index) -> list[str]:
+    """Those of each level's variance over the first level's."""
+    return level_names("ratio", levels, ([n] for n in range(1, len(levels))))

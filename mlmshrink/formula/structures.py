@@ -13,7 +13,7 @@ from mlmshrink.arrays import Floats, Ints, series_order
 from mlmshrink.formula import labels
 from mlmshrink.formula.frame import Frame
 from mlmshrink.formula.known import known_matrix
-from mlmshrink.formula.residuals import Residuals, of_level
+from mlmshrink.formula.residuals import Residuals, level_names
 from mlmshrink.formula.series import Placed, SeriesReader, listed
 from mlmshrink.formula.table import Table
 from mlmshrink.formula.times import learn_clock, learn_grid, read_times, span_text
@@ -182,7 +182,7 @@ class Unstructured(Structure):
                 f"so their correlation cannot be estimated. {len(apart):,} of {len(pairs):,} pairs "
                 "are like that. Merge or drop visits, or use Toeplitz or AR1."
             )
-        names = [of_level("cor", visits, *pair) for pair in pairs]
+        names = level_names("cor", visits, pairs)
         learnt = {"parameters": names, "axes": [self.time], "visits": visits}
         return reader.placed(learnt, {"groups": groups}, codes, parts)._replace(strata=parts)
 

@@ -1,5 +1,6 @@
 """Fitting one batch of responses, down to the numbers of the tables."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,13 @@ from mlmshrink.engine.linear.search import search_responses
 from mlmshrink.engine.linear.starts import Starts
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.linear import prepare_linear
 from mlmshrink.fitting.responses import Responses
-from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.solve import solve
+from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.inference.satterthwaite import Satterthwaite, coefficient_df
 from mlmshrink.limits import MAX_MAGNITUDE
+from mlmshrink.notices import quietly
 
 # With less of its square left than this, a response or a column needs a single fit's care.
 _NOTHING_LEFT, _LITTLE_LEFT = 1e-18, 1e-7
@@ -31,13 +35,16 @@ class Numbers(NamedTuple):
         The estimate, standard error and degrees of freedom of each coefficient.
     covariance
         The K × K one of the user's random effects.
+    variances, residual_params
+        The residual variance of each stratum, and the parameters of a residual structure.
     icc
         The variance, share and ICC of each factor.
     """
 
     fixed: Floats
     covariance: Floats
-    scale: Floats
+    variances: Floats
+    residual_params: Floats
     icc: Floats
     nobs: Floats
     value: Floats
@@ -46,15 +53,17 @@ class Numbers(NamedTuple):
     sound: Flags
 
     @classmethod
-    def empty(cls, count: int, p: int, columns: int, factors: int) -> "Numbers":
+    def empty(cls, count: int, model: Prepared) -> "Numbers":
         """With nothing known."""
-        shapes = (3, p), (columns, columns), (), (3, factors), (), ()
+        layout, learnt = model.problem.layout, model.design.residuals
+        shapes = [(3, len(model.names)), (layout.n_columns,) * 2, learnt.factors.shape[1:]]
+        shapes += [(len(learnt.names),), (3, len(layout.levels)), (), ()]
         unknown = [np.full((count, *shape), np.nan) for shape in shapes]
         return cls._make([*unknown, *np.zeros((2, count)), np.zeros(count, bool)])
 
     def forget(self, member: int) -> None:
         """Blank one response's estimates."""
-        for field in (self.fixed, self.covariance, self.scale, self.icc, self.nobs, self.value):
+        for field in self[: self._fields.index("singular")]:
             field[member] = np.nan
 
 
@@ -62,9 +71,8 @@ class Numbers(NamedTuple):
 @np.errstate(all="ignore")
 def fit_batch(responses: Responses, values: Floats) -> Numbers:
     """Fit rows × responses, in which NaN is a missing value."""
-    model, layout = responses.model, responses.model.problem.layout
-    numbers = Numbers.empty(values.shape[1], len(model.names), layout.n_columns, len(layout.levels))
-    present, problem = ~np.isnan(values), model.problem
+    numbers = Numbers.empty(values.shape[1], responses.model)
+    present, problem = ~np.isnan(values), responses.model.problem
     values, shifts, usable = _residuals(responses, values, present)
     complete = present.all(axis=0)
     if len(chosen := np.flatnonzero(usable & complete)):
@@ -77,6 +85,18 @@ def fit_batch(responses: Responses, values: Floats) -> Numbers:
             criterion, chosen = criterion.members(kept), chosen[kept]
             own_means = _means_of_some_rows(responses, criterion, present[:, chosen])
             _put_batch(numbers, chosen, problem, criterion, shifts[chosen], own_means)
+    return numbers
+
+
+@single_threaded_blas()
+def fit_each(model: Prepared, values: Floats) -> Numbers:
+    """The same where each response whitens the rows in its own way, for those without gaps."""
+    numbers, sizes = Numbers.empty(values.shape[1], model), np.abs(values).max(axis=0)
+    for member in np.flatnonzero((sizes < MAX_MAGNITUDE) & (sizes > 1 / MAX_MAGNITUDE)).tolist():
+        rows, options = model.rows_with(values[:, member]), (model.reml, model.known_scale)
+        with quietly(), suppress(ValueError):
+            fit = solve(prepare_linear(model.design, rows, model.dropped, *options))
+            put_single(numbers, member, model.names, fit)
     return numbers
 
 
@@ -101,7 +121,7 @@ def _put_batch(
     shares = icc_columns(problem, nesting, squares, roots, final.scale * inverse_weight)
     numbers.icc[chosen] = np.stack(list(shares.values()), axis=1)
 
-    numbers.scale[chosen], numbers.value[chosen] = final.scale, final.value
+    numbers.variances[chosen, 0], numbers.value[chosen] = final.scale, final.value
     numbers.nobs[chosen], numbers.singular[chosen] = criterion.nobs, descent.zero.any(axis=1)
     left = final.rss > _LITTLE_LEFT * criterion.products.fixed[:, -1, -1]
     numbers.converged[chosen] = numbers.sound[chosen] = descent.converged & left
@@ -158,11 +178,16 @@ def _means_of_some_rows(
 def put_single(numbers: Numbers, member: int, names: list[str], fit: Fitted) -> None:
     """Enter a single fit. A coefficient that its rows do not have stays NaN."""
     solution = fit.solution
-    df = Satterthwaite(solution, None).df(np.eye(len(fit.names)))
+    df = Satterthwaite(solution, fit.residual_errors()).df(np.eye(len(fit.names)))
     figures = np.array([solution.beta, np.linalg.norm(solution.cov_root, axis=0), df])
     numbers.fixed[member][:, [names.index(name) for name in fit.names]] = figures
     numbers.covariance[member] = solution.root @ solution.root.T
     numbers.icc[member] = icc(fit, None).to_numpy().T
-    numbers.scale[member], numbers.value[member] = solution.scale, solution.value
-    numbers.nobs[member], numbers.singular[member] = fit.problem.nobs, solution.singular
+    numbers.variances[member] = solution.scale * fit.residual_cov.ratios
+    numbers.residual_params[member] = list(solution.residual_params.values())
+    numbers.value[member], singular = (
+        solution.value,
+        solution.singular or bool(fit.residual_cov.at_bounds),
+    )
+    numbers.nobs[member], numbers.singular[member] = fit.problem.nobs, singular
     numbers.converged[member], numbers.sound[member] = solution.optimum.converged, True

@@ -9,24 +9,32 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, probe_generator
+from mlmshrink.arrays import Floats
 from mlmshrink.engine.linear.identify import require_identified_design
+from mlmshrink.engine.rows.problem import reduce_rows
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.linear import prepare_linear
+from mlmshrink.fitting.reduce import row_source
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.solve import solve
 from mlmshrink.fitting.state import Prepared
+from mlmshrink.fitting.structured import identified_criterion
+from mlmshrink.formula.design import Design, Rows
+from mlmshrink.formula.frame import Dropped
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.locality import learns_from_rows
+from mlmshrink.formula.residual_spec import ResidualSpec
 from mlmshrink.formula.table import Table
-from mlmshrink.many.batch import Numbers, fit_batch, put_single
+from mlmshrink.many.batch import Numbers, fit_batch, fit_each, put_single
 from mlmshrink.many.source import Source
 from mlmshrink.notices import examples, quietly
 from mlmshrink.progress import in_parallel, progress
 
 # The most responses, and values, in one batch.
 _RESPONSES, _VALUES = 500, 500_000
+# Of those that are fitted one by one, enough to pay for sending the rows to a worker.
+_ONE_BY_ONE = 20
 
 
 @dataclass(frozen=True)
@@ -39,23 +47,27 @@ class Request:
     caller: Mapping[str, Any]
     reml: bool
     scale: float | None
+    spec: ResidualSpec
 
-    def prepared(self, response: Any) -> Prepared:
-        """The model of one response."""
+    def learnt(self, response: Any) -> tuple[Design, Rows, Dropped]:
+        """The design of one response."""
         name = "response"
         while name in self.table or name in self.formula:
             name += "_"
         scope = ChainMap({name: response}, self.caller)  # type: ignore[arg-type]
-        learnt = learn(f"{name} {self.formula}", self.table, self.weights, scope)
-        return prepare_linear(*learnt, self.reml, self.scale)
+        return learn(f"{name} {self.formula}", self.table, self.weights, scope, spec=self.spec)
 
 
 @single_threaded_blas()
 def shared_model(request: Request) -> Prepared:
-    """The model of noise in all rows, unless the design itself has no answer."""
-    model = request.prepared(probe_generator().normal(size=len(request.table)))
-    with named_refusals(model.design, model.rows):
-        require_identified_design(model.problem, request.scale)
+    """The design on all rows, whose response is blank, unless it has no answer for any."""
+    design, rows, dropped = request.learnt(np.zeros(len(request.table)))
+    with named_refusals(design, None):
+        problem = reduce_rows(row_source(design, rows, response=False))
+        model = Prepared(design, problem, dropped, rows, request.reml, request.scale)
+        if not request.spec.plain:
+            identified_criterion(model)
+        require_identified_design(problem, request.scale)
     return model
 
 
@@ -65,6 +77,9 @@ def run(
     """The numbers of all responses, and what there is to say of each."""
     count, rows = len(source.names), model.dropped.others(len(request.table))
     size = max(min(_RESPONSES, model.criterion().batch_size, _VALUES // len(rows)), 1)
+    task = partial(fit_batch, Responses(model))
+    if not request.spec.plain:
+        task, size = partial(fit_each, model), min(size, _ONE_BY_ONE)
     batches = np.split(np.arange(count), range(size, count, size))
     learns = any(learns_from_rows(v.states) for v in model.design.variables.values())
 
@@ -72,8 +87,7 @@ def run(
         block = source.block(chosen)[rows]
         return np.where(np.isnan(block).any(axis=0), np.nan, block) if learns else block
 
-    task, sizes = partial(fit_batch, Responses(model)), list(map(len, batches))
-    parts = in_parallel("Fitting", task, map(values, batches), sizes, n_jobs)
+    parts = in_parallel("Fitting", task, map(values, batches), list(map(len, batches)), n_jobs)
     numbers, notes = Numbers._make(map(np.concatenate, zip(*parts, strict=True))), [""] * count
     with progress("Fitting one by one", len(doubtful := np.flatnonzero(~numbers.sound))) as advance:
         for member in doubtful.tolist():
@@ -89,7 +103,7 @@ def _fit_alone(
     try:
         # What is wrong with the design has been said once, and convergence has its own flag.
         with quietly(), single_threaded_blas():
-            fit = solve(request.prepared(response()))
+            fit = solve(prepare_linear(*request.learnt(response()), request.reml, request.scale))
     except ValueError as error:
         return str(error)
     if lacking := _lacking(model, fit):
@@ -121,6 +135,8 @@ def _lacking(model: Prepared, alone: Prepared) -> str:
                 f"{name!r}. Fit it with lmer."
             )
     same = [g.columns for g in model.design.groups] == [g.columns for g in alone.design.groups]
+    same &= model.residual_names == alone.residual_names
+    same &= model.design.residuals.factors.shape == alone.design.residuals.factors.shape
     if not same or not set(alone.names) <= set(model.names):
-        return "Its rows give the model other columns. Fit it with lmer."
+        return "Its rows give the model other columns or parameters. Fit it with lmer."
     return ""

@@ -7,7 +7,7 @@ import pandas as pd
 from statsmodels.stats.multitest import multipletests
 
 from mlmshrink.effects.parameters import components
-from mlmshrink.effects.variance import component_table
+from mlmshrink.effects.variance import component_table, stratum_variances
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.inference.wald import t_table
 from mlmshrink.many.batch import Numbers
@@ -28,6 +28,7 @@ class ManyResults:
     ) -> None:
         self._responses, self._numbers, self._terms = responses, numbers, model.names
         self._components, self._factors = components(model), [g.name for g in model.design.groups]
+        self._learnt = model.design.residuals
         self.flags = pd.DataFrame(
             {
                 "nobs": pd.array(numbers.nobs, dtype="Int64"),
@@ -59,10 +60,17 @@ class ManyResults:
 
     def variance_components(self) -> pd.DataFrame:
         """A single fit's table, by response and parameter."""
-        residual = {"sigma": (None, self._numbers.scale)}
+        residual = stratum_variances(self._learnt, self._numbers.variances.T)
         table = component_table(self._components, self._numbers.covariance, residual)
         names = [*(component.name for component in self._components), *residual]
         return table.set_axis(self._index(names, "parameter"))
+
+    @property
+    def residual_params(self) -> pd.DataFrame:
+        """A row for each response, and a column for each parameter of a residual structure."""
+        return pd.DataFrame(
+            self._numbers.residual_params, self._responses, self._learnt.names, copy=True
+        )
 
     def icc(self) -> pd.DataFrame:
         """``variance, share, icc``, by response and factor."""

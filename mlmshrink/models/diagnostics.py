@@ -8,12 +8,14 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import choice, parameters, predict, standardised, variance
+from mlmshrink.effects.residual_table import matrices, residual_table
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import influence
 from mlmshrink.inference.autocorrelation import autocorrelation
 from mlmshrink.models.rowwise import detached, of_fitted_rows
 from mlmshrink.plots.autocorrelation import plot_autocorrelation
 from mlmshrink.plots.covariance import plot_covariance
+from mlmshrink.plots.residual_cov import plot_residual_cov
 
 
 class Diagnostics:
@@ -108,6 +110,32 @@ class Diagnostics:
             ``dfbetas(name)`` how many standard errors the level adds to each coefficient.
         """
         return detached(influence.influence(self._fit, factor, levels, n_jobs))
+
+    def residual_cov(self, *, correlation: bool = False) -> pd.DataFrame:
+        """The covariance of one series' residuals, as ``correlation=`` has estimated it.
+
+        Parameters
+        ----------
+        correlation : bool
+            Give correlations instead.
+
+        Returns
+        -------
+        DataFrame
+            Visits × visits, for rows with a weight of one. Where ``by=`` or ``variance_by=`` makes
+            several such tables, they are stacked under its levels. Without visits, or with over
+            50, it is for the first 50 rows of the longest series.
+        """
+        return residual_table(self._fit, correlation)
+
+    def plot_residual_cov(
+        self, *, correlation: bool = False, ax: Any = None, fig: Any = None
+    ) -> Any:
+        """Draw `residual_cov` as heat maps in ``ax``, ``fig`` or a new figure, and return that."""
+        label = f"Residual {'correlation' if correlation else 'covariance'}"
+        return plot_residual_cov(
+            matrices(self.residual_cov(correlation=correlation)), label, ax, fig
+        )
 
     def marginal_cov(self, rows: Any) -> pd.DataFrame:
         """The model's covariance matrix of some observations.

@@ -113,7 +113,8 @@ class LinearMixedResults(Diagnostics, MixedResults):
             By a parameter's name, or by "fixed", "sd" or "cor" for all of that kind: a frozen
             ``scipy.stats.norm`` for a fixed effect, any frozen continuous distribution for an sd
             or "sigma", and `mlmshrink.bayes.LKJ` for a term's correlations. The defaults are flat,
-            half-Student-t(3) on the scale of the data, and LKJ(1).
+            half-Student-t(3) on the scale of the data, and LKJ(1). With a residual structure, each
+            stratum's sd has the prior of "sigma", and "rho" or "range" takes any distribution.
         seed : optional
             Anything that ``numpy.random.default_rng`` takes.
 

@@ -3,7 +3,9 @@
 from typing import Any
 
 from mlmshrink.fitting.refusals import require_random_term
+from mlmshrink.formula.residual_spec import ResidualSpec
 from mlmshrink.formula.scope import environment
+from mlmshrink.formula.structures import Structure
 from mlmshrink.formula.table import Table
 from mlmshrink.keywords import explained
 from mlmshrink.many.run import Request, run, shared_model
@@ -23,6 +25,8 @@ def lmer_many(
     reml: bool = True,
     weights: Any = None,
     scale: float | None = None,
+    correlation: Structure | None = None,
+    variance_by: str | None = None,
     n_jobs: int = 1,
     eval_env: Any = 0,
 ) -> ManyResults:
@@ -32,7 +36,7 @@ def lmer_many(
     ----------
     formula : str
         As in `lmer`, but with no left side: ``"~ x + (1 | g)"``.
-    data, reml, weights, scale, eval_env
+    data, reml, weights, scale, correlation, variance_by, eval_env
         As in `lmer`.
     responses : list of str, 2-D array or table
         Columns of the data, or a column for each response with the data's rows. One with missing
@@ -43,7 +47,8 @@ def lmer_many(
     Returns
     -------
     ManyResults
-        With ``coef_table()``, ``variance_components()``, ``icc()`` and ``flags``.
+        With ``coef_table()``, ``variance_components()``, ``icc()``, ``residual_params`` and
+        ``flags``.
 
     Examples
     --------
@@ -61,9 +66,13 @@ def lmer_many(
         )
     table, caller = Table(data), environment(eval_env).namespace
     source = Source(table, responses)
-    request = Request(formula, table, weights, caller, checked_reml(reml), checked_scale(scale))
-    model = shared_model(request)
-    require_random_term(formula, model.design.groups, "ols")
+    spec = ResidualSpec.of(correlation, variance_by)
+    known = checked_scale(scale) or spec.structure.default_scale
+    model = shared_model(
+        request := Request(formula, table, weights, caller, checked_reml(reml), known, spec)
+    )
+    if spec.plain:
+        require_random_term(formula, model.design.groups, "ols")
     warn_of_aliased(model)
     results = ManyResults(model, source.names, *run(request, model, source, n_jobs))
     if len(failed := results.flags["note"][results.flags["failed"]]):

@@ -8,7 +8,7 @@ from mlmshrink.engine.optimiser.minimise import Optimum
 from mlmshrink.engine.rows.crossproducts import CrossProducts, nesting_of
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.fitting.reduce import layout_of
-from mlmshrink.formula.residuals import of_level
+from mlmshrink.formula.residuals import ratio_names
 from mlmshrink.models.saved_design import State, design_of, rows_of
 
 _INDEPENDENT: State = {
@@ -112,7 +112,7 @@ def _structure_from_format_3(state: State) -> State:
             times, series, strata = rows["serial"]
             positions = {"places": times[None], "series": series, "strata": strata}
         if (levels := old["strata"]) is not None:
-            ratios = [of_level("ratio", levels, n) for n in range(1, len(levels))]
+            ratios = ratio_names(levels)
             residuals |= {
                 "variance_by": levels.name,
                 "factors": np.arange(len(levels))[None],

@@ -9,10 +9,11 @@ import pandas as pd
 from mlmshrink.arrays import consecutive
 from mlmshrink.effects import variance
 from mlmshrink.effects.parameters import correlation
+from mlmshrink.effects.residual_table import matrices, residual_table
 from mlmshrink.fitting.solve import solver_note
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.models.report import Section, Summary, figures
-from mlmshrink.notices import examples
+from mlmshrink.notices import examples, level_text
 
 # As in lmer, a larger matrix of correlations is left to cov_params().
 _MAX_CORRELATED = 12
@@ -32,6 +33,7 @@ def summarise(
         _heading(fit),
         _residuals(fit, pearson),
         _random_effects(fit),
+        *_residual_covariances(fit),
         _iccs(fit),
         _fixed_effects(coefficients, [] if alpha is None else ends, wald=wald),
         _correlations(fit),
@@ -117,6 +119,25 @@ def _random_effects(fit: Fitted) -> Section:
     return Section("Random effects" if groups else "Variances", header, rows, labels=2, lines=lines)
 
 
+def _residual_covariances(fit: Fitted) -> list[Section]:
+    """Where the correlation has more than the one parameter that its own line gives."""
+    learnt, sections = fit.design.residuals, []
+    if len(learnt.parameters) < 2:
+        return []
+    for label, table in matrices(residual_table(fit, False)).items():
+        values, names = table.to_numpy(), list(map(level_text, table.index))
+        if len(values) <= _MAX_CORRELATED:
+            cells = np.array([[f"{r:z.3f}" for r in row] for row in correlation(values)], object)
+            lower = np.tril_indices(len(values))
+            cells[lower] = figures(values[lower])
+            title = "Residual covariance" + f" for {level_text(label)}" * (label != "")
+            rows = [[name, *row] for name, row in zip(names, cells, strict=True)]
+            sections.append(
+                Section(f"{title} (correlations above the diagonal)", ["", *names], rows)
+            )
+    return sections
+
+
 def _iccs(fit: Fitted) -> Section:
     table, residual = variance.icc(fit, None), fit.problem.mean_inverse_weight
     rows = [
@@ -127,7 +148,7 @@ def _iccs(fit: Fitted) -> Section:
     varies |= not fit.family.latent and not np.isclose(residual, 1, rtol=1e-12)
     title = "Intraclass correlations" + " (variances averaged over the rows)" * varies
     latent = f"On the latent scale, where the residual variance is {residual:.4g}"
-    apart = "For rows too far apart in time to share their residuals"
+    apart = "For rows too far apart to share their residuals"
     lines = [latent] * fit.family.latent + [apart] * bool(rows and fit.residual_cov.correlated)
     return Section(title, ["Groups", "Share", "ICC"], rows, lines=lines)
 

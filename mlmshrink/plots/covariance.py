@@ -23,7 +23,7 @@ def plot_covariance(
     between = np.abs(matrix[~np.eye(len(matrix), dtype=bool)]).max(initial=0)
     top = matrix.max() if matrix.max() <= 3 * between or not between else 1.5 * between
     signed = bool(matrix.min() < 0)
-    colours = {"cmap": _shades(signed), "vmin": -top if signed else 0, "vmax": top}
+    colours = {"cmap": shades(signed), "vmin": -top if signed else 0, "vmax": top}
     sharp = "none" if len(matrix) <= 400 else None
     image = axes.imshow(matrix, interpolation=sharp, aspect="auto", **colours)
     axes.grid(visible=False)
@@ -46,7 +46,7 @@ def plot_covariance(
     return fig
 
 
-def _shades(signed: bool) -> Any:
+def shades(signed: bool) -> Any:
     """Zero is white, so that independent rows are blank."""
     from matplotlib.colors import LinearSegmentedColormap
 

@@ -244,7 +244,8 @@ def _merge_into_parents(target: Ints, width: Floats, height: Floats) -> None:
     for child in range(len(target)):
         parent, reach = target[child], height[child]
         grown = width[parent] + height[parent]
-        extra = width[child] * (grown * grown - reach * reach)
+        # The child's columns are also in each other's rows, or a chain would become one block.
+        extra = width[child] * (grown - reach) * (grown + reach + width[child])
         if parent != child and extra <= _CALL_COST + _SCATTER_COST * reach * reach:
             width[parent] += width[child]
         else:
