@@ -79,7 +79,8 @@ def main() -> None:
     flags = pd.DataFrame({
         "trials": True, "refused": table["refused"] != "", "converged": converged,
         "singular": table["singular"].eq(True), "mmrm converged": table["mmrm"].notna(),
-        "better": gap < -BETTER, "worse": gap > WORSE, "only mmrm": table["mmrm"].notna() & ~converged,
+        "better": gap < -BETTER, "worse": gap > WORSE,
+        "only mmrm": table["mmrm"].notna() & ~converged,
         "not finite": converged & table["finite"].eq(False),
     })  # fmt: skip
     print(flags.groupby(table["term"]).sum().T.assign(all=lambda t: t.sum(axis=1)).T.to_string())

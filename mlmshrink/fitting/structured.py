@@ -20,7 +20,7 @@ from mlmshrink.engine.residuals.solution import (
     residual_errors,
 )
 from mlmshrink.engine.residuals.surface import StructuredSurface
-from mlmshrink.engine.residuals.whitened import StructuredRows, series_of
+from mlmshrink.engine.residuals.whitened import StructuredRows, Whitened, series_of
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.engine.variances.posterior import VariancePosterior
@@ -37,6 +37,8 @@ from mlmshrink.notices import examples
 
 # Enough to pay for sending the rows to a worker, and few enough to share out evenly.
 _BATCH = 20
+# A fit with no more values in X keeps its whitened rows, which its tests would have to make again.
+_FEW_VALUES = 250_000
 
 
 def structured_criterion(
@@ -97,8 +99,14 @@ class StructuredFit(LinearFit):
         """State an optimum relative to the first stratum."""
         rows, first = found.white.rows, found.white.rows.structure.main.start
         psi, lambdas = rows.structure.rescaled(found.psi, found.optimum.lambdas, first)
-        problem = (rows.at(psi) if found.psi[first] else found.white).problem
-        return cls._at(model, problem, replace(found.optimum, lambdas=lambdas), psi, rows.shares)
+        white, optimum = (
+            rows.at(psi) if found.psi[first] else found.white,
+            replace(found.optimum, lambdas=lambdas),
+        )
+        fit = cls._at(model, white.problem, optimum, psi, rows.shares)
+        if white.rows.all.order.size * len(white.fixed) <= _FEW_VALUES:
+            vars(fit)["_kept"] = white
+        return fit
 
     @classmethod
     def restore(cls, model: Prepared, optimum: Optimum, state: dict[str, Any]) -> Self:
@@ -142,21 +150,23 @@ class StructuredFit(LinearFit):
         likelihood = StructuredLikelihood(structured_criterion(self), self.solution)
         return VariancePosterior(self.solution, likelihood, varied)
 
+    def _whitened(self) -> Whitened:
+        return vars(self).get("_kept") or structured_criterion(self).rows.at(self.solution.psi)
+
     @single_threaded_blas()
     def residual_errors(self) -> ResidualErrors:
         """What the errors of ψ add. They are kept, since they need the rows."""
         if (solution := self.solution).errors is None:
-            solution.errors = residual_errors(
-                structured_criterion(self).rows.at(solution.psi), solution
-            )
+            solution.errors = residual_errors(self._whitened(), solution)
         return solution.errors
 
     @single_threaded_blas()
     def covariance_inflation(self) -> Floats:
         """Kenward and Roger's, by the observed information. It is kept too."""
         if (solution := self.solution).inflation is None:
-            white = structured_criterion(self).rows.at(solution.psi)
-            solution.inflation = covariance_inflation(white, solution, self.residual_errors())
+            solution.inflation = covariance_inflation(
+                self._whitened(), solution, self.residual_errors()
+            )
         return solution.inflation
 
     @cached_property

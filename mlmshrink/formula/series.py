@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from mlmshrink.arrays import Floats, Ints, series_order
 from mlmshrink.formula import labels
@@ -153,8 +152,9 @@ class SeriesReader:
 
     def seen_together(self, visits: Ints) -> Floats:
         """For each pair of visits, the number of series that have both."""
-        present = sparse.csr_array((np.ones(len(visits)), (self.codes, visits)))
-        return np.asarray((present.T @ present).toarray())
+        present = np.zeros((self.codes.max() + 1, visits.max() + 1))
+        present[self.codes, visits] = 1
+        return present.T @ present
 
     def _name(self, row: int) -> str:
         if self.levels is None:

@@ -64,7 +64,10 @@ class Band(Whitening):
         self._precisions, stretch = structure.ratios(psi) ** -0.5, self._left**-0.5
         self._diagonal = self._scaled(stretch, 0)
         self._back = self._scaled(-self._phi * stretch, 1)
-        self.log_determinant = -2 * float(series.repeats @ np.log(self._diagonal))
+
+    @property
+    def log_determinant(self) -> float:  # noqa: D102
+        return -2 * float(self._series.repeats @ np.log(self._diagonal))
 
     def _scaled(self, of_gaps: Floats, lag: int) -> Floats:
         """For each row, a value of its gap over the sd of the row that is ``lag`` before it."""

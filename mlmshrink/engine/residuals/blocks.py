@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from mlmshrink.arrays import Floats, Ints, diagonals, offsets, rank_keys, run_sizes, transposed
@@ -19,7 +20,7 @@ from mlmshrink.engine.residuals.series import (
     patterns,
     series_bounds,
 )
-from mlmshrink.limits import require_memory
+from mlmshrink.limits import MAX_VISITS, require_memory
 
 # About this many arrays have a number for each pair of rows in a series.
 _COPIES = 12
@@ -44,7 +45,7 @@ class Stack(NamedTuple):
     entries: Ints
     counts: Floats
 
-    def of(self, values: Floats) -> Floats:
+    def of(self, values: NDArray[Any]) -> NDArray[Any]:
         """A view of columns × rows as series × columns × length."""
         shape = len(values), len(self.pattern), self.entries.shape[1]
         return values[:, self.rows].reshape(shape).swapaxes(0, 1)
@@ -60,6 +61,26 @@ class Entries(NamedTuple):
     first: Ints
     second: Ints
     diagonal: Ints
+
+
+class Grid(NamedTuple):
+    """Series padded to all of a few *visits*, which are the combinations of a place and a stratum.
+
+    Attributes
+    ----------
+    rows, pairs
+        Where each row is in series × visits, and each pattern's R in patterns × visits × visits.
+    entries
+        Visits × visits: which of R's distinct entries each pair has. Any, if no series has both.
+    starts, counts
+        Each pattern's first series, and how many it stands for.
+    """
+
+    rows: Ints
+    pairs: Ints
+    entries: Ints
+    starts: Ints
+    counts: Floats
 
 
 class Blocks(Series):
@@ -124,6 +145,25 @@ class Blocks(Series):
         starts = offsets(lengths.repeat(lengths))
         return np.concatenate(rows, None), np.concatenate(entries, None), starts
 
+    @cached_property
+    def grid(self) -> Grid | None:
+        """The series on their visits, unless those are many or a series has one twice."""
+        (stacks, ends), cell, lengths = self.layout, self._cell, run_sizes(self.bounds)
+        first, second, visits = cell[ends.first], cell[ends.second], cell.max() + 1
+        if visits > MAX_VISITS or ((first == second) != ends.diagonal).any():
+            return None
+        entries = np.zeros((visits, visits), int)
+        entries[first, second] = entries[second, first] = np.arange(len(first))
+        pairs, starts, done = [], [], 0
+        for stack in stacks:
+            cells = stack.of(cell[None])[stack.starts]
+            numbers = np.arange(done, done := done + len(cells))[:, None, None]
+            pairs.append((numbers * visits + cells.mT) * visits + cells)
+            starts.append(self.bounds.searchsorted(stack.rows.start) + stack.starts)
+        rows = np.arange(len(lengths)).repeat(lengths) * visits + cell
+        counts = np.concatenate([stack.counts for stack in stacks])
+        return Grid(rows, np.concatenate(pairs, None), entries, np.concatenate(starts), counts)
+
     def at(self, psi: Floats) -> "Block":  # noqa: D102
         return Block(self, psi)
 
@@ -159,17 +199,25 @@ class Block(Whitening):
     """The inverse of the Cholesky factor of each pattern's R."""
 
     def __init__(self, series: Blocks, psi: Floats) -> None:
-        self._series, (self._stacks, entries) = series, series.layout
+        self.series, (self._stacks, entries) = series, series.layout
         correlation, (first, second, log_sds) = series.structure.correlation, series.ends
         self._x, self._sds = psi[: correlation.size], np.exp(log_sds @ psi)
         correlations = correlation.between(self._x[None], first, second)[0]
         self._values = np.where(entries.diagonal, 1, correlations) * self._sds
-        self._roots = [inverse_cholesky(self._values[stack.entries]) for stack in self._stacks]
-        self._each = self._for_series(self._roots)
-        self.log_determinant = -2 * sum(
-            float(stack.counts @ np.log(diagonals(roots)).sum(axis=1))
-            for stack, roots in zip(self._stacks, self._roots, strict=True)
-        )
+
+    @cached_property
+    def roots(self) -> list[Floats]:
+        """For each stack, its patterns' D."""
+        return [inverse_cholesky(self._values[stack.entries]) for stack in self._stacks]
+
+    @cached_property
+    def _each(self) -> list[Floats]:
+        return self._for_series(self.roots)
+
+    @property
+    def log_determinant(self) -> float:  # noqa: D102
+        pairs = zip(self._stacks, self.roots, strict=True)
+        return -2 * sum(float((s.counts @ np.log(diagonals(roots))).sum()) for s, roots in pairs)
 
     def _for_series(self, matrices: Sequence[Floats]) -> list[Floats]:
         return [
@@ -191,30 +239,30 @@ class Block(Whitening):
 
     def unwhiten(self, values: Floats, *, transpose: bool = False) -> Floats:  # noqa: D102
         return self._times(
-            self._for_series(list(map(np.linalg.inv, self._roots))), values, transpose
+            self._for_series(list(map(np.linalg.inv, self.roots))), values, transpose
         )
 
     def entries(self) -> list[tuple[Ints, Floats]]:  # noqa: D102
-        rows = np.arange(len(self._series.order))
-        weights = np.zeros((self._roots[-1].shape[1], len(rows)))
+        rows = np.arange(len(self.series.order))
+        weights = np.zeros((self.roots[-1].shape[1], len(rows)))
         for stack, roots in zip(self._stacks, self._each, strict=True):
             later, earlier = np.tril_indices(roots.shape[1])
             stack.of(weights)[:, later - earlier, later] = roots[:, later, earlier]
         return [(np.where(values, rows - lag, rows), values) for lag, values in enumerate(weights)]
 
     @cached_property
-    def _jacobian(self) -> Floats:
+    def jacobian(self) -> Floats:
         """Entries × ψ."""
-        series, (first, second, log_sds) = self._series, self._series.ends
+        series, (first, second, log_sds) = self.series, self.series.ends
         slopes = series.structure.correlation.slopes(self._x, first, second)
         jacobian = self._values[:, None] * log_sds
         jacobian[:, : len(slopes)] = (slopes * (self._sds * (1 - series.layout[1].diagonal))).T
         return jacobian
 
-    def _in_entries(self, terms: Sequence[Term]) -> Floats:
+    def in_entries(self, terms: Sequence[Term]) -> Floats:
         """The gradient in R's entries, D'(I - Σ whitened columns × weights)D for each series."""
         gradient = np.zeros(len(self._values))
-        for stack, roots in zip(self._stacks, self._roots, strict=True):
+        for stack, roots in zip(self._stacks, self.roots, strict=True):
             inner = stack.counts[:, None, None] * np.eye(roots.shape[1])
             for _, white, weights in terms:
                 inner -= stack.products(white, weights)
@@ -223,7 +271,7 @@ class Block(Whitening):
         return gradient
 
     def gradient(self, terms: Sequence[Term]) -> Floats:  # noqa: D102
-        return self._in_entries(terms) @ self._jacobian
+        return self.in_entries(terms) @ self.jacobian
 
     def leverages(self, terms: Sequence[Term]) -> Floats:  # noqa: D102
         return np.sum(
@@ -231,17 +279,17 @@ class Block(Whitening):
         )
 
     def changes(self, directions: Floats, values: Floats) -> Floats:  # noqa: D102
-        slopes, result = self._jacobian @ directions.T, np.empty((len(directions), *values.shape))
+        slopes, result = self.jacobian @ directions.T, np.empty((len(directions), *values.shape))
         if len(values) > 1:
             for out, change in zip(result, slopes.T, strict=True):
-                pairs = zip(self._stacks, self._roots, strict=True)
+                pairs = zip(self._stacks, self.roots, strict=True)
                 white = [
                     roots @ change[stack.entries] @ transposed(roots) for stack, roots in pairs
                 ]
                 out[:] = self._times(self._for_series(white), values, True)
             return result
         # One column meets each row's entries once, for all directions together.
-        rows, *places = self._series.by_entry
+        rows, *places = self.series.by_entry
         shape = values.shape[1], len(slopes)
         gathered = sparse.csr_array((self.transposed(values)[0].take(rows), *places), shape=shape)
         return self.whiten((gathered @ slopes).T)[:, None]

@@ -1,4 +1,4 @@
-"""The observed Hessian in ψ with Λ at its best, by differences of the gradient."""
+"""The observed Hessian in ψ with Λ at its best."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from mlmshrink.arrays import Flags, Floats, transposed
 from mlmshrink.engine.linear.criterion import Evaluation
 from mlmshrink.engine.linear.curvature import Curvature, observed_curvature
 from mlmshrink.engine.optimiser.differences import differences, principal_axes
+from mlmshrink.engine.residuals.visits import curved_part, second_order
 from mlmshrink.engine.residuals.whitened import Whitened
 
 _CENTRAL_STEP, _FORWARD_STEP = 1e-4, 1e-6
@@ -37,11 +38,50 @@ class ResidualCurvature(NamedTuple):
 
 
 def residual_curvature(
-    white: Whitened, centre: Evaluation, zero: Flags, free: Flags, added: Floats | float = 0.0
+    white: Whitened, centre: Evaluation, zero: Flags, free: Flags, added: Floats | None = None
 ) -> ResidualCurvature:
-    """Differentiate in the ``free`` entries, at the best Λ. ``added`` goes into the Hessian."""
-    local, criterion = observed_curvature(centre, zero), centre.criterion
-    unroot, central = np.linalg.inv(centre.cov_root[0]), bool(free.sum() <= _FEW)
+    """Differentiate in the ``free`` entries, at the best Λ.
+
+    Away from the minimum, a search gives what its spring has ``added`` to the Hessian.
+    """
+    local, structure = observed_curvature(centre, zero), white.rows.structure
+    # A correlation that cannot be negative may be next to zero.
+    longest = np.where(
+        structure.bounds(-1)[0, : structure.main.start], 1, white.psi[: structure.main.start] / 9
+    )
+    steps = np.minimum(_CENTRAL_STEP, structure.joined(longest, np.ones(structure.size)))
+    if (exact := second_order(white, centre)) is None:
+        hessian, between, cov_slopes, scale_slopes = _by_differences(
+            white, centre, local, free, steps
+        )
+    else:
+        hessian, cov_slopes, scale_slopes, _ = exact
+        # At the minimum over a free covariance matrix, the gradient in its entries is zero.
+        if added is not None or free.sum() + (centre.criterion.scale is None) < exact.n_entries:
+            hessian = hessian + curved_part(white, centre, steps)
+        hessian, between = hessian[np.ix_(free, free)], np.zeros((free.sum(), 0))
+        cov_slopes, scale_slopes = cov_slopes[free], scale_slopes[free]
+    follow = -between / np.where(local.curvatures[0] > FLAT, local.curvatures[0], np.inf)
+    curvatures, axes = principal_axes(
+        hessian + follow @ between.T + (0 if added is None else added)
+    )
+    psi, follow = np.zeros((len(axes), len(free))), axes.T @ follow
+    psi[:, free] = axes.T
+    return ResidualCurvature(
+        psi,
+        curvatures,
+        np.tensordot(follow, local.moves[0], 1),
+        np.tensordot(axes.T, cov_slopes, 1) + np.tensordot(follow, local.cov_slopes[0], 1),
+        axes.T @ scale_slopes + follow @ local.scale_slopes[0],
+        local,
+    )
+
+
+def _by_differences(
+    white: Whitened, centre: Evaluation, local: Curvature, free: Flags, steps: Floats
+) -> list[Floats]:
+    """At a fixed Λ, the derivatives of the gradients in ψ and in Λ, of Cov(β) and of log σ²."""
+    criterion, unroot = centre.criterion, np.linalg.inv(centre.cov_root[0])
     scale = None if criterion.scale is None else float(criterion.scale)
 
     def derivatives(changes: Floats) -> list[Floats]:
@@ -58,25 +98,6 @@ def residual_curvature(
             np.log(point.scale),
         ]
 
-    # A correlation that cannot be negative may be next to zero.
-    lowest = white.rows.structure.bounds(white.rows.structure.main.start)[0]
-    steps = np.minimum(
-        _CENTRAL_STEP if central else _FORWARD_STEP, np.where(lowest, 1, white.psi / 9)
-    )
-    steps[white.rows.structure.main.start] = steps[-1] = _CENTRAL_STEP if central else _FORWARD_STEP
-    at_centre = derivatives(np.zeros((1, free.sum())))
-    hessian, between, cov_slopes, scale_slopes = differences(
-        derivatives, steps[free], at_centre, 1, central=central
-    )
-    follow = -between / np.where(local.curvatures[0] > FLAT, local.curvatures[0], np.inf)
-    curvatures, axes = principal_axes(hessian + follow @ between.T + added)
-    psi, follow = np.zeros((len(axes), len(free))), axes.T @ follow
-    psi[:, free] = axes.T
-    return ResidualCurvature(
-        psi,
-        curvatures,
-        np.tensordot(follow, local.moves[0], 1),
-        np.tensordot(axes.T, cov_slopes, 1) + np.tensordot(follow, local.cov_slopes[0], 1),
-        axes.T @ scale_slopes + follow @ local.scale_slopes[0],
-        local,
-    )
+    central, at_centre = bool(free.sum() <= _FEW), derivatives(np.zeros((1, free.sum())))
+    steps = steps if central else np.minimum(steps, _FORWARD_STEP)
+    return differences(derivatives, steps[free], at_centre, 1, central=central)

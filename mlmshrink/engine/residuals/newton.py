@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.linear import newton as linear
 from mlmshrink.engine.linear.criterion import Criterion, Evaluation
 from mlmshrink.engine.linear.curvature import LENGTHS
@@ -16,6 +17,7 @@ from mlmshrink.engine.optimiser.minimise import Optimum, Pace, Report, minimise
 from mlmshrink.engine.optimiser.paths import Paths, Step
 from mlmshrink.engine.optimiser.quadratic import minimise_quadratic
 from mlmshrink.engine.residuals.curvature import residual_curvature
+from mlmshrink.engine.residuals.visits import second_order
 from mlmshrink.engine.residuals.whitened import StructuredRows, Whitened
 
 # The entries of ψ are like logarithms, and a quadratic model holds for about this change.
@@ -147,8 +149,11 @@ class StructuredObjective:
             return Step(local.basis, origin, 0 * origin, *[local.value] * 3), doubt
         terms = white.terms(point)
         gradient = np.r_[local.gradient[0], white.whitening.gradient(terms)]
-        maps = layout.mapped(local.left, layout.multiply(local.left, point.modes))
-        model = np.vstack([gradient, _information(white, point, terms[0][1][-1:], maps)])
+        hessian = _observed(white, point, bounds[0] < bounds[1])
+        if hessian is None:
+            maps = layout.mapped(local.left, layout.multiply(local.left, point.modes))
+            hessian = _information(white, point, terms[0][1][-1:], maps)
+        model = np.vstack([gradient, hessian])
         if self._spring.stiffness:
             model[np.r_[0, m + 1 : len(model)], m:] += self._spring.model(psi)
         change, gain = _within_bounds(layout.cone, origin, model, bounds - psi)
@@ -183,6 +188,14 @@ class StructuredObjective:
             < (self.paths.step.value - self.paths.step.gain)[0]
         ):
             self.paths.aim(members, best.optimum.exact[None], best.psi[None])
+
+
+def _observed(white: Whitened, point: Evaluation, free: Flags) -> Floats | None:
+    """The Hessian where it has a closed form, if it has a minimum in the ``free`` entries."""
+    if (exact := second_order(white, point)) is None:
+        return None
+    definite = np.isfinite(inverse_cholesky(exact.hessian[None, free][:, :, free])).all()
+    return exact.hessian if definite else None
 
 
 def _information(white: Whitened, point: Evaluation, residuals: Floats, maps: Floats) -> Floats:

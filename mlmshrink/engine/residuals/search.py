@@ -76,7 +76,7 @@ def past_limit(criterion: StructuredCriterion, end: Estimate) -> Flags:
     The likelihood then has no maximum. A lone correlation may end at its bound all the same.
     """
     structure = criterion.rows.structure
-    past = structure.extreme(end.psi, _NEXT_TO_BOUND)
+    past = structure.extreme(end.psi, _NEXT_TO_BOUND if end.optimum.converged else _NEAR_BOUND)
     past[: structure.correlation.size == 1] = False
     past &= structure.at_bounds(end.psi, criterion.known) | (not end.optimum.converged)
     return past & ~(np.abs(end.white.gradient(end.final)) < _STEEP) if past.any() else past

@@ -42,15 +42,12 @@ Term = tuple[Columns, Floats, Floats]
 
 
 class Whitening(ABC):
-    """D at one ψ. Its methods take and return columns × rows, in the order of the series.
+    """D at one ψ. Its methods take and return columns × rows, in the order of the series."""
 
-    Attributes
-    ----------
-    log_determinant
-        That of R. It is NaN if rounding has left R without a factor.
-    """
-
-    log_determinant: float
+    @property
+    @abstractmethod
+    def log_determinant(self) -> float:
+        """That of R. It is NaN if rounding has left R without a factor."""
 
     @abstractmethod
     def whiten(self, own: Floats, passed: Floats | None = None) -> Floats:
