@@ -21,6 +21,7 @@ _STRONG_START = 0.95
 _SCAN, _SHORT_SCAN, _RIVALS = (0.3, 0.6, 0.85, 0.97, 0.999), (0.3, 0.85), (0.3, 0.95, 0.999)
 # Below those, where only the closest rows are correlated, the scan takes steps of this size.
 _SPACING = 0.3
+_NEXT_TO_ZERO = 1e-5
 
 
 class Correlation:
@@ -229,7 +230,10 @@ class Decaying(Correlation):
 
     def across(self, x: float, steps: Floats) -> tuple[Floats, Floats, Floats]:
         """The correlation φ across some steps, 1 - φ² with all its digits, and dφ/dx."""
-        x = x or 1e-100
+        if not x:
+            # Powers just above one are flat only so close to zero that no search can see it.
+            slopes = steps == 1 if self.regular else self.across(_NEXT_TO_ZERO, steps)[2]
+            return 1.0 * (steps == 0), 1.0 * (steps > 0), 1.0 * slopes
         logs = steps * -np.log1p(2 / np.expm1(2 * abs(x)))
         phi = np.exp(logs) * (1 - 2 * (np.minimum(steps, 2.0**53) % 2) if x < 0 else 1)
         return phi, -np.expm1(2 * logs), np.minimum(steps, 1e150) * phi * (2 / np.sinh(2 * x))

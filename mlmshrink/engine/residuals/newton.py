@@ -1,4 +1,4 @@
-"""Newton steps for Λ and ψ together, by their average information."""
+"""Newton steps for Λ and ψ together, by their average information with secant corrections."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.generalized.secants import Secants
 from mlmshrink.engine.linear import newton as linear
 from mlmshrink.engine.linear.criterion import Criterion, Evaluation
 from mlmshrink.engine.linear.curvature import LENGTHS
@@ -17,6 +18,7 @@ from mlmshrink.engine.optimiser.minimise import Optimum, Pace, Report, minimise
 from mlmshrink.engine.optimiser.paths import Paths, Step
 from mlmshrink.engine.optimiser.quadratic import minimise_quadratic
 from mlmshrink.engine.residuals.curvature import residual_curvature
+from mlmshrink.engine.residuals.structure import WIDEST
 from mlmshrink.engine.residuals.visits import second_order
 from mlmshrink.engine.residuals.whitened import StructuredRows, Whitened
 
@@ -121,15 +123,24 @@ class StructuredObjective:
         self._criterion, self._spring, self._structure = criterion, spring, criterion.rows.structure
         self._layout = criterion.rows.problem.layout
         self.paths = Paths(self._layout.cone, lambdas[None], psi[None])
+        self._reference = self._structure.reference(psi, criterion.known)
+        self._secants = self._new_secants()
         # The observed Hessian costs a gradient for each parameter.
-        self.pace = Pace(small_gain=1e-4, leftover=1e-9, patience=6 + len(psi) // 4, slow=0.2)
+        self.pace = Pace(small_gain=1e-4, leftover=1e-9, patience=10 + len(psi) // 4, slow=0.3)
+
+    def _new_secants(self) -> Secants:
+        return Secants(self._layout.cone, 1, self.paths.step.origin.shape[1])
 
     def step(self, members: Ints) -> tuple[Step, Floats]:
         """Newton's step from the trial, and how far its value may be off."""
         paths, layout, structure = self.paths, self._layout, self._structure
-        reference = structure.reference(paths.auxiliary[0], self._criterion.known)
-        psi, lambdas = structure.rescaled(paths.auxiliary[0], paths.lambdas, reference)
-        psi = np.clip(psi, *(bounds := structure.bounds(reference)))
+        (psi,), before = paths.auxiliary, paths.step.origin[0, layout.n_parameters :]
+        largest = structure.reference(psi, self._criterion.known)
+        if psi[largest] > psi[self._reference] + _REACH or psi.min() < _REACH - WIDEST:
+            self._reference = largest
+        psi, lambdas = structure.rescaled(psi, paths.lambdas, self._reference)
+        psi = np.clip(psi, *(bounds := structure.bounds(self._reference)))
+        far = bool(np.abs(psi - before).max() > _REACH / 2 or before[self._reference])
         criterion = self._criterion.linear(white := self._criterion.rows.at(psi))
         point, penalty = criterion.at(lambdas), self._spring.penalty(psi)
         doubt = point.rounding + point.solver.slack(paths.step.gain)
@@ -149,19 +160,26 @@ class StructuredObjective:
             return Step(local.basis, origin, 0 * origin, *[local.value] * 3), doubt
         terms = white.terms(point)
         gradient = np.r_[local.gradient[0], white.whitening.gradient(terms)]
-        hessian = _observed(white, point, bounds[0] < bounds[1])
+        hessian = exact = _observed(white, point, bounds[0] < bounds[1])
         if hessian is None:
             maps = layout.mapped(local.left, layout.multiply(local.left, point.modes))
             hessian = _information(white, point, terms[0][1][-1:], maps)
         model = np.vstack([gradient, hessian])
         if self._spring.stiffness:
             model[np.r_[0, m + 1 : len(model)], m:] += self._spring.model(psi)
+        # Across a long step, a secant says little about the curvature here.
+        if far or exact is not None:
+            self._secants = self._new_secants()
+        if exact is None:
+            lambdas = np.ascontiguousarray(point.lambdas)
+            self._secants.correct(members, lambdas, local.basis, origin, model[None])
         change, gain = _within_bounds(layout.cone, origin, model, bounds - psi)
         step = Step(local.basis, origin, change, local.value, change @ model[0], gain)
         return step, doubt
 
     def accept(self, members: Ints, better: Flags) -> None:
-        """A step depends on no earlier one."""
+        """Keep the gradient of a trial that the search has moved to."""
+        self._secants.keep(members[better])
 
     def observed_steps(self, members: Ints) -> None:
         """Aim along Newton's direction for ψ by the observed Hessian, with Λ at its best."""
@@ -182,10 +200,9 @@ class StructuredObjective:
             ),
         ]
         best = min(trials, key=lambda trial: trial.value + spring.penalty(trial.psi))
-        # The step that it replaces promises its gain, and a crawling search gets at least that.
         if (
             best.value + spring.penalty(best.psi)
-            < (self.paths.step.value - self.paths.step.gain)[0]
+            < self.paths.step.value[0] - self.paths.step.gain[0] / 4
         ):
             self.paths.aim(members, best.optimum.exact[None], best.psi[None])
 
