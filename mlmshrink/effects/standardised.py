@@ -5,7 +5,10 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats, diagonals
 from mlmshrink.effects.uncertainty import level_errors
+from mlmshrink.engine.generalized.effects import draw_effects
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.generalized import GeneralizedFit
+from mlmshrink.fitting.generalized_rows import model_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.spelling import labels
 
@@ -34,19 +37,39 @@ def standardised_effects(fit: Fitted) -> dict[str, Floats]:
 
     Small groups are shrunk more, so the raw BLUPs of an unbalanced design are not normal.
     """
-    solution = fit.solution
-    found: dict[str, Floats] = {}
-    for f, group in enumerate(fit.design.groups):
+    solution, scaled = fit.solution, []
+    for f in solution.layout.factors:
         whole = solution.covariance(f).diagonal()[:, None]
         error = diagonals(solution.conditional_covariances(f)).T
         error = error + (solution.fixed_loadings(f) ** 2).sum(axis=0)
-        scaled = standardise(solution.effects[f], whole, error)
-        terms = labels(fit.design, group.columns).values()
-        found |= {f"{term} | {group.name}": z for term, z in zip(terms, scaled, strict=True)}
-    return found
+        scaled.append(standardise(solution.effects[f], whole, error))
+    return _by_term(fit, scaled)
 
 
-def standardise(values: Floats, whole: Floats | float, lost: Floats) -> Floats:
+@single_threaded_blas()
+def drawn_effects(fit: GeneralizedFit, seed: int) -> dict[str, Floats]:
+    """The same for one draw of the effects from their posterior, over the model's sd.
+
+    A discrete response has BLUPs that are not normal under the model: all levels with only zeros
+    share a few values. The draw is normal, as the true effects are.
+    """
+    solution, layout, scaled = fit.solution, fit.problem.layout, []
+    _, (u,), _ = draw_effects(model_of(fit), solution, np.random.default_rng(seed))
+    for f in layout.factors:
+        effects = layout.corner(solution.root, f) @ layout.of_factor(u, f)
+        scaled.append(standardise(effects, solution.covariance(f).diagonal()[:, None], 0.0))
+    return _by_term(fit, scaled)
+
+
+def _by_term(fit: Fitted, of_factors: list[Floats]) -> dict[str, Floats]:
+    return {
+        f"{term} | {group.name}": values
+        for group, each in zip(fit.design.groups, of_factors, strict=True)
+        for term, values in zip(labels(fit.design, group.columns).values(), each, strict=True)
+    }
+
+
+def standardise(values: Floats, whole: Floats | float, lost: Floats | float) -> Floats:
     """Values over the root of what is left of a variance, with NaN where nothing is."""
     left = whole - lost
     return values / np.sqrt(np.where(left > _NOTHING_LEFT * whole, left, np.nan))

@@ -33,14 +33,16 @@ from mlmshrink.notices import examples
 # Groups one sd apart then differ by a factor of 20,000 in their odds or rates.
 _HUGE_SD = 10
 _SAVED_FAMILY = ("name", "link_name", "nagq", "formulas", "n_random", "categories")
-_SAVED_ESTIMATES = ("value", "refinement", "auxiliary", "cov_root", "positive_weights", "border")
+_SAVED_ESTIMATES = (
+    "value", "refinement", "auxiliary", "cov_root", "positive_weights", "border", "all_formulas",
+)  # fmt: skip
 
 
 class GeneralizedFit(Fitted):
     """A fit by maximum likelihood. Its cross-products are those of the working linear model."""
 
     title = "Generalized linear"
-    has_reml, use_t, needs_rows = False, False, True
+    has_reml, needs_rows = False, True
     family: Family
     solution: GeneralizedSolution
 

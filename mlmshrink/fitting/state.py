@@ -144,15 +144,14 @@ class Fitted(Prepared, ABC):
     ----------
     title
         The kind of mixed model, in a word or two.
-    has_reml, use_t
-        Whether there is a restricted likelihood, and whether tests have finite degrees of freedom.
+    has_reml
+        Whether there is a restricted likelihood.
     needs_rows
         Whether the cross-products hold only at the estimated variances.
     """
 
     title: ClassVar[str] = "Linear"
     has_reml: ClassVar[bool] = True
-    use_t: ClassVar[bool] = True
     needs_rows: ClassVar[bool] = False
 
     solution: Solution

@@ -151,8 +151,8 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
 
     @property
     def use_t(self) -> bool:
-        """Whether the tests are t and F tests, and not z and chi-squared tests."""
-        return self._fit.use_t
+        """True, since the tests are t and F tests unless their own arguments say otherwise."""
+        return True
 
     @property
     def converged(self) -> bool:

@@ -12,19 +12,24 @@ from mlmshrink.effects import response_scale
 from mlmshrink.effects.predict import Random, chosen_factors
 from mlmshrink.effects.rates import rate_shrinkage
 from mlmshrink.effects.response_scale import on_response_scale
+from mlmshrink.effects.standardised import drawn_effects
 from mlmshrink.fitting.family import IDENTITY
 from mlmshrink.fitting.generalized import GeneralizedFit
 from mlmshrink.inference import adequacy
 from mlmshrink.inference.denominator import Denominator, Normal
+from mlmshrink.inference.family_checks import family_faults
 from mlmshrink.inference.intervals import MeanPrediction, get_prediction
+from mlmshrink.inference.working_reml import WorkingReml
 from mlmshrink.models.results import MixedResults
 from mlmshrink.models.rowwise import detached, new_table, of_rows
+from mlmshrink.notices import warn
 
 
 class GeneralizedMixedResults(MixedResults):
     """A fitted generalized linear mixed model. It has all that `MixedResults` has.
 
-    Tests of the fixed effects are Wald's, with infinite degrees of freedom.
+    Tests of the fixed effects are Wald's, corrected for few groups: they have wider standard
+    errors than ``bse``, and finite degrees of freedom. ``ddf="asymptotic"`` gives lme4's z tests.
     """
 
     _fit: GeneralizedFit
@@ -50,16 +55,16 @@ class GeneralizedMixedResults(MixedResults):
         return self._fit.separated
 
     @cached_property
-    def _usual(self) -> Normal:
-        return Normal(self._fit.solution)
+    def _usual(self) -> WorkingReml:
+        return WorkingReml(self._fit.solution)
 
     def _denominator(self, ddf: str | None) -> Denominator:
-        if ddf is not None:
+        method = "satterthwaite" if ddf is None else str(ddf).lower()
+        if method not in ("satterthwaite", "asymptotic"):
             raise ValueError(
-                f"ddf={ddf!r} is for linear models. Here tests are Wald's: leave ddf out, and for "
-                "few groups use profile() or compare(bootstrap=)."
+                f"A generalized model's ddf must be 'satterthwaite' or 'asymptotic', not {ddf!r}."
             )
-        return self._usual
+        return self._usual if method == "satterthwaite" else Normal(self._fit.solution)
 
     @property
     def resid(self) -> pd.Series:
@@ -157,6 +162,19 @@ class GeneralizedMixedResults(MixedResults):
         table = super().anova(type, ddf)
         table.insert(0, "chi2", table["F"] * table["df_num"])
         return table
+
+    def _summary_notes(self) -> list[str]:
+        for fault in self._faults:
+            warn(fault)
+        note = "Std. Error and df allow for the estimated variances. bse is the Hessian's alone."
+        return [note, *self._faults]
+
+    @cached_property
+    def _faults(self) -> list[str]:
+        return family_faults(self._fit)
+
+    def _plotted_effects(self) -> dict[str, Floats]:
+        return drawn_effects(self._fit, seed=0)
 
     def _plotted_residuals(self) -> tuple[Floats, Floats, tuple[str, str]]:
         """Against fitted values that hold the BLUPs, these residuals would show a false trend."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 from statsmodels.stats.contrast import (
     ContrastResults,
     MultiCompResult,
@@ -38,18 +37,19 @@ class FixedEffectTests(Estimates):
 
     @property
     def pvalues(self) -> pd.Series:
-        """The two-sided p-values of the fixed effects."""
-        return self._by_coefficient(2 * stats.t.sf(np.abs(self.tvalues), self._df))
+        """The two-sided p-values of the fixed effects, as in `coef_table`."""
+        return self._by_coefficient(self.coef_table()["p"].to_numpy())
 
     def coef_table(self, ddf: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The fixed effects with their tests and confidence intervals.
 
         Parameters
         ----------
-        ddf : {"satterthwaite", "kenward-roger"}
-            How a linear model's degrees of freedom are found, by default the first way. The
-            second also widens the standard errors for the uncertainty of the variances, and needs
-            a REML fit.
+        ddf : {"satterthwaite", "kenward-roger", "asymptotic"}
+            How the degrees of freedom are found, by default the first way. The second is for a
+            linear REML fit, and widens the standard errors for the uncertainty of the variances.
+            The third is for a generalized model: z tests with ``bse``, as in lme4. By default
+            such a model's ``se`` is corrected for few groups, and so is larger than ``bse``.
         alpha : float
             The intervals have the level ``1 - alpha``.
 
@@ -80,7 +80,7 @@ class FixedEffectTests(Estimates):
             self._fit.solution.coefficients, contrasts, self._root(cov_p)
         )
         t, df = (effect - values) / se, self._usual.listed.df(contrasts)
-        if self.use_t if use_t is None else use_t:
+        if use_t is None or use_t:
             return ContrastResults(effect=effect, t=t, sd=se, df_denom=df if len(df) > 1 else df[0])
         return ContrastResults(effect=effect, statistic=t, sd=se, df_denom=df, distribution="norm")
 
@@ -123,7 +123,7 @@ class FixedEffectTests(Estimates):
         )
         statistic = statistic if scalar else np.full((1, 1), statistic)
         count = df_constraints or len(rows)
-        if not (self.use_t if use_f is None else use_f):
+        if not (use_f is None or use_f):
             return ContrastResults(
                 chi2=statistic, statistic=statistic, df_denom=count,
                 distribution="chi2", distargs=(count,),
@@ -156,10 +156,6 @@ class FixedEffectTests(Estimates):
             [name for name, _ in hypotheses],
             ["statistic", "pvalue"],
         )
-        if not self.use_t:
-            # statsmodels keeps a chi-squared test's df under this name.
-            table["df_constraint"] = [int(test.df_denom) for test in tests]
-            return WaldTestResults(None, "chi2", None, table=table)
         table["df_constraint"] = [int(test.df_num) for test in tests]
         table["df_denom"] = [test.df_denom for test in tests]
         return WaldTestResults(None, "F", None, table=table)

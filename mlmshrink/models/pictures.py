@@ -227,7 +227,9 @@ class Pictures:
         """Draw residuals against fitted values, and Q-Q plots of them and of each random effect.
 
         Each residual and BLUP is divided by its own standard deviation under the model, so that
-        all are standard normal if the model is right, whatever the sizes of the groups.
+        all are standard normal if the model is right, whatever the sizes of the groups. A
+        generalized model shows quantile residuals and one draw of the effects from their
+        posterior, since its BLUPs are not normal.
 
         Parameters
         ----------
@@ -241,5 +243,7 @@ class Pictures:
         Figure
         """
         fitted, residuals, labels = self._plotted_residuals()
-        effects = standardised.standardised_effects(self._fit)
-        return plot_diagnostics(fitted, residuals, labels, effects, ax, fig)
+        return plot_diagnostics(fitted, residuals, labels, self._plotted_effects(), ax, fig)
+
+    def _plotted_effects(self) -> dict[str, Floats]:
+        return standardised.standardised_effects(self._fit)

@@ -205,8 +205,13 @@ class MixedResults(TermTests, Pictures):
         """The fit in lmer's layout, with ``as_text()``, ``as_html()`` and ``as_latex()``.
 
         ``alpha`` adds the fixed effects' confidence intervals of the level ``1 - alpha``.
+        A generalized model's summary checks the dispersion and the zeros, and warns of a fault.
         """
-        return summarise(self._fit, self.coef_table, lambda: self.resid_pearson, alpha)
+        notes = self._summary_notes()
+        return summarise(self._fit, self.coef_table, lambda: self.resid_pearson, alpha, notes)
+
+    def _summary_notes(self) -> list[str]:
+        return []
 
     def remove_data(self) -> None:
         """Forget the rows. Only their sums by level and by pair of levels remain."""

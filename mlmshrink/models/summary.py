@@ -24,10 +24,11 @@ def summarise(
     coef_table: Callable[..., pd.DataFrame],
     pearson: Callable[[], pd.Series],
     alpha: float | None,
+    notes: list[str],
 ) -> Summary:
     """The summary of a fit with these tests and residuals. An ``alpha`` shows intervals too."""
     level = 0.05 if alpha is None else alpha
-    coefficients, wald = coef_table(alpha=level), not fit.use_t
+    coefficients = coef_table(alpha=level)
     ends = [f"[{level / 2:g}", f"{1 - level / 2:g}]"]
     sections = [
         _heading(fit),
@@ -35,12 +36,12 @@ def summarise(
         _random_effects(fit),
         *_residual_covariances(fit),
         _iccs(fit),
-        _fixed_effects(coefficients, [] if alpha is None else ends, wald=wald),
+        _fixed_effects(coefficients, [] if alpha is None else ends),
         _correlations(fit),
-        Section(lines=_notes(fit)),
+        Section(lines=[*notes, *_notes(fit)]),
     ]
     shown = [section for section in sections if section.rows or section.lines]
-    return Summary(shown, partial(_numbered, _facts(fit), coefficients, ends, wald=wald))
+    return Summary(shown, partial(_numbered, _facts(fit), coefficients, ends))
 
 
 def _facts(fit: Fitted) -> dict[str, object]:
@@ -57,11 +58,10 @@ def _facts(fit: Fitted) -> dict[str, object]:
 
 
 def _numbered(
-    facts: dict[str, object], coefficients: pd.DataFrame, ends: list[str], *, wald: bool
+    facts: dict[str, object], coefficients: pd.DataFrame, ends: list[str]
 ) -> list[pd.DataFrame]:
     """The two tables of a MixedLM's summary."""
-    statistic = "z" if wald else "t"
-    columns = ["Coef.", "Std.Err.", statistic, f"P>|{statistic}|", *ends]
+    columns = ["Coef.", "Std.Err.", "t", "P>|t|", *ends]
     table = coefficients[["estimate", "se", "t", "p", "lower", "upper"]].set_axis(columns, axis=1)
     return [pd.DataFrame(list(facts.items())), table]
 
@@ -153,7 +153,7 @@ def _iccs(fit: Fitted) -> Section:
     return Section(title, ["Groups", "Share", "ICC"], rows, lines=lines)
 
 
-def _fixed_effects(table: pd.DataFrame, ends: list[str], *, wald: bool) -> Section:
+def _fixed_effects(table: pd.DataFrame, ends: list[str]) -> Section:
     # An estimate that is zero but for rounding must not ask for sixteen decimals.
     estimates = table["estimate"].mask(table["t"].abs() <= 1e-9, 0.0)
     columns = [
@@ -165,9 +165,6 @@ def _fixed_effects(table: pd.DataFrame, ends: list[str], *, wald: bool) -> Secti
         ["<2e-16" if p < 2e-16 else f"{p:#.3g}" for p in table["p"]],
     ]
     header = ["", "Estimate", "Std. Error", "df", "t value", "Pr(>|t|)"]
-    if wald:
-        header[3:] = "z value", "Pr(>|z|)"
-        del columns[3]
     if ends:
         header += ends
         columns += [figures(table["lower"]), figures(table["upper"])]

@@ -24,7 +24,7 @@ class TermTests(FixedEffectTests):
         type : {3, 2, 1}
             3 averages a term's effects over the other factors' levels, with covariates at zero.
             2 adjusts it for every term that does not contain it. 1 adjusts it for those before it.
-        ddf : {"satterthwaite", "kenward-roger"}
+        ddf : {"satterthwaite", "kenward-roger", "asymptotic"}
 
         Returns
         -------

@@ -13,12 +13,12 @@ _SWEEPS = 40
 
 @np.errstate(all="ignore")
 def draw_effects(
-    model: Model, solution: GeneralizedSolution, generator: np.random.Generator
+    model: Model, solution: GeneralizedSolution, generator: np.random.Generator, *, exact: bool = True
 ) -> tuple[Floats, Floats, Floats]:
     """A draw of the auxiliary parameters and of u, and the R predictors that they give.
 
-    The normal approximation gives the first. Few rows make a level's posterior skewed, so
-    Metropolis steps follow, for all of a factor's levels at once.
+    The normal approximation gives the first. Few rows make a level's posterior skewed, so an
+    ``exact`` draw goes on with Metropolis steps, for all of a factor's levels at once.
     """
     final, layout, lambdas = solution.final, model.layout, solution.optimum.exact
     errors = generator.standard_normal(len(model.fixed)) * (not solution.limits.directions.size)
@@ -28,6 +28,8 @@ def draw_effects(
     auxiliary[:, model.parameters.places["mean"]] += errors @ final.cov_root[0]
     fixed, roots = model.fixed_part(auxiliary), []
     eta = model.z_times(layout.multiply(lambdas, u), fixed[:, : model.n_random].copy())
+    if not exact:
+        return auxiliary, u, eta
     for f, width in enumerate(layout.widths):
         first, within = layout.columns[f].start, solution.problem.products.within[f]
         blocks = congruence(lambdas[None], first, first, within)[0].T + np.eye(width)

@@ -162,19 +162,21 @@ class Model:
             eta, terms.weight, response, self.refill.blocks(self.random, terms.weight)
         )
 
-    def products(self, linear: Linearised, fixed: Floats) -> CrossProducts:
+    def products(self, linear: Linearised, fixed: Floats, count: int = 1) -> CrossProducts:
         """The working linear model of the first member, for a change of β from the ``fixed`` part.
 
+        X has the columns of the first ``count`` formulas, in the auxiliary parameters' order.
         The scale is known, so the working response's square only adds a constant to a criterion.
         """
         weight = linear.weight[:1]
         residual = linear.weighted_response[:1] - weighted(weight, fixed[:1, : self.n_random])
-        border = self.refill.transposed_times(self.random, self.fixed, weight[:, 0])[0]
-        random_fixed = np.vstack([border, self.z_transposed_times(residual)])
-        across = self.fixed @ residual[0, 0]
+        each = [(j, self.predictors[j][1].matrix) for j in range(count)[::-1]]
+        border = [self.refill.transposed_times(self.random, x, weight[:, j])[0] for j, x in each]
+        random_fixed = np.vstack([*border, self.z_transposed_times(residual)])
+        across = np.concatenate([x @ residual[0, j] for j, x in each])
         square = (residual[0] ** 2 / np.maximum(np.abs(weight[0].diagonal().T), 1e-12)).sum()
         gram = np.empty((len(across) + 1,) * 2)
-        gram[:-1, :-1] = self.fixed * weight[0, 0, 0] @ self.fixed.T
+        gram[:-1, :-1] = np.block([[x * weight[0, j, k] @ z.T for k, z in each] for j, x in each])
         gram[-1, :-1], gram[:-1, -1], gram[-1, -1] = across, across, 2 * square + 1
         within, between = linear.blocks
         between = {pair: blocks[0] for pair, blocks in between.items()}

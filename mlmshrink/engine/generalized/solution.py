@@ -21,6 +21,7 @@ from mlmshrink.engine.generalized.separation import Separation, finite_columns
 from mlmshrink.engine.linear.criterion import Evaluation
 from mlmshrink.engine.linear.solution import Coefficients, Solution
 from mlmshrink.engine.optimiser.minimise import Optimum
+from mlmshrink.engine.rows.crossproducts import CrossProducts
 from mlmshrink.engine.rows.problem import Problem
 
 # On the link's scale, this stands for infinity. Such a β gets this share of the others' precision.
@@ -46,6 +47,8 @@ class Estimates:
         Whether the cross-products are known to be those of positive weights.
     refinement
         What an iterative solver's further probes add to the value.
+    all_formulas
+        Where other formulas have random effects too, [X y]'W[X y] and [X y]'WZ with their columns.
     """
 
     value: float
@@ -55,6 +58,7 @@ class Estimates:
     positive_weights: bool
     refinement: float = 0.0
     border: Floats | None = None
+    all_formulas: tuple[Floats, ...] = ()
 
 
 def latent_variance(model: Model, auxiliary: Floats) -> Floats:
@@ -150,9 +154,10 @@ class GeneralizedSolution(Solution):
         cov_root[np.ix_(free, free)] = inverse_cholesky(precision[None])[0]
         fixed_map = problem.fixed_map.copy()
         fixed_map[:-1, -1] = -fixed_map[:-1, :-1] @ auxiliary[mean]
+        fixed = model.fixed_part(auxiliary[None])
         working = replace(
             problem,
-            products=model.products(modal.linear, model.fixed_part(auxiliary[None])),
+            products=model.products(modal.linear, fixed),
             fixed_map=fixed_map,
             mean_inverse_weight=latent_variance(model, auxiliary[None]).item(),
         )
@@ -161,7 +166,18 @@ class GeneralizedSolution(Solution):
         estimates = Estimates(found.value, rule, auxiliary, cov_root, positive, refinement)
         if mean.start:
             estimates = replace(estimates, border=modal.information.border[0, : mean.start].copy())
+        if model.n_random > 1:
+            wider = model.products(modal.linear, fixed, model.n_random)
+            estimates = replace(estimates, all_formulas=(wider.fixed, wider.random_fixed))
         return cls(working.with_plan(problem.plan), optimum, parameters, estimates, limits)
+
+    @property
+    def products_of_all_formulas(self) -> CrossProducts:
+        """The working linear model, with the columns of each formula that has random effects."""
+        if not self.estimates.all_formulas:
+            return self.problem.products
+        gram, random_fixed = self.estimates.all_formulas
+        return replace(self.problem.products, fixed=gram, random_fixed=random_fixed)
 
     @property
     def working_beta(self) -> Floats:

@@ -1,0 +1,119 @@
+"""A generalized model's tests, with the small-sample corrections of its working linear model.
+
+With few groups, maximum likelihood makes the variances too small, and Wald's test takes them as
+known. The linear model that matches the fit shows how much both matter. It is fitted by ML and by
+REML. The likelihood's own Cov(β) is widened as that model's widens from the one to the other, and
+the degrees of freedom are Satterthwaite's for the second.
+"""
+
+from copy import copy
+from dataclasses import replace
+
+import numpy as np
+
+from mlmshrink.arrays import Floats, transposed
+from mlmshrink.engine.generalized.solution import GeneralizedSolution
+from mlmshrink.engine.linear.criterion import Criterion
+from mlmshrink.engine.linear.newton import descend
+from mlmshrink.engine.linear.solution import Solution
+from mlmshrink.engine.optimiser.minimise import Optimum
+from mlmshrink.engine.rows.crossproducts import CrossProducts
+from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.inference.denominator import Denominator
+from mlmshrink.inference.satterthwaite import Satterthwaite
+
+# X'WX is about the inverse of Cov(β) or more. Far below that, as under separation, it is rounding.
+_LEAST_INFORMATION = 0.1
+
+
+class WorkingReml(Satterthwaite):
+    """Cut points, and coefficients outside the working model, move with those inside it."""
+
+    @single_threaded_blas()
+    @np.errstate(all="ignore")
+    def __init__(self, solution: GeneralizedSolution) -> None:
+        products, n_mean = solution.products_of_all_formulas, len(solution.beta)
+        count = len(products.fixed) - 1
+        # The root is triangular, so its last rows are the errors that move these coefficients.
+        first = len(solution.auxiliary) - count
+        whitened = _whitened(products, solution.estimates.cov_root[first:, first:])
+        ml, reml = _refitted(solution, replace(solution.criterion, products=whitened))
+        super().__init__(reml, None)
+
+        _, sizes, axes = np.linalg.svd(ml.final.cov_root[0])
+        widening = reml.final.cov_root[0] @ (axes.T / sizes @ axes)
+        root = solution.coefficients.cov_root
+        self._listed = self._with(
+            np.r_[root[:first], widening @ root[first:]],
+            np.pad(self.slopes, ((0, 0), (first, 0), (first, 0))),
+        )
+        turn, triangle = np.linalg.qr(widening[:, count - n_mean :])
+        Denominator.__init__(self, *[triangle @ solution.cov_root] * 2, turn.T @ self.slopes @ turn)
+
+    def _with(self, root: Floats, slopes: Floats) -> Denominator:
+        other = copy(self)
+        Denominator.__init__(other, root, root, slopes)
+        return other
+
+    @property
+    def listed(self) -> Denominator:
+        """The same for contrasts of all the reported coefficients."""
+        return getattr(self, "_listed", self)
+
+
+def _whitened(products: CrossProducts, root: Floats) -> CrossProducts:
+    """For the columns whose coefficients have the identity as their covariance in the fit."""
+    change = np.eye(len(root) + 1)
+    change[:-1, :-1] = root
+    gram = change @ products.fixed @ change.T
+    values, axes = np.linalg.eigh(gram[:-1, :-1])
+    gram[:-1, :-1] = axes * np.maximum(values, _LEAST_INFORMATION) @ axes.T
+    return replace(
+        products,
+        fixed=gram,
+        random_fixed=change @ products.random_fixed,
+        within=tuple(map(_upright, products.within)),
+    )
+
+
+def _upright(blocks: Floats) -> Floats:
+    """Mixtures and heavy tails can give a level a negative weight, which no linear model has."""
+    values, axes = np.linalg.eigh(blocks.T)
+    return np.ascontiguousarray((axes * np.abs(values)[:, None] @ transposed(axes)).T)
+
+
+def _refitted(solution: GeneralizedSolution, criterion: Criterion) -> tuple[Solution, Solution]:
+    """The working model by ML and by REML. If it has no peak, it stays at the fit's variances."""
+    size, start = criterion.n_fixed + 1, solution.optimum
+    problem = replace(solution.problem, products=criterion.products, fixed_map=np.eye(size))
+
+    def at(chosen: Criterion, optimum: Optimum) -> Solution:
+        return Solution(problem, optimum, chosen.at(optimum.exact[None]))
+
+    choices = [criterion]
+    if _has_scale(solution):
+        choices.insert(0, _with_free_scale(criterion, start.exact))
+    for by_ml in choices:
+        both = by_ml, replace(by_ml, reml=True)
+        ml, reml = (descend(each.at(start.lambdas[None])).optimum(0) for each in both)
+        if ml.converged and reml.converged:
+            return at(both[0], ml), at(both[1], reml)
+    return at(criterion, start), at(replace(criterion, reml=True), start)
+
+
+def _has_scale(solution: GeneralizedSolution) -> bool:
+    """Whether the rows' own variance was estimated, from rows that the effects leave over."""
+    parameters, problem = solution.parameters, solution.problem
+    if parameters.response.n_random > 1 or not parameters.response.distribution.shapes:
+        return False
+    first = parameters.response.distribution.shapes[0]
+    vanished = first.name in parameters.places and first.bounded
+    vanished = vanished and not solution.auxiliary[parameters.places[first.name]]
+    return not vanished and problem.layout.n_effects + len(solution.auxiliary) < problem.nobs
+
+
+def _with_free_scale(criterion: Criterion, lambdas: Floats) -> Criterion:
+    """The weights hold the estimated dispersion, so y'Wy is made to give a scale of one."""
+    gram = criterion.products.fixed.copy()
+    gram[-1, -1] += criterion.nobs - criterion.at(lambdas[None]).rss[0]
+    return replace(criterion, products=replace(criterion.products, fixed=gram), scale=None)
