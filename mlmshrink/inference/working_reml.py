@@ -12,8 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
+from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
 from mlmshrink.engine.linear.criterion import Criterion
+from mlmshrink.engine.linear.fisher import expected_information
 from mlmshrink.engine.linear.newton import descend
 from mlmshrink.engine.linear.solution import Solution
 from mlmshrink.engine.optimiser.minimise import Optimum
@@ -24,6 +26,9 @@ from mlmshrink.inference.satterthwaite import Satterthwaite
 
 # X'WX is about the inverse of Cov(β) or more. Far below that, as under separation, it is rounding.
 _LEAST_INFORMATION = 0.1
+# A zero variance's error fades with this power. In simulations of six groups, a lower one makes
+# tests too cautious where the variance is zero, and a higher one too bold where it is small.
+_FADING = 4
 
 
 class WorkingReml(Satterthwaite):
@@ -39,6 +44,8 @@ class WorkingReml(Satterthwaite):
         whitened = _whitened(products, solution.estimates.cov_root[first:, first:])
         ml, reml = _refitted(solution, replace(solution.criterion, products=whitened))
         super().__init__(reml, None)
+        if reml.optimum.zero.any():
+            self._add_errors(_slopes_at_zero(reml))
 
         _, sizes, axes = np.linalg.svd(ml.final.cov_root[0])
         widening = reml.final.cov_root[0] @ (axes.T / sizes @ axes)
@@ -50,6 +57,18 @@ class WorkingReml(Satterthwaite):
         turn, triangle = np.linalg.qr(widening[:, count - n_mean :])
         Denominator.__init__(self, *[triangle @ solution.cov_root] * 2, turn.T @ self.slopes @ turn)
 
+    def _add_errors(self, slopes: Floats) -> None:
+        """They move Cov(β) alone."""
+        self.slopes = np.r_[self.slopes, slopes]
+        self.scale_slopes, self.strata_slopes, self.random_slopes = (
+            np.r_[each, np.zeros((len(slopes), *each.shape[1:]))]
+            for each in (self.scale_slopes, self.strata_slopes, self.random_slopes)
+        )
+
+    def df(self, contrasts: Floats) -> Floats:
+        """Satterthwaite's can fall below one, where no effect is large enough to be significant."""
+        return np.maximum(super().df(contrasts), 1)
+
     def _with(self, root: Floats, slopes: Floats) -> Denominator:
         other = copy(self)
         Denominator.__init__(other, root, root, slopes)
@@ -59,6 +78,29 @@ class WorkingReml(Satterthwaite):
     def listed(self) -> Denominator:
         """The same for contrasts of all the reported coefficients."""
         return getattr(self, "_listed", self)
+
+
+def _slopes_at_zero(solution: Solution) -> Floats:
+    """Those of Cov(β) along the errors of the variances that are estimated as zero.
+
+    Satterthwaite's method takes such a variance as known, and with six unequal groups a 5% test
+    then rejects up to 11%. Here it has the error of the expected information if it is only just
+    zero, and less the further the groups' spread falls short of what chance gives.
+    """
+    point, zero = solution.near_final, solution.optimum.zero
+    expected, observed = (moment[0][np.ix_(zero, zero)] for moment in point.moments())
+    whiten = inverse_cholesky(expected[None])[0]
+    if not np.isfinite(whiten).all():
+        return np.zeros((0, *point.cov_root.shape[1:]))
+    shares, axes = np.linalg.eigh(whiten @ observed @ whiten.T)
+    information, changes = expected_information(point)
+    loadings, slopes = point.loadings[0, :-1], []
+    for share, axis in zip(shares, axes.T @ whiten @ np.eye(len(zero))[zero], strict=True):
+        change = np.outer(axis, axis) * solution.layout.in_block
+        weights = np.linalg.lstsq(changes.reshape(len(changes), -1).T, change.ravel())[0]
+        size = min(share, 1) ** _FADING / np.sqrt(weights @ information @ weights)
+        slopes.append(np.nan_to_num(size) * solution.layout.multiply(change, loadings) @ loadings.T)
+    return np.array(slopes)
 
 
 def _whitened(products: CrossProducts, root: Floats) -> CrossProducts:
