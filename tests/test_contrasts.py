@@ -149,7 +149,8 @@ def test_differences_and_slopes_of_probabilities_follow_the_delta_method(data):
     def slope(b):
         return stats.logistic.pdf(b @ [1, 0, x]) * b[2]
 
-    tables = fit.pairwise("h", which="mean", ratios=False), fit.slopes("x", "h", which="mean")
+    options = {"which": "mean", "ddf": "asymptotic"}
+    tables = fit.pairwise("h", ratios=False, **options), fit.slopes("x", "h", **options)
     for table, function in zip(tables, (difference, slope), strict=True):
         gradient = np.array([function(beta + d) - function(beta - d) for d in 1e-6 * np.eye(3)])
         se = (gradient @ fit.cov_params() @ gradient) ** 0.5 / 2e-6

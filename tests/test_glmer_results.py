@@ -27,15 +27,13 @@ def dispersed():
 def test_wald_tests(binomial):
     beta, cov = binomial.params.to_numpy(), binomial.cov_params().to_numpy()
     chi2 = beta[1:3] @ np.linalg.solve(cov[1:3, 1:3], beta[1:3])
-    np.testing.assert_allclose(
-        binomial.anova().loc["f", ["chi2", "p"]], [chi2, stats.chi2.sf(chi2, 2)]
-    )
-    np.testing.assert_allclose(binomial.pvalues, 2 * stats.norm.sf(np.abs(binomial.tvalues)))
-    np.testing.assert_allclose(binomial.coef_table()["p"], binomial.pvalues)
-    terms = binomial.wald_test_terms()
-    assert terms.table.loc["f"].tolist() == pytest.approx([chi2, stats.chi2.sf(chi2, 2), 2])
-    assert "P>chi2" in str(terms)
-    with pytest.raises(ValueError, match="leave ddf out"):
+    want = [chi2, stats.chi2.sf(chi2, 2)]
+    np.testing.assert_allclose(binomial.anova(ddf="asymptotic").loc["f", ["chi2", "p"]], want)
+    test = binomial.wald_test(np.eye(len(beta))[1:3], cov_p=cov, use_f=False)
+    np.testing.assert_allclose([test.statistic, test.pvalue], want)
+    z = binomial.coef_table("asymptotic")
+    np.testing.assert_allclose(z["p"], 2 * stats.norm.sf(np.abs(binomial.tvalues)))
+    with pytest.raises(ValueError, match="'satterthwaite' or 'asymptotic'"):
         binomial.coef_table("kenward-roger")
 
 

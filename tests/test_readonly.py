@@ -106,7 +106,7 @@ def test_users_may_attach_their_own_attributes(fit):
 
 
 def test_every_way_to_a_fit_gives_the_documented_class(fit):
-    kind = mlm.LinearMixedResults if fit.use_t else mlm.GeneralizedMixedResults
+    kind = mlm.GeneralizedMixedResults if hasattr(fit, "family") else mlm.LinearMixedResults
     file = io.BytesIO()
     fit.save(file)
     others = [mlm.load(io.BytesIO(file.getvalue())), fit.refit(fit.model.endog), copy.deepcopy(fit)]

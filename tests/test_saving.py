@@ -163,13 +163,20 @@ def fits_of_format_2():
     }
 
 
+def assert_same_tests(saved_fit, fit):
+    """Generalized fits had z tests, and kept only some of the sums that today's tests use."""
+    ddf = "asymptotic" if hasattr(fit, "family") else None
+    assert_allclose(saved_fit.coef_table(ddf), fit.coef_table(ddf), rtol=1e-3, atol=1e-4)
+    assert_allclose(saved_fit.pvalues, fit.pvalues, atol=0.01)
+
+
 @pytest.mark.filterwarnings("ignore:Separation")
 def test_files_in_format_2_open_whole():
     """These files are never rewritten either."""
     for name, fit in fits_of_format_2().items():
         saved_fit = mlm.load(Path(__file__).parent / "data" / f"format2_{name}.pkl")
+        assert_same_tests(saved_fit, fit)
         for part in (
-            lambda f: f.coef_table(),
             lambda f: f.residual_params,
             lambda f: f.resid_pearson,
             lambda f: f.shrinkage("b"),
@@ -202,7 +209,8 @@ def test_files_in_format_3_open_whole():
     for name, (fit, data) in fits_of_format_3().items():
         saved_fit = mlm.load(Path(__file__).parent / "data" / f"format3_{name}.pkl")
         assert_allclose(saved_fit.predict(data), fit.predict(data), atol=1e-4)
-        for part in (lambda f: f.coef_table(), lambda f: f.shrinkage("b"), lambda f: f.llf):
+        assert_same_tests(saved_fit, fit)
+        for part in (lambda f: f.shrinkage("b"), lambda f: f.llf):
             assert_allclose(part(saved_fit), part(fit), rtol=1e-3, atol=1e-4)
 
 

@@ -35,6 +35,10 @@ class Denominator(ABC):
         """The same for contrasts of all the reported coefficients, and not only of the mean's."""
         return self
 
+    def widened(self, errors: Floats) -> Floats:
+        """Estimates' loadings on the fit's own errors of β, as loadings on the rows of G."""
+        return errors
+
     def df(self, contrasts: Floats) -> Floats:
         """The degrees of freedom of each row of a matrix of contrasts."""
         return degrees_of_freedom(contrasts @ self._estimated_root.T, self.slopes)

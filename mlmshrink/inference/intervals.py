@@ -211,6 +211,7 @@ def _errors(
     solution, layout = fit.solution, fit.problem.layout
     rows, factors = target.rows, target.factors
     _, (through_fixed,), (conditional,) = errors_at(fit.problem, solution.final, found)
+    through_fixed = uncertainty.widened(through_fixed)
     with_scale = np.append(1, uncertainty.scale_slopes)[:, None]
     of_fixed = np.concatenate([np.eye(len(fit.names))[None], uncertainty.slopes])
     mean = (of_fixed @ through_fixed * through_fixed).sum(axis=1) + with_scale * conditional

@@ -29,6 +29,8 @@ _LEAST_INFORMATION = 0.1
 # A zero variance's error fades with this power. In simulations of six groups, a lower one makes
 # tests too cautious where the variance is zero, and a higher one too bold where it is small.
 _FADING = 4
+# Beyond this, t is z to four digits.
+_ENDLESS_DF = 1e5
 
 
 class WorkingReml(Satterthwaite):
@@ -54,8 +56,9 @@ class WorkingReml(Satterthwaite):
             np.r_[root[:first], widening @ root[first:]],
             np.pad(self.slopes, ((0, 0), (first, 0), (first, 0))),
         )
-        turn, triangle = np.linalg.qr(widening[:, count - n_mean :])
-        Denominator.__init__(self, *[triangle @ solution.cov_root] * 2, turn.T @ self.slopes @ turn)
+        turn, self._widening = np.linalg.qr(widening[:, count - n_mean :])
+        root = self._widening @ solution.cov_root
+        Denominator.__init__(self, root, root, turn.T @ self.slopes @ turn)
 
     def _add_errors(self, slopes: Floats) -> None:
         """They move Cov(β) alone."""
@@ -66,8 +69,13 @@ class WorkingReml(Satterthwaite):
         )
 
     def df(self, contrasts: Floats) -> Floats:
-        """Satterthwaite's can fall below one, where no effect is large enough to be significant."""
-        return np.maximum(super().df(contrasts), 1)
+        """At least one: below that, no effect would be large enough to be significant."""
+        df = np.maximum(super().df(contrasts), 1)
+        return np.where(df > _ENDLESS_DF, np.inf, df)
+
+    def widened(self, errors: Floats) -> Floats:
+        """From ML's to REML's."""
+        return self._widening @ errors
 
     def _with(self, root: Floats, slopes: Floats) -> Denominator:
         other = copy(self)

@@ -13,7 +13,11 @@ _SWEEPS = 40
 
 @np.errstate(all="ignore")
 def draw_effects(
-    model: Model, solution: GeneralizedSolution, generator: np.random.Generator, *, exact: bool = True
+    model: Model,
+    solution: GeneralizedSolution,
+    generator: np.random.Generator,
+    *,
+    exact: bool = True,
 ) -> tuple[Floats, Floats, Floats]:
     """A draw of the auxiliary parameters and of u, and the R predictors that they give.
 
