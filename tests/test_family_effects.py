@@ -24,7 +24,7 @@ def delta(fit, function):
     """A function of the coefficients, and its standard errors."""
     beta = fit.params
     steps = np.array([function(beta + d) - function(beta - d) for d in 1e-6 * np.eye(len(beta))])
-    errors = np.einsum("i...,ij,j...->...", steps, fit.cov_params(), steps) ** 0.5 / 2e-6
+    errors = fit.t_test(steps.reshape(len(beta), -1).T / 2e-6).sd
     return np.c_[function(beta), errors]
 
 

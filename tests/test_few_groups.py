@@ -39,10 +39,13 @@ def fit(request, rows):
 @pytest.mark.parametrize("random", ["(1 | g)", "(x | g)"])
 def test_the_gaussian_family_has_the_tests_of_lmer(rows, random):
     formula, some = f"amount ~ arm + x + {random}", rows.sample(90, random_state=1)
-    # Only the Hessian's terms between β and the variances, which lmer leaves out, set them apart.
-    got, want = mlm.glmer(formula, some, "gaussian").coef_table(), mlm.lmer(formula, some)
-    np.testing.assert_allclose(got["df"], want.coef_table()["df"], rtol=0.02)
-    np.testing.assert_allclose(got["se"], want.bse, rtol=0.03)
+    fit, (ml, reml) = (
+        mlm.glmer(formula, some, "gaussian"),
+        (mlm.lmer(formula, some, reml=reml) for reml in (False, True)),
+    )
+    # bse has the Hessian's terms between β and the variances, which lmer leaves out.
+    np.testing.assert_allclose(fit.df_resid_inference, reml.df_resid_inference, rtol=0.02)
+    np.testing.assert_allclose(fit.coef_table()["se"] / fit.bse, reml.bse / ml.bse, rtol=0.005)
 
 
 def test_large_equal_clusters_get_the_t_test_of_their_log_odds():
