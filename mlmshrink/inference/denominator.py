@@ -54,9 +54,6 @@ class Normal(Denominator):
     def __init__(self, solution: Solution, root: Floats | None = None) -> None:
         self._solution, root = solution, solution.cov_root if root is None else root
         super().__init__(root, root, np.zeros((0, len(root), len(root))))
-        self.scale_slopes: Floats = np.zeros(0)
-        self.strata_slopes: Floats = np.zeros((0, 1))
-        self.random_slopes: Floats = np.zeros((0, *solution.root.shape))
 
     @property
     def listed(self) -> Denominator:

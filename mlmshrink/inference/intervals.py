@@ -22,7 +22,6 @@ from mlmshrink.fitting.lasting import nodes_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.design import Rows
-from mlmshrink.inference.denominator import Normal
 from mlmshrink.inference.satterthwaite import Satterthwaite
 
 _VALUES_AT_A_TIME = 2_000_000
@@ -168,7 +167,7 @@ class _NewResiduals(NamedTuple):
 @single_threaded_blas()
 def get_prediction(
     fit: Fitted, new: Any, random: predict.Random, weights: Any,
-    uncertainty: Satterthwaite | Normal, forecast: bool = False,
+    uncertainty: Satterthwaite, forecast: bool = False,
 ) -> Prediction:  # fmt: skip
     """The predictions of a table's rows, or of the fitted ones."""
     target = predict.Target.of(fit, new, random, all_slopes=True)
@@ -201,7 +200,7 @@ def _errors(
     chunk: slice,
     found: Combination,
     residuals: _NewResiduals,
-    uncertainty: Satterthwaite | Normal,
+    uncertainty: Satterthwaite,
 ) -> list[Floats]:
     """The se and df of the mean and of an observation.
 

@@ -29,8 +29,8 @@ _LEAST_INFORMATION = 0.1
 # A zero variance's error fades with this power. In simulations of six groups, a lower one makes
 # tests too cautious where the variance is zero, and a higher one too bold where it is small.
 _FADING = 4
-# Beyond this, t is z to four digits.
-_ENDLESS_DF = 1e5
+# Beyond this, the 5% point of t is that of z to three decimals.
+_ENDLESS_DF = 1e4
 
 
 class WorkingReml(Satterthwaite):
