@@ -15,12 +15,16 @@ from mlmshrink.engine.generalized.fit import fit_model
 from mlmshrink.engine.generalized.limits import Limits
 from mlmshrink.engine.generalized.matching import match_moments
 from mlmshrink.engine.generalized.model import Linearised, Model
+from mlmshrink.engine.generalized.modes import POLISHED
 from mlmshrink.engine.generalized.point import Integral, Rule
 from mlmshrink.engine.generalized.separation import find_separation, without_separated_rows
 from mlmshrink.engine.generalized.solution import Estimates, GeneralizedSolution
 from mlmshrink.engine.generalized.surface import GeneralizedSurface
 from mlmshrink.engine.optimiser.minimise import Optimum, Report
+from mlmshrink.engine.robust.generalized import generalized_shares
+from mlmshrink.engine.robust.shares import Shares
 from mlmshrink.engine.variances.posterior import VariancePosterior
+from mlmshrink.fitting.clusters import owners
 from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.generalized_replicates import GeneralizedSimulator
 from mlmshrink.fitting.generalized_rows import model_of, parameters_of, prepare_rows
@@ -98,6 +102,16 @@ class GeneralizedFit(Fitted):
         model = without_separated_rows(model, find_separation(model) if self.separated else None)
         match_moments(posterior, self.solution, model, self.linearised(model))
         return posterior
+
+    @np.errstate(all="ignore")
+    def cluster_shares(self, codes: Ints, kind: str) -> Shares:
+        """Those of the marginal likelihood, by the integral that was maximised."""
+        model, solution = model_of(self), self.solution
+        optimum, root = solution.optimum, solution.estimates.cov_root
+        at = optimum.lambdas[None], solution.auxiliary[None], self.linearised(model)
+        point = integral_of(model, solution.rule).at(model, *at, POLISHED)
+        of_levels = [owners(self.rows.codes[group.name], codes) for group in self.design.groups]
+        return generalized_shares(point, optimum.zero, root, codes, of_levels, kind)
 
     def linearised(self, model: Model) -> Linearised:
         """The quadratic approximation at the fit."""

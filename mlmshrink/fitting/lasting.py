@@ -90,4 +90,5 @@ def without_rows(fit: Fitted) -> Fitted:
     if fit.kept_rows is not None and fit.design.groups and fit.needs_rows:
         nodes_of(fit)
         level_products(fit)
-    return replace(fit, kept_rows=None, partitions=None)
+    sandwich = fit.sandwich and replace(fit.sandwich, codes=None)
+    return replace(fit, kept_rows=None, partitions=None, sandwich=sandwich)

@@ -10,12 +10,14 @@ from mlmshrink.engine.linear.search import search, search_replicates
 from mlmshrink.engine.linear.solution import Solution
 from mlmshrink.engine.optimiser.minimise import Optimum, Report
 from mlmshrink.engine.profiles.surfaces import LinearSurface
+from mlmshrink.engine.robust.shares import Shares
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.pilot import pilot_estimate
 from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.replicates import Batch, Refits, Simulator
 from mlmshrink.fitting.responses import Responses
+from mlmshrink.fitting.sandwich import shares_of_linear
 from mlmshrink.fitting.state import Fitted, Prepared
 from mlmshrink.fitting.truth import Truth
 from mlmshrink.formula.design import Design, Rows
@@ -64,6 +66,10 @@ class LinearFit(Fitted):
     def surface(self, strata: Ints | None = None) -> LinearSurface:
         """The criterion in the covariances and σ."""
         return LinearSurface(self.solution)
+
+    def cluster_shares(self, codes: Ints, kind: str) -> Shares:
+        """Those of generalized least squares at the estimated covariance."""
+        return shares_of_linear(self, codes, kind)
 
     def heading(self) -> list[str]:
         """The criterion, and the tests' method."""

@@ -16,6 +16,7 @@ from mlmshrink.engine.linear.solution import Solution
 from mlmshrink.engine.optimiser.minimise import Optimum, Report
 from mlmshrink.engine.profiles.surfaces import LinearSurface
 from mlmshrink.engine.residuals.solution import ResidualErrors
+from mlmshrink.engine.robust.shares import Sandwich, Shares
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
@@ -148,6 +149,8 @@ class Fitted(Prepared, ABC):
         Whether there is a restricted likelihood.
     needs_rows
         Whether the cross-products hold only at the estimated variances.
+    sandwich
+        The cluster-robust errors that all tests of the coefficients use, if any were asked for.
     """
 
     title: ClassVar[str] = "Linear"
@@ -155,6 +158,7 @@ class Fitted(Prepared, ABC):
     needs_rows: ClassVar[bool] = False
 
     solution: Solution
+    sandwich: Sandwich | None = None
 
     @classmethod
     def of(cls, model: Prepared, solution: Solution) -> Self:
@@ -183,6 +187,10 @@ class Fitted(Prepared, ABC):
     @abstractmethod
     def surface(self, strata: Ints | None = None) -> LinearSurface | GeneralizedSurface:
         """The criterion for profiles. ICCs are for rows of these strata, or for the fitted rows."""
+
+    @abstractmethod
+    def cluster_shares(self, codes: Ints, kind: str) -> Shares:
+        """What each of some independent clusters of the rows adds to the coefficients' errors."""
 
     @abstractmethod
     def heading(self) -> list[str]:
@@ -217,6 +225,20 @@ class Fitted(Prepared, ABC):
     def residual_cov(self) -> Independent:
         """The residuals' variances and correlations."""
         return Independent(self.solution)
+
+    def require_nonrobust(self, what: str) -> None:
+        """Refuse a method that would silently drop the robust errors."""
+        if self.sandwich is not None:
+            raise ValueError(
+                f"{what} takes the model's covariance to be right, so it cannot be cluster-robust. "
+                'Use the original fit for it, which is get_robustcov_results(cov_type="nonrobust").'
+            )
+
+    @property
+    def cov_root(self) -> Floats:
+        """F, with the reported coefficients' covariance F'F."""
+        root = self.solution.coefficients.cov_root
+        return root if self.sandwich is None else self.sandwich.root @ root
 
     @single_threaded_blas()
     def linear_predictor(

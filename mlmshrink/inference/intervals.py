@@ -22,7 +22,9 @@ from mlmshrink.fitting.lasting import nodes_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.design import Rows
+from mlmshrink.inference.robust import Robust
 from mlmshrink.inference.satterthwaite import Satterthwaite
+from mlmshrink.notices import warn
 
 _VALUES_AT_A_TIME = 2_000_000
 
@@ -173,6 +175,11 @@ def get_prediction(
     target = predict.Target.of(fit, new, random, all_slopes=True)
     rows, mean, strata = target.rows, target.mean(fit), target.strata(fit)
     variances, parts = target.inverse_weights(fit, weights), [(rows, np.ones(len(rows)))]
+    if fit.sandwich and target.factors:
+        warn(
+            "A prediction that uses a group's own effects has the model's errors, "
+            "which are not cluster-robust. With random=False, the mean's are robust."
+        )
     if forecast:
         # The neighbours' residuals are estimated, so their rows' errors count, with a minus sign.
         near = target.forecast(fit, weights)
@@ -209,8 +216,8 @@ def _errors(
     """
     solution, layout = fit.solution, fit.problem.layout
     rows, factors = target.rows, target.factors
-    _, (through_fixed,), (conditional,) = errors_at(fit.problem, solution.final, found)
-    through_fixed = uncertainty.widened(through_fixed)
+    _, (loadings,), (conditional,) = errors_at(fit.problem, solution.final, found)
+    through_fixed = uncertainty.widened(loadings)
     with_scale = np.append(1, uncertainty.scale_slopes)[:, None]
     of_fixed = np.concatenate([np.eye(len(fit.names))[None], uncertainty.slopes])
     mean = (of_fixed @ through_fixed * through_fixed).sum(axis=1) + with_scale * conditional
@@ -225,6 +232,11 @@ def _errors(
             (mean if f in factors else extra)[:] += (layout.corner(of_random, f) @ z * z).sum(
                 axis=1
             )
+
+    if fit.sandwich and not factors:
+        variance, df = Robust(solution, fit.sandwich).of_errors(loadings.T)
+        mean, extra = np.pad(0 * mean, ((0, 1), (0, 0))), np.pad(extra, ((0, 1), (0, 0)))
+        mean[0], mean[-1] = variance, variance / np.sqrt(df)
 
     results = []
     for part in (mean, mean + extra):

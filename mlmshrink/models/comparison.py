@@ -47,6 +47,8 @@ def compare(
     mixed = [fit._fit for fit in fits if hasattr(fit, "_fit")]
     if len(fits) < 2 or not mixed:
         raise ValueError("compare takes two or more results of lmer or glmer: compare(fit0, fit1).")
+    for fit in mixed:
+        fit.require_nonrobust("A likelihood-ratio test")
     reml = all(fit.reml for fit in mixed)
     states = [
         fit._fit if hasattr(fit, "_fit") else _without_random_effects(fit, mixed[0], reml)

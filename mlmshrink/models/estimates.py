@@ -24,7 +24,7 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
         "take cov_p=, use_t= and use_f=."
     )
     _reserved = frozenset({
-        "cov_params_default", "cov_type", "fe_params", "bse_fe", "vcomp", "random_effects",
+        "cov_params_default", "fe_params", "bse_fe", "vcomp", "random_effects",
         "sigma", "theta", "rho", "reml",
     })  # fmt: skip
     _labelled = True
@@ -65,7 +65,7 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
     @property
     def bse(self) -> pd.Series:
         """The standard errors of the fixed effects."""
-        errors = np.sqrt((self._fit.solution.coefficients.cov_root**2).sum(axis=0))
+        errors = np.sqrt((self._fit.cov_root**2).sum(axis=0))
         return self._by_coefficient(np.where(np.isfinite(self._fit.params), errors, np.nan))
 
     @property
@@ -88,7 +88,7 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
     ) -> Any:
         """The covariance matrix of the fixed effects. The arguments are those of statsmodels."""
         if cov_p is None:
-            root = self._fit.solution.coefficients.cov_root
+            root = self._fit.cov_root
             cov_p = root.T @ root * (1 if scale is None else scale / self.scale)
         matrix = super().cov_params(r_matrix, column, cov_p=np.asarray(cov_p), other=other)
         whole = r_matrix is None and column is None

@@ -59,6 +59,8 @@ class GeneralizedMixedResults(MixedResults):
         return WorkingReml(self._fit.solution)
 
     def _denominator(self, ddf: str | None) -> Denominator:
+        if robust := self._robust(ddf):
+            return robust
         method = "satterthwaite" if ddf is None else str(ddf).lower()
         if method not in ("satterthwaite", "asymptotic"):
             raise ValueError(
@@ -167,7 +169,7 @@ class GeneralizedMixedResults(MixedResults):
         for fault in self._faults:
             warn(fault)
         note = "Std. Error and df allow for the estimated variances. bse is the Hessian's alone."
-        return [note, *self._faults]
+        return [note] * (self._fit.sandwich is None) + self._faults
 
     @cached_property
     def _faults(self) -> list[str]:

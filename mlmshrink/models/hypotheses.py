@@ -23,12 +23,11 @@ from mlmshrink.models.estimates import Estimates
 class FixedEffectTests(Estimates):
     """The inherited tests know one number of degrees of freedom. Here each has its own."""
 
-    _usual: Any
     _denominator: Callable[[str | None], Denominator]
 
     @cached_property
     def _df(self) -> Floats:
-        return self._usual.listed.df(np.eye(len(self._fit.coefficient_names)))
+        return self._denominator(None).listed.df(np.eye(len(self._fit.coefficient_names)))
 
     @property
     def df_resid_inference(self) -> Floats:
@@ -79,7 +78,7 @@ class FixedEffectTests(Estimates):
         effect, se = wald.estimates_of(
             self._fit.solution.coefficients, contrasts, self._root(cov_p)
         )
-        t, df = (effect - values) / se, self._usual.listed.df(contrasts)
+        t, df = (effect - values) / se, self._denominator(None).listed.df(contrasts)
         if use_t is None or use_t:
             return ContrastResults(effect=effect, t=t, sd=se, df_denom=df if len(df) > 1 else df[0])
         return ContrastResults(effect=effect, statistic=t, sd=se, df_denom=df, distribution="norm")
@@ -128,8 +127,9 @@ class FixedEffectTests(Estimates):
                 chi2=statistic, statistic=statistic, df_denom=count,
                 distribution="chi2", distargs=(count,),
             )  # fmt: skip
-        df = min(self._usual.listed.joint(contrasts[rows])[0], wald.HUGE_DF)
-        return ContrastResults(F=statistic / count, df_num=count, df_denom=df)
+        df, multiplier = self._denominator(None).listed.joint(contrasts[rows])
+        df = min(df, wald.HUGE_DF)
+        return ContrastResults(F=multiplier * statistic / count, df_num=count, df_denom=df)
 
     def wald_test_terms(
         self,
@@ -187,4 +187,8 @@ class FixedEffectTests(Estimates):
 
     def _root(self, cov_p: Any) -> Floats:
         """F with Cov(β) = F'F, which keeps digits that the square loses."""
-        return self._usual.listed.cov_root if cov_p is None else np.linalg.cholesky(cov_p).T
+        return (
+            self._denominator(None).listed.cov_root
+            if cov_p is None
+            else np.linalg.cholesky(cov_p).T
+        )

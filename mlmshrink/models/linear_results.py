@@ -34,6 +34,8 @@ class LinearMixedResults(Diagnostics, MixedResults):
         return kenward_roger(self._fit, lambda: self._usual)
 
     def _denominator(self, ddf: str | None) -> Denominator:
+        if robust := self._robust(ddf):
+            return robust
         method = "satterthwaite" if ddf is None else str(ddf).lower().replace("_", "-")
         if method not in ("satterthwaite", "kenward-roger"):
             raise ValueError(f"ddf must be 'satterthwaite' or 'kenward-roger', not {ddf!r}.")
@@ -124,4 +126,5 @@ class LinearMixedResults(Diagnostics, MixedResults):
             With ``draws``, ``summary()``, ``conf_int()``, ``icc()``, ``shrinkage()``, ``ranks()``,
             ``ranef_draws()``, ``simulate()``, ``to_datatree()`` and plots.
         """
+        self._fit.require_nonrobust("The posterior")
         return Posterior(self._fit, draws, chains, prior, seed)

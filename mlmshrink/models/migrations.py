@@ -58,7 +58,7 @@ def _from_format_2(state: State) -> State:
 
 def _from_format_3(state: State) -> State:
     """Format 4 has more families and residual structures, and a second solver."""
-    state = _structure_from_format_3(state)
+    state = _structure_from_format_3(state) | {"sandwich": None}
     state |= {"format": 4, "design": _design_from_format_3(state["design"]), "bases": {}}
     state["solver"] = "direct"
     return _generalized_from_format_3(state) if state["family"] else state

@@ -96,6 +96,7 @@ def power(
             raise ValueError(
                 f"A pilot has its own model, and takes no {next(iter(options), 'weights')}=."
             )
+        formula._fit.require_nonrobust("A simulation of power")
         pilot, truth = formula, truth_of(study := formula._fit, params)
         if design is not None:
             study, _ = on_table(study, Table(design), weights, truth)

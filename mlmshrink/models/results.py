@@ -9,7 +9,9 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import blups, shrinkage, variance
+from mlmshrink.fitting.clusters import Clusters
 from mlmshrink.fitting.lasting import without_rows
+from mlmshrink.fitting.sandwich import with_sandwich
 from mlmshrink.fitting.solve import solve
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import simulation
@@ -19,6 +21,7 @@ from mlmshrink.models import files, saved
 from mlmshrink.models.base import PreparedModel
 from mlmshrink.models.pictures import Pictures
 from mlmshrink.models.report import Summary
+from mlmshrink.models.robust import RobustErrors
 from mlmshrink.models.rowwise import detached
 from mlmshrink.models.summary import summarise
 from mlmshrink.models.terms import TermTests
@@ -26,7 +29,7 @@ from mlmshrink.models.terms import TermTests
 Results = TypeVar("Results", bound="MixedResults")
 
 
-class MixedResults(TermTests, Pictures):
+class MixedResults(TermTests, RobustErrors, Pictures):
     """A fitted mixed model. A generalized one's coefficients are on the scale of its link.
 
     It is read-only, and what it returns is a copy.
@@ -128,6 +131,7 @@ class MixedResults(TermTests, Pictures):
         Profile
             With ``conf_int(alpha)``, ``table()`` and ``plot()``.
         """
+        self._fit.require_nonrobust("A profile")
         return Profile(self._fit, parameters)
 
     def simulate(
@@ -167,6 +171,8 @@ class MixedResults(TermTests, Pictures):
             On the scale of the formula's left side, for the fitted rows or for all of the table's.
         """
         fit = solve(self._fit.with_response(simulation.new_response(self._fit, y)))
+        if (old := self._fit.sandwich) and old.codes is not None:
+            fit = with_sandwich(fit, Clusters(old.name, old.codes), old.kind)
         return results_of(type(self), type(self.model), fit)
 
     def bootstrap(
@@ -196,6 +202,7 @@ class MixedResults(TermTests, Pictures):
         Bootstrap
             With ``draws``, ``failed``, ``conf_int(alpha)``, ``summary()`` and ``icc()``.
         """
+        self._fit.require_nonrobust("The parametric bootstrap")
         if statistic is None:
             return bootstrap(self._fit, n, None, seed, n_jobs)
         wrap = partial(results_of, type(self), type(self.model))

@@ -4,12 +4,14 @@
 """
 
 import pkgutil
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mlmshrink.engine.linear.solution import Nodes
 from mlmshrink.engine.optimiser.minimise import Optimum
+from mlmshrink.engine.robust.shares import Sandwich, Shares
 from mlmshrink.engine.rows.crossproducts import CrossProducts
 from mlmshrink.engine.rows.problem import Problem, Spread
 from mlmshrink.engine.threads import single_threaded_blas
@@ -37,6 +39,7 @@ _PROBLEM = (
     "fixed_map", "random_map", "kept", "null_space", "counts", "nesting",
     "mean_squares", "fixed_means", "fixed_squares", "nobs", "log_weights", "mean_inverse_weight",
 )  # fmt: skip
+_SANDWICH = ("kind", "name", "codes")
 _OPTIMUM = ("lambdas", "zero", "converged", "gain", "iterations")
 
 
@@ -65,6 +68,8 @@ def to_state(fit: Fitted) -> State:
         "criterion": float(fit.solution.final.value[0]),
         **dict.fromkeys(("family", "estimates", "limits", "structure")) | fit.saved(),
         "lasting": _lasting_state(fit),
+        "sandwich": fit.sandwich
+        and fields_of(fit.sandwich, _SANDWICH) | {"shares": tuple(fit.sandwich.shares)},
         "dropped": (fit.dropped.missing, fit.dropped.zero_weight),
         "rows": None if fit.kept_rows is None else rows_state(fit.kept_rows),
     }
@@ -106,6 +111,8 @@ def from_state(state: State) -> Fitted:
         parts = [(CrossProducts(**sums), lambdas) for sums, lambdas in lasting["nodes"]]
         solution.nodes = Nodes(parts, lasting["weights"]) if parts else None
         solution.plain_products = lasting["products"] and CrossProducts(**lasting["products"])
+    if sandwich := state["sandwich"]:
+        fit = replace(fit, sandwich=Sandwich(**sandwich | {"shares": Shares(*sandwich["shares"])}))
     return fit
 
 

@@ -10,6 +10,7 @@ from mlmshrink.arrays import consecutive
 from mlmshrink.effects import variance
 from mlmshrink.effects.parameters import correlation
 from mlmshrink.effects.residual_table import matrices, residual_table
+from mlmshrink.fitting.sandwich import sandwich_notes
 from mlmshrink.fitting.solve import solver_note
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.models.report import Section, Summary, figures
@@ -172,7 +173,7 @@ def _fixed_effects(table: pd.DataFrame, ends: list[str]) -> Section:
 
 
 def _correlations(fit: Fitted) -> Section:
-    names, root = fit.coefficient_names, fit.solution.coefficients.cov_root
+    names, root = fit.coefficient_names, fit.cov_root
     if len(names) > _MAX_CORRELATED or fit.separated:
         return Section()
     matrix = correlation(root.T @ root)
@@ -186,7 +187,7 @@ def _correlations(fit: Fitted) -> Section:
 
 
 def _notes(fit: Fitted) -> list[str]:
-    notes, optimum = [], fit.solution.optimum
+    notes, optimum = sandwich_notes(fit), fit.solution.optimum
     if fit.aliased:
         notes.append(f"Aliased columns dropped: {examples(fit.aliased, 20)}")
     notes += fit.separation()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mlmshrink.fitting.sandwich import sandwich_notes
 from mlmshrink.formula import spelling
 from mlmshrink.keywords import explained
 from mlmshrink.models.coefficients import coefficients, named_fits
@@ -146,6 +147,7 @@ def _notes(fits: Mapping[str, MixedResults]) -> list[str]:
         findings += ["the fit is singular"] * fit.singular
         findings += [f"no finite estimate of {', '.join(separated)}"] * bool(separated)
         notes += [f"{model}: {'; '.join(findings)}."] * bool(findings)
+        notes += [f"{model}: {note}" for note in sandwich_notes(fit._fit)]
     if any("zero" in fit._fit.design.secondary for fit in fits.values()):
         notes.append("The rows that begin with zero: are about the odds of an extra zero.")
     if any(fit._fit.family.latent for fit in fits.values()):

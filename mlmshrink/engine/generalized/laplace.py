@@ -109,7 +109,7 @@ class ModalPoint(Point):
         if len(model.predictors) > r:
             slopes += constant.score
             score, weight = score + constant.score, weight + constant.weight
-        self.gradient = -2 * model.pulled_back(slopes)
+        self.slopes, self.gradient = slopes, -2 * model.pulled_back(slopes)
         self._information = Information(model, lambdas, self.solver, score, weight)
 
     @property

@@ -86,6 +86,8 @@ class Point(ABC):
         expected and the observed Σuᵢuᵢ'.
     gradient_in_e, gradient
         The gradients for a change of the covariance to Λ(I + E)Λ', and in the auxiliary parameters.
+    slopes
+        The log-likelihood's gradient in each row's J predictors.
     """
 
     value: Floats
@@ -96,6 +98,7 @@ class Point(ABC):
     moments: Floats
     gradient_in_e: Floats
     gradient: Floats
+    slopes: Floats
 
     def __init__(
         self, integral: Integral, model: Model, lambdas: Floats, auxiliary: Floats,

@@ -131,7 +131,8 @@ class PropagatedPoint(Point):
         self.value += np.where(change <= self.tolerance, -2 * constant.loglik, np.nan)
         self.moments = layout.moments(self.solver.inverse_squares, u[:, None], 0)
         self.gradient_in_e = self.moments[0] - self.moments[1]
-        self.gradient = -2 * model.pulled_back(tilted.scores[:, 0] + constant.score)
+        self.slopes = tilted.scores[:, 0] + constant.score
+        self.gradient = -2 * model.pulled_back(self.slopes)
 
     def _at_modes(self, near: Linearised | Floats, offset: Floats) -> Sites:
         """The sums of the rows' quadratics at the modes."""

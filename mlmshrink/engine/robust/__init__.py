@@ -1,0 +1,1 @@
+"""Cluster-robust errors: what each independent cluster says of the coefficients."""
