@@ -67,9 +67,11 @@ def _sorted_ranks(keys: Ints, bound: int) -> tuple[Ints, Ints]:
     packed |= np.arange(len(keys))
     packed.sort()
     ordered, ranks, first = packed >> bits, np.empty(len(keys), int), np.ones(len(keys), bool)
-    first[1:] = ordered[1:] != ordered[:-1]
+    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
     packed &= (1 << bits) - 1
-    ranks[packed] = first.cumsum() - 1
+    counts = first.astype(int)
+    counts[0] = 0
+    ranks[packed] = counts.cumsum(out=counts)
     return ordered[first], ranks
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from mlmshrink.arrays import Floats, Ints, consecutive, probe_generator
+from mlmshrink.engine import threads
 from mlmshrink.engine.jit import kernel
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.rows.crossproducts import Pair, nesting_of
@@ -57,7 +58,9 @@ class Mixing:
     def _ends(self, f: int, g: int) -> Ints:
         """The levels of f above the nodes of g that they share a row with."""
         left, right = self._edges[f, g] if f < g else self._edges[g, f][::-1]
-        return np.array([left, right + self._spans[g].start], np.int32)
+        ends = np.array([left, right], np.int32)
+        ends[1] += self._spans[g].start
+        return ends
 
     @cached_property
     def _incidence(self) -> sparse.csr_array:
@@ -76,13 +79,20 @@ class Mixing:
         shares = (1 / np.maximum(np.diff(incidence.indptr), 1)).astype(np.float32)[:, None]
         own = incidence.T @ shares
         leaving = incidence.T @ (1 - shares)
-        signals = probe_generator().standard_normal((count, _SIGNALS), np.float32)
-        for step in range(_STEPS):
-            others = incidence.T @ (shares * (incidence @ signals)) - own * signals
-            others = np.where(leaving > 0, others / np.maximum(leaving, 0.1), signals)
-            if not step:
-                first = (others**2).mean(axis=1)
-            signals = _STAYING * signals + (1 - _STAYING) * others
+        halves = probe_generator().standard_normal((2, count, _SIGNALS // 2), np.float32)
+        squares = np.empty((2, count))
+
+        def walk(half: int) -> None:
+            signals = halves[half]
+            for step in range(_STEPS):
+                others = incidence.T @ (shares * (incidence @ signals)) - own * signals
+                others = np.where(leaving > 0, others / np.maximum(leaving, 0.1), signals)
+                if not step:
+                    squares[half] = (others**2).mean(axis=1)
+                signals += (1 - _STAYING) * (others - signals)
+
+        threads.run_tasks(walk, 2)
+        signals, first = np.hstack(list(halves)), squares.mean(axis=0)
         return signals - (leaving * signals).sum(axis=0) / max(leaving.sum(), 1), first
 
     @property
@@ -122,19 +132,19 @@ class Mixing:
     def _alike(self) -> Ints:
         """Pairs of nodes that share a leaf and whose signals are alike, the closest first."""
         incidence, signals, generator = self._incidence, self._signals[0], probe_generator()
-        start, nodes, count = incidence.indptr, incidence.indices, _TRIALS * len(self.sizes)
-        (usable,) = (np.diff(start) > 1).repeat(np.diff(start)).nonzero()
+        start, nodes = incidence.indptr, incidence.indices
+        local = self._reach < max(2 * LARGEST_CLUSTER, self._n_walked / _FEW_BLOCKS)
+        (usable,) = ((np.diff(start) > 1).repeat(np.diff(start)) & local[nodes]).nonzero()
         if not len(usable):
             return np.zeros((0, 2), int)
-        first = np.sort(generator.choice(usable, count))
+        first = np.sort(generator.choice(usable, _TRIALS * local.sum()))
         leaves = start.searchsorted(first, side="right") - 1
         second = generator.integers(start[leaves], start[leaves + 1] - 1)
         pairs = np.c_[nodes[first], nodes[second + (second >= first)]].astype(int)
         left, right = signals[pairs[:, 0]], signals[pairs[:, 1]]
         distances = np.vecdot(left - right, left - right)
         distances /= np.vecdot(left, left) + np.vecdot(right, right) + 1e-30
-        local = self._reach[pairs[:, 0]] < max(2 * LARGEST_CLUSTER, self._n_walked / _FEW_BLOCKS)
-        (alike,) = (local & (distances < _ALIKE)).nonzero()
+        (alike,) = (distances < _ALIKE).nonzero()
         return pairs[alike[distances[alike].argsort(kind="stable")]]
 
 

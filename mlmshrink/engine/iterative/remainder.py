@@ -90,7 +90,11 @@ class Remainder:
         passes, layout, core = self.passes, self.passes.layout, self.in_core(vectors)
         result, shape = zeros(layout.n_effects), (passes.k, layout.levels[passes.leaf])
         coupled, leaves = zeros(*shape), result[layout.effects[passes.leaf]].reshape(*shape, LANES)
-        _gather(passes.rows, self._values, core, coupled)
+
+        def run(task: int) -> None:
+            _gather(passes.rows, self._values, *passes.tasks[task][:2], core, coupled)
+
+        threads.run_tasks(run, len(passes.tasks))
         lower = self._values[passes.leaves_start :].reshape(passes.k, *shape, 1)
         for i, j in zip(*np.tril_indices(passes.k), strict=True):
             leaves[j] -= lower[i, j] * coupled[i]
@@ -139,13 +143,15 @@ def _across(
 
 
 @kernel(vectorised=False)
-def _gather(rows: tuple[Ints, Ints, Ints], values: Floats, x: Floats, out: Floats) -> None:
-    """Write the coupling times x, as k × leaves × lanes."""
+def _gather(
+    rows: tuple[Ints, Ints, Ints], values: Floats, first: int, last: int, x: Floats, out: Floats
+) -> None:
+    """Write the coupling times x for a range of leaves, into k × leaves × lanes."""
     start, columns, _ = rows
     count = len(columns)
     for c in range(len(out)):
         coupled, target = values[c * count :], out[c]
-        for leaf in range(len(target)):
+        for leaf in range(first, last):
             total = plus(0.0, 0.0, 0.0)
             for e in range(np.uint64(start[leaf]), np.uint64(start[leaf + 1])):
                 prefetch(x, columns[np.uint64(min(int(e) + _AHEAD, count - 1))] * LANES)
