@@ -1,6 +1,8 @@
 """The iterative solver against dense algebra, and its fits against the direct solver's."""
 
 import pickle
+import threading
+import time
 
 import dask.dataframe as dd
 import numpy as np
@@ -13,7 +15,8 @@ from threadpoolctl import threadpool_limits
 
 import mlmshrink as mlm
 from mlmshrink import limits
-from mlmshrink.engine import choice
+from mlmshrink.arrays import rank_keys
+from mlmshrink.engine import choice, threads
 from mlmshrink.engine.iterative import accuracy, krylov, mixing, remainder
 from mlmshrink.engine.solver import TOLERANCE
 from mlmshrink.engine.sparse import pattern
@@ -178,8 +181,8 @@ def test_neither_the_order_of_the_rows_nor_the_threads_matter(monkeypatch):
     monkeypatch.setattr(remainder, "_ENTRIES_PER_COLUMN", 1)
     formula, data = ratings("slopes", 6000, 600, 300)
     fits = []
-    for threads, table in ((1, data), (3, data), (1, data.sample(frac=1, random_state=0))):
-        with threadpool_limits(threads):
+    for count, table in ((1, data), (3, data), (1, data.sample(frac=1, random_state=0))):
+        with threadpool_limits(count):
             fits.append(mlm.lmer(formula, table, solver="iterative"))
     assert fits[0].llf == fits[1].llf == pytest.approx(fits[2].llf, abs=1e-6)
     assert_array_equal(fits[0].ranef_cov()["user"], fits[1].ranef_cov()["user"])
@@ -236,6 +239,40 @@ def test_without_crossed_factors_nothing_is_left_to_estimate(formula):
     found, exact = both(formula, ratings("nested")[1], reml=False)
     assert found.llf == pytest.approx(exact.llf, abs=1e-6)
     assert (found.numerical_error == 0).all()
+
+
+def test_many_responses_are_each_the_single_fit(monkeypatch):
+    monkeypatch.setattr(choice, "_SMALL_CORE", 0)
+    monkeypatch.setattr(choice, "_ADVANTAGE", 0)
+    formula, data = ratings("singletons", 3000, items=150)
+    fit, many = mlm.lmer(formula, data), mlm.lmer_many(formula[1:], data, ["y"])
+    assert fit.solver == "iterative"
+    assert many.flags["llf"].item() == pytest.approx(fit.llf, abs=1e-6)
+
+
+def test_an_interrupt_in_one_task_stops_the_rest():
+    begun = []
+
+    def task(number):
+        begun.append(number)
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+        time.sleep(0.001)
+
+    before = threading.active_count()
+    with pytest.raises(KeyboardInterrupt), threadpool_limits(2), threads.single_threaded_blas():
+        threads.run_tasks(task, 10_000)
+    assert len(begun) < 10_000
+    assert threading.active_count() == before
+
+
+@pytest.mark.parametrize("bound", [10**6, 2**60])
+def test_the_keys_of_many_edges_are_ranked_as_numpy_ranks_them(bound):
+    keys = np.random.default_rng(0).integers(bound, size=500).repeat(2)[::-1]
+    for found, expected in zip(
+        rank_keys(keys, bound), np.unique(keys, return_inverse=True), strict=True
+    ):
+        assert_array_equal(found, expected)
 
 
 def test_an_unknown_solver_is_refused():
