@@ -26,6 +26,8 @@ _SMALL_FACTOR = 20
 _TRIALS, _ALIKE = 8, 0.25
 # Short of this share of the nodes, the walk may just as well have gone along a narrow band.
 _WIDE = 0.2
+# With so few, the walk would show little, and an ordering is about as quick.
+_FEW_NEIGHBOURS, _FEW_EDGES = 100, 500_000
 # So few blocks are left to the probes' leading directions, if they are too large for clusters.
 _FEW_BLOCKS = 32
 
@@ -102,6 +104,11 @@ class Mixing:
 
     def dense_part(self) -> tuple[float, float]:
         """About the entries and the work of the large dense blocks of a factor in any order."""
+        pairs = [(min(self._leaf, f), max(self._leaf, f)) for f in self._walked]
+        edges = sum(self._edges[pair].shape[1] for pair in pairs)
+        neighbours = edges**2 / self._layout.levels[self._leaf] / self._n_walked
+        if neighbours < _FEW_NEIGHBOURS and edges < _FEW_EDGES:
+            return 0.0, 0.0
         reach, first = self._reach, self._signals[1]
         # Nodes with few neighbours can go first, and cause little fill.
         share = np.maximum(1 - 4 * np.sqrt(first), 0) * (reach > _WIDE * self._n_walked)
