@@ -11,7 +11,8 @@ from mlmshrink.formula.structures import (
     Unstructured,
 )
 from mlmshrink.inference.bootstrap import Bootstrap
-from mlmshrink.inference.intervals import MeanPrediction, Prediction
+from mlmshrink.inference.intervals import Prediction
+from mlmshrink.inference.mean_intervals import MeanPrediction
 from mlmshrink.inference.profile import Profile
 from mlmshrink.keywords import explain_methods
 from mlmshrink.many.tables import ManyResults

@@ -24,6 +24,9 @@ _SYNONYMS = {
     "ddf": "lmer_df df",
     "weights": "freq_weights var_weights",
     "fname": "file path",
+    "zero": "ziformula zi zi_formula hu exog_infl",
+    "dispersion": "dispformula disp_formula exog_precision",
+    "link": "distr",
 }
 
 _OPTIMISER = "control optimizer maxiter start verbose disp tol gtol full_output"
@@ -32,10 +35,17 @@ _NO_SETTINGS = "Leave it out: the optimiser has no settings."
 # For the functions that have a certain name or parameter: their keywords, and what to do instead.
 # The first that applies is given.
 _REMEDIES = {
-    "family": {"reml method": "Leave it out: glmer always fits by maximum likelihood."},
+    "family": {
+        "reml method": "Leave it out: glmer always fits by maximum likelihood.",
+        "threshold": "Leave it out: the cut points are always free.",
+        "nominal": "Every effect is common to all cut points. fit.proportional_odds() tests that.",
+        "hess": "Leave it out: the standard errors are always computed.",
+    },
     "reml": {
         "method": "For maximum likelihood, write reml=False. The optimiser has no settings.",
-        "family link nagq": "For a binomial or count response, use glmer(formula, data, family).",
+        "family link nagq": "For a response that is not normal, use glmer(formula, data, family).",
+        "zero ziformula": "For extra zeros, use glmer(formula, data, family, zero='~ 1').",
+        "dispersion dispformula": "Use variance_by=, or glmer(family='gaussian', dispersion=).",
     },
     "formula": {
         "offset": "Put it in the formula: y ~ x + offset(z).",
@@ -49,6 +59,7 @@ _REMEDIES = {
         _OPTIMISER: _NO_SETTINGS,
     },
     "fit": {f"method {_OPTIMISER}": _NO_SETTINGS, "reml": "Leave it out: this fit is by ML."},
+    "average": {"type": 'Write which="linear", "mean", "conditional", "zero" or "dispersion".'},
     "which": {"type linear": 'Write which="mean" for the response\'s scale, or which="linear".'},
     "new": {
         "level": "Use random= for the factors, or get_prediction(new).summary_frame(alpha).",

@@ -68,7 +68,7 @@ class Posterior(Draws):
             variance.rows_at(fit, at),
         )
         residual = scales * marginal.inverse_weights(positions, strata)
-        each = variance.icc_columns(fit.problem, fit.problem.nesting, squares, roots, residual)
+        each = variance.batch_icc(fit, squares, roots, residual)
         index = variance.factor_index(fit)
         table = pd.DataFrame({name: values.mean(axis=0) for name, values in each.items()}, index)
         return table.join(percentiles(pd.DataFrame(each["icc"], columns=index), alpha))

@@ -22,12 +22,15 @@ def ranef_cov(fit: Fitted) -> dict[str, Floats]:
 
 
 def coef(fit: Fitted) -> dict[str, pd.DataFrame]:
-    """By factor, the fixed effects with each level's BLUPs added to those of the same name."""
+    """By factor, its formula's coefficients with each level's BLUPs added to their namesakes."""
     tables = {}
     for group, effects in zip(fit.design.groups, fit.solution.effects, strict=True):
-        names = list(dict.fromkeys(fit.names + group.columns))
+        own = np.array(fit.formula_names(group.role), object)
+        picks = fit.listed(np.eye(len(own)), group.role)
+        fixed = own[picks.any(axis=1)].tolist()
+        names = list(dict.fromkeys(fixed + group.columns))
         values = np.zeros((len(names), len(group.levels)))
-        values[: len(fit.names)] = fit.beta[:, None]
+        values[: len(fixed)] = fit.params[picks.any(axis=0), None]
         for name, effect in zip(group.columns, effects, strict=True):
             values[names.index(name)] += effect
         tables[group.name] = pd.DataFrame(values.T, group.levels.copy(), names, copy=False)

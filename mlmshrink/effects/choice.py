@@ -56,9 +56,12 @@ def constant_within(
 
 def sloped_factor(fit: Fitted, factor: str | None) -> int:
     """The position of that factor, or of the first with a random slope, or of the first."""
+    groups = [group for group in _groups(fit) if group.role == "mean"]
+    if not groups or (factor is not None and fit.design.group_number(factor) >= len(groups)):
+        raise ValueError("Lines are for the factors of the mean's formula. Use plot_shrinkage().")
     if factor is not None:
         return fit.design.group_number(factor)
-    return int(np.argmax([group.columns != ["Intercept"] for group in _groups(fit)]))
+    return int(np.argmax([group.columns != ["Intercept"] for group in groups]))
 
 
 def columns_behind(fit: Fitted, code: str) -> list[Variable]:
@@ -82,12 +85,13 @@ def level_predictor(fit: Fitted, factor: str, term: str, x: str | None) -> pd.Se
     if x is None and fit.kept_rows is None:
         return None
     contrasts, design = pooled_contrasts(fit, f, column), fit.design
-    moving = fit.problem.kept[np.ptp(contrasts, axis=1) > 1e-6 * np.abs(contrasts).max(axis=1)]
+    fixed, kept = design.of_role(role := design.groups[f].role).fixed, fit.basis(role).kept
+    moving = kept[np.ptp(contrasts, axis=1) > 1e-6 * np.abs(contrasts).max(axis=1)]
     codes = [
         code
-        for name, place in design.fixed.term_columns.items()
+        for name, place in fixed.term_columns.items()
         if x is not None or ((place.start <= moving) & (moving < place.stop)).any()
-        for code in design.fixed.terms[name][0]
+        for code in fixed.terms[name][0]
     ]
     found = {c: design.variables[c] for c in codes}
     found = {c: v for c, v in found.items() if level_values(fit, f, v) is not None}

@@ -21,15 +21,22 @@ _SPANNED = 1e-9
 def pooled_contrasts(fit: Fitted, f: int, column: int) -> Floats:
     """As p × levels: the contrast of β that is each level's pooled value of one coefficient.
 
-    The last axis has the length one if all levels share theirs.
+    β is that of the factor's own formula. The last axis has the length one if all levels share
+    their contrast. An intercept that is not reported has no part in it.
     """
+    contrasts = _contrasts(fit, f, column)
+    return contrasts * fit.reported[:, None] if fit.design.groups[f].role == "mean" else contrasts
+
+
+def _contrasts(fit: Fitted, f: int, column: int) -> Floats:
     group, layout = fit.design.groups[f], fit.problem.layout
-    shared = np.reshape([float(name == group.columns[column]) for name in fit.names], (-1, 1))
-    if (named := np.array([name in group.columns for name in fit.names], bool)).all():
+    names = fit.formula_names(group.role)
+    shared = np.reshape([float(name == group.columns[column]) for name in names], (-1, 1))
+    if (named := np.array([name in group.columns for name in names], bool)).all():
         return shared
-    products, gram = level_products(fit)
+    products, gram = level_products(fit, group.role)
     sums = Sums(products.within[f], layout.of_factor(products.random_fixed[:-1], f))
-    to_user = np.linalg.inv(fit.solution.fixed_map)
+    to_user = np.linalg.inv(fit.basis(group.role).fixed_map)
     factor, half, present = eliminated(sums, sums.random.diagonal().T)
     if not len(chosen := np.flatnonzero(_spanned(gram, half, to_user) & ~named)):
         return shared

@@ -1,10 +1,14 @@
 """A group's regression on one predictor, with no, complete and partial pooling."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints, scattered
 from mlmshrink.effects.choice import columns_behind, level_values
+from mlmshrink.effects.quantities import mean_response
 from mlmshrink.effects.shrinkage import own_effects
 from mlmshrink.effects.sweep import Sweep
 from mlmshrink.fitting.generalized import GeneralizedFit
@@ -19,12 +23,15 @@ _NEWTON_STEPS = 15
 # A larger group is drawn, and its other predictors are averaged, from this many of its rows.
 _MOST_ROWS = 1000
 
+LinesOf = Callable[[Any, "_Level", Floats], dict[str, Floats]]
+
 
 def predictor(fit: Fitted, f: int, x: str | None) -> Variable:
     """The predictor of that name. By default, the likeliest to have a slope within the groups."""
     design, group = fit.design, fit.design.groups[f]
     slopes = [code for matrix, _ in group.terms for code in _codes(matrix)]
-    codes = dict.fromkeys([*_codes(design.fixed), *slopes])
+    others = [code for part in design.secondary.values() for code in _codes(part.fixed)]
+    codes = dict.fromkeys([*_codes(design.fixed), *slopes, *others])
     varying = [code for code in codes if level_values(fit, f, design.variables[code]) is None]
     # Each expression is followed by its columns, which stand in for one as wide as poly(x, 2).
     variables = {
@@ -78,7 +85,7 @@ def _codes(matrix: Matrix) -> list[str]:
 
 
 def group_lines(
-    fit: Fitted, f: int, x: Variable, levels: Ints
+    fit: Fitted, f: int, x: Variable, levels: Ints, lines_of: LinesOf
 ) -> tuple[list[pd.DataFrame], list[pd.DataFrame]]:
     """For each level, its points, and its three lines."""
     rows, code = fit.rows, x.expression.code
@@ -89,13 +96,13 @@ def group_lines(
     for level in levels:
         inside = rows.take(np.flatnonzero(codes == level))
         some = inside.take(scattered(len(inside), _MOST_ROWS))
-        y = fit.observed(some)
+        y = fit.scored(some)
         points.append(pd.DataFrame({"x": np.ravel(some.values[code]), "y": y}))
         steps, swept = sweep.of(some)
-        table = pd.DataFrame(
-            _lines(fit, f, level, inside, swept, len(steps), own_estimates[:, level]), steps
+        found = lines_of(
+            fit, _Level(fit, f, level, inside, swept, len(steps)), own_estimates[:, level]
         )
-        lines.append(table.apply(fit.family.link.mean))
+        lines.append(pd.DataFrame(found, steps))
     if sweep.held:
         warn(
             f"The lines hold {examples(list(sweep.held))} fixed while {x.expression.name!r} moves. "
@@ -115,30 +122,57 @@ def _table_estimates(fit: Fitted, f: int) -> Floats:
     return np.array([own_effects(fit, f, c, fit.solution.beta) for c in range(layout.widths[f])])
 
 
-def _lines(
-    fit: Fitted, f: int, level: int, rows: Rows, swept: Rows, steps: int, estimates: Floats
-) -> dict[str, Floats]:
-    """The mean over the level's rows at each step of x. ``swept`` repeats them for each step."""
-    group = fit.design.groups[f]
-    # The effects of the groups inside this one are part of its own scatter.
-    others = np.flatnonzero(~fit.problem.nesting[:, f]).tolist()
-    pooled = fit.linear_predictor(swept, others).reshape(steps, -1).mean(axis=1)
-    along = swept.build(group, slice(0, len(swept)))
-    along = along.reshape(len(along), steps, -1).mean(axis=2).T
+class _Level:
+    """One level's rows, and their mean at each step of x. ``swept`` repeats them for each step.
 
-    columns, base = rows.build(group, slice(0, len(rows))).T, fit.linear_predictor(rows, others)
-    blups = fit.solution.effects[f][:, level]
-    if isinstance(fit, GeneralizedFit):
-        # The table's estimates are only a first step towards the level's own fit.
-        unpooled = _maximum_likelihood(fit, rows, columns, base, blups, along)
-    elif np.isfinite(estimates).all():
-        unpooled = along @ estimates
-    else:
-        white = fit.residual_cov.root(rows).whiten(
-            np.vstack([columns.T, fit.observed(rows) - base])
+    Attributes
+    ----------
+    columns, base
+        The factor's columns in the rows, and the rest of their linear predictor.
+    along, pooled
+        The same at the steps.
+    """
+
+    def __init__(
+        self, fit: Fitted, f: int, level: int, rows: Rows, swept: Rows, steps: int
+    ) -> None:
+        group, self.f, self.rows, self.swept = fit.design.groups[f], f, rows, swept
+        # The effects of the groups inside this one are part of its own scatter.
+        self.others = np.flatnonzero(~fit.problem.nesting[:, f]).tolist()
+        self.pooled = fit.linear_predictor(swept, self.others).reshape(steps, -1).mean(axis=1)
+        along = swept.build(group, slice(0, len(swept)))
+        self.along = along.reshape(len(along), steps, -1).mean(axis=2).T
+        self.columns = rows.build(group, slice(0, len(rows))).T
+        self.base, self.blups = (
+            fit.linear_predictor(rows, self.others),
+            fit.solution.effects[f][:, level],
         )
-        unpooled = _least_squares(white[:-1].T, white[-1], along)
-    return {"unpooled": pooled + unpooled, "pooled": pooled, "shrunk": pooled + along @ blups}
+
+    def lines(self, unpooled: Floats) -> dict[str, Floats]:
+        """The three linear predictors, given what the level's own effects add."""
+        shrunk = self.pooled + self.along @ self.blups
+        return {"unpooled": self.pooled + unpooled, "pooled": self.pooled, "shrunk": shrunk}
+
+
+def straight_lines(fit: Fitted, level: _Level, estimates: Floats) -> dict[str, Floats]:
+    """Those of a linear model. The ``estimates`` are the level's own effects, if it has any."""
+    if np.isfinite(estimates).all():
+        return level.lines(level.along @ estimates)
+    both = np.vstack([level.columns.T, fit.observed(level.rows) - level.base])
+    white = fit.residual_cov.root(level.rows).whiten(both)
+    return level.lines(_least_squares(white[:-1].T, white[-1], level.along))
+
+
+def mean_curves(fit: GeneralizedFit, level: _Level, _first_step: Floats) -> dict[str, Floats]:
+    """A generalized model's mean response. Only the pooled curve lacks the level's zeros too."""
+    own = _maximum_likelihood(fit, level.rows, level.columns, level.base, level.blups, level.along)
+    mean, curves = mean_response(fit), {}
+    for name, eta in level.lines(own).items():
+        factors = level.others + fit.design.same_levels(level.f) * (name != "pooled")
+        each = fit.predictors(level.swept, factors).items()
+        others = {role: values.reshape(len(eta), -1).mean(axis=1) for role, values in each}
+        (curves[name],) = mean.values(others | {"mean": eta})
+    return curves
 
 
 def _maximum_likelihood(

@@ -3,16 +3,16 @@
 import ast
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
+from mlmshrink.effects.quantities import gradient_of, in_coefficients, quantity_of
 from mlmshrink.engine.families.links import LINKS, Link
-from mlmshrink.engine.generalized.solution import GeneralizedSolution
 from mlmshrink.fitting.family import IDENTITY
-from mlmshrink.fitting.generalized_means import means_of
+from mlmshrink.fitting.generalized import GeneralizedFit
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Design
 
@@ -55,7 +55,7 @@ def mean_scale(fit: Fitted) -> MeanScale | None:
     ratio = next((text for known, text in _RATIOS.items() if LINKS[known] is link), None)
     ratio = "Ratio" if ratio == _RATIOS["log"] and fit.family.form != "counts" else ratio
     levels = fit.design.variables[fit.design.response].levels
-    categories = pd.Index(levels, name=name) if fit.family.categories else None
+    categories = pd.Index(np.asarray(levels), name=name) if fit.family.categories else None
     return MeanScale(link, name, IDENTITY, ratio, 1.0, fit.family.mean_is_link, categories)
 
 
@@ -67,6 +67,12 @@ def require_mean_scale(fit: Fitted) -> MeanScale:
             f"{fit.design.response_name}. Use which='linear' for the scale of that."
         )
     return scale
+
+
+def interval_link(fit: Fitted) -> Link:
+    """The link on whose scale a mean has its interval, which then stays in the family's range."""
+    scale = require_mean_scale(fit)
+    return scale.link if scale.is_plain else quantity_of(cast("GeneralizedFit", fit), "mean").link
 
 
 @np.errstate(all="ignore")
@@ -81,8 +87,14 @@ def to_mean(
         eta, gradients = predictors["mean"], np.zeros((len(columns["mean"]), len(fit.params)))
         gradients[:, : len(fit.names)] = scale.link.slope(eta)[:, None] * columns["mean"]
         return scale.link.mean(eta), gradients
-    assert isinstance(fit.solution, GeneralizedSolution)
-    return means_of(fit.solution, predictors, columns)
+    quantity = quantity_of(fit := cast("GeneralizedFit", fit), "mean")
+    values, (slopes, shapes) = quantity.values(predictors).ravel(), quantity.slopes(predictors)
+    fixed = {
+        role: ((x @ fit.basis(role).fixed_map).T[:, None] * slopes[role]).reshape(-1, len(values))
+        for role, x in columns.items()
+    }
+    gradient = gradient_of(fit, fixed, shapes.reshape(-1, len(values)))
+    return values, in_coefficients(fit, gradient)
 
 
 def _of_left_side(design: Design) -> MeanScale | None:
@@ -108,19 +120,10 @@ def _of_left_side(design: Design) -> MeanScale | None:
     for alias in sorted(expression.columns, key=len, reverse=True):
         name = name.replace(alias, expression.columns[alias])
     size = math.log(next(iter(options), None) or _BASES.get(function, math.e))
-    link = _stretched(_ROOT if function == "sqrt" else LINKS["log"], size, shift)
+    link = (_ROOT if function == "sqrt" else LINKS["log"]).stretched(size, shift)
     return MeanScale(link, name, link, None if shift or function == "sqrt" else "Ratio", size)
 
 
 def _number(node: ast.expr) -> float | None:
     is_number = isinstance(node, ast.Constant) and isinstance(node.value, int | float)
     return float(ast.literal_eval(node)) if is_number else None
-
-
-def _stretched(link: Link, size: float, shift: float) -> Link:
-    return Link(
-        lambda mean: link.of_mean(mean + shift) / size,
-        lambda eta: link.mean(size * eta) - shift,
-        lambda eta: size * link.slope(size * eta),
-        np.nan,
-    )

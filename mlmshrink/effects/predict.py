@@ -44,22 +44,27 @@ class Target:
         return cls(table, rows, complete, factors)
 
     def mean(self, fit: Fitted) -> Floats:
-        """The mean response of the complete rows, with NaN where it cannot be estimated."""
-        values = fit.linear_predictor(self.rows, self.factors)
-        for chunk in self.rows.chunks(len(fit.names)) if fit.separated else ():
-            contrasts = self.rows.build(fit.design.fixed, chunk)[fit.problem.kept].T
-            values[chunk] = fit.solution.in_the_limit(contrasts, values[chunk])
-        if (
-            fit.aliased
-            and self.rows is not fit.kept_rows
-            and (unknown := _inestimable(fit, self.rows)).any()
-        ):
-            values[unknown] = np.nan
-            warn(
-                f"{unknown.sum():,} predictions are NaN, because they depend on columns that the "
-                f"data could not estimate: {examples(fit.aliased)}."
-            )
+        """The linear predictor of the complete rows, with NaN where it cannot be estimated."""
+        values = self.predictor(fit, "mean")
+        self.report_unknown(fit, values)
         return values
+
+    def predictor(self, fit: Fitted, role: str) -> Floats:
+        """The same for any formula, with finite stand-ins for infinite coefficients."""
+        values = fit.linear_predictor(self.rows, self.factors, fit.formula_beta(role), role)
+        fixed, basis = fit.design.of_role(role).fixed, fit.basis(role)
+        if basis.null_space.size and self.rows is not fit.kept_rows:
+            for chunk in self.rows.chunks(len(fixed.names)):
+                values[chunk][~basis.estimable(self.rows.build(fixed, chunk).T)] = np.nan
+        return values
+
+    def report_unknown(self, fit: Fitted, values: Floats) -> None:
+        """Say why some predictions are NaN."""
+        if fit.aliased and (count := np.isnan(values).sum()):
+            warn(
+                f"{count:,} predictions are NaN, because they depend on columns that the "
+                f"data could not estimate: {examples([*fit.aliased, *fit.separated])}."
+            )
 
     def strata(self, fit: Fitted) -> Ints | None:
         """Each complete row's stratum, or -1 for a missing one, if the model and table have any."""
@@ -144,10 +149,3 @@ def chosen_factors(fit: Fitted, random: Random) -> list[int]:
         )
     names = [random] if isinstance(random, str) else random
     return sorted({fit.design.group_number(name) for name in names})
-
-
-def _inestimable(fit: Fitted, rows: Rows) -> Flags:
-    """The rows that break a relation among X's columns which every fitted row obeyed."""
-    chunks = rows.chunks(len(fit.design.fixed.names))
-    known = [fit.problem.estimable(rows.build(fit.design.fixed, chunk).T) for chunk in chunks]
-    return ~np.concatenate([np.ones(0, bool), *known])

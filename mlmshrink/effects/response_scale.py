@@ -1,19 +1,20 @@
-"""A generalized model's predictions and shrinkage on the scale of its response."""
+"""A generalized model's predictions on the scale of its response."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.predict import Random, Target
+from mlmshrink.effects.quantities import Predictors, Quantity, quantity_of
 from mlmshrink.engine.families.links import LINKS, Link
 from mlmshrink.fitting.generalized import GeneralizedFit
-from mlmshrink.fitting.state import Fitted
 
 # In standard deviations. The normal tails beyond hold 3e-12.
 _REACH = 7.0
-_ROWS_AT_A_TIME = 500
+_ROWS_AT_A_TIME = 200
 
 
 def on_response_scale(which: str) -> bool:
@@ -38,45 +39,95 @@ def back_transformed(
         return table.assign(**moved, se=table["se"] * link.slope(table[centre]))
 
 
-def predict(fit: GeneralizedFit, new: Any, random: Random, which: str, average: bool) -> pd.Series:
-    """The linear predictor or the mean, which may be averaged over the effects that it lacks."""
-    target = Target.of(fit, new, random, all_slopes=average)
-    eta = target.mean(fit)
-    if not on_response_scale(which):
-        return target.spread(eta)
-    if not average:
-        predictors = fit.predictors(target.rows, target.factors) | {"mean": eta}
-        return target.spread(fit.family.model.mean(fit.at(predictors))[0])
-    variance, whole = np.zeros(len(eta)), slice(0, len(eta))
+def predictors_of(fit: GeneralizedFit, target: Target, which: str) -> dict[str, Floats]:
+    """Each formula's predictor in some rows, which is infinite where the fit is best at a limit."""
+    found = {role: target.predictor(fit, role) for role in fit.family.formulas}
+    solution, rows = fit.solution, target.rows
+    if which == "linear":
+        found["mean"] -= solution.beta[~fit.reported].sum()
+    for role, values in found.items() if fit.separated else ():
+        own, fixed = which == "linear" or role != "mean", fit.design.of_role(role).fixed
+        # Where cut points run off with η, only the stand-ins say what is between them.
+        if not own and solution.limits.directions[: solution.parameters.places[role].start].any():
+            continue
+        for chunk in rows.chunks(len(fit.params)):
+            x, near = rows.build(fixed, chunk)[fit.basis(role).kept].T, values[chunk]
+            if own:
+                limit = solution.coefficients.in_the_limit(fit.listed(x, role), near)
+            else:
+                limit = solution.in_the_limit(x, near)
+            # Beyond the fitted rows, as few extra zeros as in them are as good an answer as any.
+            stays = np.isnan(near) | (np.isnan(limit) & (role != "mean"))
+            values[chunk] = np.where(stays, near, limit)
+    return found
+
+
+def by_row(fit: GeneralizedFit, target: Target, values: Floats) -> Any:
+    """Columns × rows as a Series, or as a table with each of the response's categories."""
+    if len(values) == 1:
+        return target.spread(values[0])
+    table = np.column_stack([target.spread(column) for column in values])
+    used, columns = fit.design.variables[fit.design.response].levels, fit.categories
+    # A category that no row has gets the probability zero, in the rows that have any.
+    whole = np.repeat(0 * table[:, :1], len(columns), axis=1)
+    whole[:, columns.get_indexer(used)] = table
+    return pd.DataFrame(whole, target.table.index, columns, copy=False)
+
+
+def predict(fit: GeneralizedFit, new: Any, random: Random, which: str, average: bool) -> Any:
+    """A quantity in some rows, which may be averaged over the effects that they lack."""
+    quantity, target = quantity_of(fit, which), Target.of(fit, new, random, all_slopes=average)
+    predictors = predictors_of(fit, target, which)
+    if average and which != "linear":
+        values = _averaged(quantity, predictors, _lacking_sds(fit, target))
+    else:
+        values = quantity.values(predictors)
+    target.report_unknown(fit, values[0])
+    return by_row(fit, target, values)
+
+
+def _lacking_sds(fit: GeneralizedFit, target: Target) -> dict[str, Floats]:
+    """By role, the sd of what the effects that are left out or unseen would add to each row."""
+    rows, variances = (
+        target.rows,
+        {role: np.zeros(len(target.rows)) for role in fit.family.formulas},
+    )
     for f, group in enumerate(fit.design.groups):
-        loads = fit.problem.layout.corner(fit.solution.root, f).T @ target.rows.build(group, whole)
-        lacking = target.rows.codes[group.name] < 0 if f in target.factors else True
-        variance += (loads**2).sum(axis=0) * lacking
-    return target.spread(_averaged(fit.family.link, eta, variance))
+        root = fit.problem.layout.corner(fit.solution.root, f)
+        lacking = rows.codes[group.name] < 0 if f in target.factors else True
+        loads = root.T @ rows.build(group, slice(0, len(rows)))
+        variances[group.role] += (loads**2).sum(axis=0) * lacking
+    return {role: np.sqrt(variance) for role, variance in variances.items()}
 
 
-def _averaged(link: Link, eta: Floats, variance: Floats) -> Floats:
-    """The mean over a normal η. A large variance defeats Gauss-Hermite, but not the trapezoid."""
-    if link.mean is np.exp:
-        return np.exp(eta + variance / 2)
-    result, order = np.empty(len(eta)), np.argsort(variance)
-    for first in range(0, len(eta), _ROWS_AT_A_TIME):
+def _averaged(quantity: Quantity, predictors: Predictors, sds: Predictors) -> Floats:
+    """The mean over the formulas' effects, which are independent of each other."""
+    values = quantity.values(predictors)
+    if "zero" in predictors and quantity.role != "zero":
+        # Each quantity is linear in the probability of an extra zero.
+        chance = Quantity(quantity.solution, lambda at: at.extra, LINKS["logit"], "zero")
+        predictors = {**predictors, "zero": special.logit(_averaged(chance, predictors, sds)[0])}
+        sds = {role: sd for role, sd in sds.items() if role != "zero"}
+        values = quantity.values(predictors)
+    moved = {r: quantity.values({**predictors, r: predictors[r] + sd}) for r, sd in sds.items()}
+    sds = {r: sd for r, sd in sds.items() if not np.array_equal(moved[r], values, equal_nan=True)}
+    order = np.argsort(sum(sds.values(), np.zeros(values.shape[1])))
+    for first in range(0, len(order), _ROWS_AT_A_TIME):
         rows = order[first : first + _ROWS_AT_A_TIME]
-        sd = np.sqrt(variance[rows])
-        # This spacing keeps eight digits of the steepest link.
-        points = np.linspace(-_REACH, _REACH, int(np.clip(30 * sd.max(), 19, 3000)))
-        weights = np.exp(-(points**2) / 2)
-        result[rows] = weights / weights.sum() @ link.mean(eta[rows] + points[:, None] * sd)
-    return result
+        nodes, weights = {role: eta[None, rows] for role, eta in predictors.items()}, np.ones(1)
+        for role, sd in sds.items():
+            points, masses = _trapezoid(sd[rows].max())
+            nodes = {name: eta.repeat(len(points), axis=0) for name, eta in nodes.items()}
+            nodes[role] += np.tile(points, len(weights))[:, None] * sd[rows]
+            weights = np.outer(weights, masses).ravel()
+        values[:, rows] = weights @ quantity.values(nodes)
+    return values
 
 
-def slope_shrinkage(fit: Fitted, table: pd.DataFrame) -> pd.DataFrame:
-    """A slope's shrinkage table as odds, rate or hazard ratios."""
-    require_ratios(fit)
-    return back_transformed(table, LINKS["log"], "shrunk", ["unpooled", "pooled"])
-
-
-def require_ratios(fit: Fitted) -> None:
-    """Refuse a link on whose scale a difference is not the logarithm of a ratio."""
-    if fit.family.link not in (LINKS["logit"], LINKS["log"], LINKS["cloglog"]):
-        raise ValueError("A difference of probits is no ratio of anything. Use which='linear'.")
+def _trapezoid(sd: float) -> tuple[Floats, Floats]:
+    """Standard normal points and their weights. A large sd defeats Gauss-Hermite, but not these."""
+    # The exponential moves the weight up by sd. The spacing keeps eight digits of any link.
+    upper = _REACH + min(sd, 15)
+    points = np.linspace(-_REACH, upper, int(np.clip(2.2 * sd, 1.5, 200) * (_REACH + upper)) + 1)
+    weights = np.exp(-(points**2) / 2)
+    return points, weights / weights.sum()

@@ -5,7 +5,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.group_level import pooled_contrasts
-from mlmshrink.effects.uncertainty import level_errors
+from mlmshrink.effects.joint import coefficient_errors
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.state import Fitted
 
@@ -21,11 +21,11 @@ _NO_DIGITS = 1e-14
 def shrinkage(fit: Fitted, factor: str, term: str, alpha: float) -> pd.DataFrame:
     """A row for each level: its own, the pooled and the partially pooled coefficient."""
     solution, (f, column) = fit.solution, fit.design.effect_position(factor, term)
-    if term in fit.separated:
+    if (role := fit.design.groups[f].role) == "mean" and term in fit.separated:
         raise ValueError(f"{term!r} is separated, so each level's is infinite too. Use ranef().")
     contrasts, effect = pooled_contrasts(fit, f, column), np.eye(solution.layout.widths[f])[column]
-    errors, reliability = level_errors(fit, contrasts, f, effect[:, None])
-    pooled = solution.estimate(contrasts.T)
+    errors, reliability = coefficient_errors(fit, contrasts, f, effect[:, None])
+    pooled = solution.coefficients.estimate(fit.listed(contrasts.T, role))
     shrunk = pooled + solution.effects[f][column]
     finite = np.where(np.isfinite(shrunk), 1, np.nan)
     below, above = errors.interval(alpha)
@@ -63,7 +63,7 @@ def own_effects(fit: Fitted, f: int, column: int, beta: Floats) -> Floats:
 
     magnitude, estimable = np.abs(system[-1, :-1]), np.ones(levels, bool)
     # A term that should be zero is rounding error, on the scale of the contrast's largest.
-    norms = np.sqrt(within.sum(axis=2).diagonal())
+    norms = np.sqrt(np.abs(within).sum(axis=2).diagonal() + 1e-300)
     rounding = _DEPENDENT * norms * np.abs(to_user[column] / norms).max()
     least = _NO_DIGITS * (back**2).sum(axis=0)
     for j in range(size):

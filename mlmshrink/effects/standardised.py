@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, diagonals
-from mlmshrink.effects.uncertainty import level_errors
+from mlmshrink.effects.joint import coefficient_errors
 from mlmshrink.engine.generalized.effects import draw_effects
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.generalized import GeneralizedFit
@@ -25,7 +25,7 @@ def effect_intervals(
     group, tables = fit.design.groups[f], {}
     for term in terms:
         effect = 1.0 * (np.array(group.columns)[:, None] == term)
-        errors, _ = level_errors(fit, np.zeros((len(fit.names), 1)), f, effect)
+        errors, _ = coefficient_errors(fit, None, f, effect)
         blups, (below, above) = fit.solution.effects[f][effect.argmax()], errors.interval(alpha)
         columns = {"estimate": blups, "lower": blups + below, "upper": blups + above}
         tables[term] = pd.DataFrame(columns, group.levels)

@@ -10,6 +10,7 @@ from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.parameters import Component, components, correlation
 from mlmshrink.effects.strata import strata_of, stratum_ratios
 from mlmshrink.engine.rows.problem import Problem
+from mlmshrink.fitting.family import IDENTITY
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.apply import new_rows
@@ -54,9 +55,11 @@ def component_table(
 
 
 def residual_variances(fit: Fitted) -> dict[str, tuple[str | None, float]]:
-    """By name, each stratum, if any, and its variance. A generalized model has none."""
-    variances = fit.solution.scale * fit.residual_cov.ratios
-    return {} if fit.family.latent else stratum_variances(fit.design.residuals, variances)
+    """By name, each stratum, if any, and its variance. Only the identity link has one."""
+    if not fit.family.latent:
+        return stratum_variances(fit.design.residuals, fit.solution.scale * fit.residual_cov.ratios)
+    name = "sigma" if fit.family.parameters == ("sigma",) else "residual"
+    return {name: (None, fit.problem.mean_inverse_weight)} if fit.family.link is IDENTITY else {}
 
 
 def stratum_variances(learnt: Residuals, variances: Floats) -> dict[str, tuple[str | None, Any]]:
@@ -74,15 +77,24 @@ def icc(fit: Fitted, at: Any) -> pd.DataFrame:
     if strata is not None:
         residual = float(stratum_ratios(fit, strata).mean()) * fit.residual_cov.shares.sum()
     root = fit.solution.optimum.exact * scale**0.5
-    columns = icc_columns(
-        fit.problem, fit.problem.nesting, squares, root, np.array(scale * residual)
-    )
+    columns = batch_icc(fit, squares, root, np.array(scale * residual))
     return pd.DataFrame(columns, factor_index(fit))
 
 
 def factor_index(fit: Fitted) -> pd.Index:
-    """The index of a table with a row for each factor."""
-    return pd.Index([group.name for group in fit.design.groups], name="factor")
+    """The index of a table with a row for each factor of the mean's formula."""
+    return pd.Index([group.name for group in fit.design.of_role("mean").groups], name="factor")
+
+
+def of_mean(fit: Fitted) -> Flags:
+    """The random columns of that formula. The others' effects are no part of a row's variance."""
+    return np.array([g.role == "mean" for g in fit.design.groups for _ in g.columns], bool)
+
+
+def batch_icc(fit: Fitted, squares: Floats, roots: Floats, residual: Floats) -> dict[str, Floats]:
+    """`icc_columns` for those factors."""
+    columns = icc_columns(fit.problem, fit.problem.nesting, squares * of_mean(fit), roots, residual)
+    return {name: values[..., : len(factor_index(fit))] for name, values in columns.items()}
 
 
 def icc_columns(
@@ -147,10 +159,10 @@ def r2(fit: Fitted) -> pd.Series:
         # A constant has no variance, but a huge one would leave its rounding error.
         beta -= np.linalg.solve(solution.fixed_map, constant) * (problem.fixed_means @ beta)
     fixed = max(beta @ spread @ beta, 0) * problem.nobs / (problem.nobs - 1)
-    fixed = np.nan if fit.separated else fixed
+    fixed = fixed if np.isfinite(fit.beta[fit.reported]).all() else np.nan
     variances = icc(fit, None)["variance"]
     total = fixed + variances.sum() + solution.scale * problem.mean_inverse_weight
-    random = variances[~problem.of_single_rows].sum()
+    random = variances[~problem.of_single_rows[: len(variances)]].sum()
     return pd.Series({"marginal": fixed / total, "conditional": (fixed + random) / total})
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
 from mlmshrink.engine.families import FAMILIES
 from mlmshrink.engine.families.distribution import Distribution
 from mlmshrink.engine.families.links import LINKS, Link
@@ -45,18 +44,18 @@ class Gaussian:
         Whether the residual variance is only that of a latent scale, and no parameter.
     labels, parameters
         What tells the family from others in a table, and the names of what it estimates beside σ.
-    response_rtol
-        How far rounding may take two statements of one response apart.
+    name, formulas
+        Those that `Family` has for the same model.
     """
 
-    latent, labels, parameters, response_rtol = False, (), (), 0.0
+    latent, labels, parameters, name, formulas = False, (), (), "gaussian", ("mean",)
     link, form, mean_is_link, categories = IDENTITY, "numbers", True, 0
 
     nagq: int | None = 1
 
-    def response(self, design: Design, rows: Rows) -> Floats:
-        """What two models must share for their likelihoods to compare."""
-        return rows.values[design.response]
+    def outcome(self, design: Design, rows: Rows) -> Outcome:
+        """The response of these rows. Precision weights are no multipliers of its likelihood."""
+        return Family.of(self.name, None, 1).outcome(design, replace(rows, weights=None))
 
     def with_cuts(self, design: Design, names: list[str]) -> list[str]:
         """The names of the mean's coefficients as they are reported, and of any cut points."""
@@ -73,7 +72,7 @@ class Family:
         As in the engine's `Response` and `Distribution`.
     """
 
-    latent, response_rtol = True, 1e-12
+    latent = True
 
     name: str
     link_name: str
@@ -134,7 +133,7 @@ class Family:
     @property
     def mean_is_link(self) -> bool:
         """Whether the response's mean is the inverse link of one predictor, and nothing more."""
-        return "zero" not in self.formulas and self.kind.mean is Distribution.mean
+        return "zero" not in self.formulas and self.model.distribution.mean_is_link
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -152,10 +151,6 @@ class Family:
         if levels is None or not self.categories:
             return [*names, *(shape.name for shape in self.model.shapes if shape.listed)]
         return [*names[1:], *(f"cut({a}|{b})" for a, b in pairwise(map(level_text, levels)))]
-
-    def response(self, design: Design, rows: Rows) -> Floats:
-        """The values, trials and weights, however the formula gave them."""
-        return self.outcome(design, rows).data[0]
 
     def outcome(self, design: Design, rows: Rows) -> Outcome:
         """The response of these rows. Whole weights of one binomial column are its trials."""

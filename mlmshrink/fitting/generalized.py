@@ -127,10 +127,8 @@ class GeneralizedFit(Fitted):
 
     def predictors(self, rows: Rows, factors: Sequence[int]) -> dict[str, Floats]:
         """By role, each formula's predictor for some rows, with the BLUPs of some factors."""
-        parameters = self.solution.parameters
-        values = parameters.to_user @ self.solution.auxiliary
         return {
-            role: self.linear_predictor(rows, factors, values[parameters.places[role]], role)
+            role: self.linear_predictor(rows, factors, self.formula_beta(role), role)
             for role in self.family.formulas
         }
 

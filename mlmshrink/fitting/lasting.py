@@ -63,8 +63,13 @@ def nodes_of(fit: Fitted) -> Nodes | None:
     return solution.nodes
 
 
-def level_products(fit: Fitted) -> tuple[CrossProducts, Floats]:
-    """Cross-products in which every row counts and each keeps to its own levels, and their X'X."""
+def level_products(fit: Fitted, role: str = "mean") -> tuple[CrossProducts, Floats]:
+    """Cross-products in which every row counts and each keeps to its own levels, and their X'X.
+
+    Only those of the mean's formula outlast the rows.
+    """
+    if role != "mean":
+        return (products := _plain_products(fit, role)), products.fixed[:-1, :-1]
     solution, products, rows = fit.solution, fit.problem.products, fit.kept_rows
     # Far out on a latent scale, the working weights of all of a level's rows can underflow.
     lost = fit.family.latent and not all(sums.any(axis=(0, 1)).all() for sums in products.within)
@@ -75,11 +80,15 @@ def level_products(fit: Fitted) -> tuple[CrossProducts, Floats]:
         or any(f == g for f, g in products.edges)
     )
     if unfit and solution.plain_products is None and rows is not None:
-        incidence = Incidence([rows.codes[group.name] for group in fit.design.groups], {}, {})
-        chunks, width = [(slice(None), working.all_columns(fit, rows))], len(fit.names) + 1
-        solution.plain_products = cross_products(chunks, incidence, solution.layout, width)
+        solution.plain_products = _plain_products(fit, role)
     products = solution.plain_products or products
     return products, products.fixed[:-1, :-1]
+
+
+def _plain_products(fit: Fitted, role: str) -> CrossProducts:
+    incidence = Incidence([fit.rows.codes[group.name] for group in fit.design.groups], {}, {})
+    chunks = [(slice(None), working.all_columns(fit, fit.rows, role))]
+    return cross_products(chunks, incidence, fit.solution.layout, len(fit.basis(role).kept) + 1)
 
 
 def without_rows(fit: Fitted) -> Fitted:

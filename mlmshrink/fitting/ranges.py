@@ -69,10 +69,12 @@ def _of_form(form: str, values: Floats, rows: Rows) -> Iterator[Invalid]:
     elif form == "successes":
         remedy = "Give 0 and 1, two labels, cbind(successes, failures), or proportions with their "
         remedy += "numbers of trials as weights. Without trials, use family='ordered_beta'."
+        remedy += " Counts take family='poisson', and ratings family='ordinal'."
     else:
         remedy = "Give counts. For rates, add offset(log(exposure)) to the formula. For amounts, "
         remedy += "use family='gamma' or 'tweedie'."
-    yield Invalid(values < 0, "negative", remedy)
+    signed = "Use lmer, or family='ordinal' for a few ordered values."
+    yield Invalid(values < 0, "negative", signed if form == "counts" else remedy)
     if len(values) == 2 or form == "counts":
         yield Invalid(
             values > MAX_COUNT, f"above {MAX_COUNT:.0e}", "Model its logarithm with lmer."

@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.generalized.surface import GeneralizedSurface
@@ -17,7 +19,7 @@ from mlmshrink.engine.optimiser.minimise import Optimum, Report
 from mlmshrink.engine.profiles.surfaces import LinearSurface
 from mlmshrink.engine.residuals.solution import ResidualErrors
 from mlmshrink.engine.robust.shares import Sandwich, Shares
-from mlmshrink.engine.rows.problem import Problem
+from mlmshrink.engine.rows.problem import Problem, obey
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
 from mlmshrink.fitting.family import Family, Gaussian
@@ -36,6 +38,10 @@ class Basis(NamedTuple):
     kept: Ints
     fixed_map: Floats
     null_space: Floats
+
+    def estimable(self, contrasts: Floats) -> Flags:
+        """Which rows, over all of X's columns, obey every relation that the fitted rows do."""
+        return obey(self.null_space, contrasts)
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,25 @@ class Prepared:
         return [*self.family.with_cuts(self.design, self.names), *others]
 
     @property
+    def reported(self) -> Flags:
+        """Which of the ``names`` are. Cut points take the place of an intercept."""
+        return np.arange(len(self.names)) >= bool(self.family.categories)
+
+    def formula_names(self, role: str) -> list[str]:
+        """The estimated columns of one formula's X, without a prefix."""
+        return [self.design.of_role(role).fixed.names[column] for column in self.basis(role).kept]
+
+    def listed(self, contrasts: Floats, role: str = "mean") -> Floats:
+        """Rows over those columns, as rows over all the ``coefficient_names``."""
+        if role == "mean":
+            contrasts, first = contrasts[:, self.reported], 0
+        else:
+            later = list(dropwhile(role.__ne__, self.design.secondary))
+            first = len(self.coefficient_names) - sum(len(self.secondary[r].kept) for r in later)
+        after = len(self.coefficient_names) - first - contrasts.shape[1]
+        return np.pad(contrasts, ((0, 0), (first, after)))
+
+    @property
     def aliased(self) -> list[str]:
         """The columns of X that were dropped as combinations of earlier ones."""
         kept = set(self.names)
@@ -117,6 +142,23 @@ class Prepared:
         """The response of some rows, with two binomial columns as proportions."""
         values = rows.values[self.design.response]
         return values[0] / values.sum(axis=0) if len(values) == 2 else values[0]
+
+    @property
+    def categories(self) -> pd.Index:
+        """All of an ordinal response's, with those of its Categorical that no row has."""
+        used = self.design.variables[self.design.response].levels
+        return pd.Index(getattr(used, "categories", used), name=self.design.response_name)
+
+    @property
+    def scores(self) -> Floats:
+        """What its used categories count as: their numbers, or their codes in the Categorical."""
+        used = self.design.variables[self.design.response].levels
+        return np.array(getattr(used, "codes", used), float)
+
+    def scored(self, rows: Rows) -> Floats:
+        """`observed`, with ordered categories as their `scores`."""
+        values = self.observed(rows)
+        return self.scores[values.astype(int)] if self.family.categories else values
 
     def rows_with(self, response: Floats) -> Rows:
         """The rows with other values of the response. Of two columns, they are the successes."""
@@ -270,8 +312,8 @@ class Fitted(Prepared, ABC):
         """One formula's coefficients, with finite stand-ins for infinite ones."""
         if role == "mean":
             return self.solution.beta
-        own = [name.startswith(f"{role}~") for name in self.coefficient_names]
-        return self.solution.coefficients.values[own]
+        picks = self.listed(np.eye(len(self.basis(role).kept)), role)
+        return picks @ self.solution.coefficients.values
 
     @property
     def params(self) -> Floats:

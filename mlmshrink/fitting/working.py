@@ -20,13 +20,13 @@ def random_columns(model: Prepared, rows: Rows, chunk: slice, factor: int) -> Fl
     return to_user.T @ rows.build(model.design.groups[factor], chunk)
 
 
-def all_columns(model: Prepared, rows: Rows) -> Floats:
-    """The K random columns, X and y, as working columns × rows."""
+def all_columns(model: Prepared, rows: Rows, role: str = "mean") -> Floats:
+    """The K random columns, a formula's X and y, as working columns × rows."""
     problem, whole = model.problem, slice(0, len(rows))
     y = rows.values[model.design.response][0] - rows.offset(model.design)
     y = y + problem.fixed_map[:-1, -1] @ rows.build(model.design.fixed, whole)[problem.kept]
     random = [random_columns(model, rows, whole, f) for f in problem.layout.factors]
-    return np.vstack([*random, fixed_columns(model, rows, whole), y])
+    return np.vstack([*random, fixed_columns(model, rows, whole, role), y])
 
 
 def random_matrix(model: Prepared) -> sparse.csr_array:

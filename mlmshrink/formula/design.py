@@ -164,6 +164,10 @@ class Design:
             raise ValueError(f"There is no grouping factor {name!r}. Choose from {names}.")
         return names.index(name)
 
+    def same_levels(self, f: int) -> list[int]:
+        """A factor's position, and those that the same grouping has in the other formulas."""
+        return [g for g, group in enumerate(self.groups) if group.parts == self.groups[f].parts]
+
     def effect_position(self, factor: str, term: str) -> tuple[int, int]:
         """The position of a grouping factor, and of one of its random effects within it."""
         f = self.group_number(factor)

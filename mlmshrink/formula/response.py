@@ -10,6 +10,7 @@ from mlmshrink.formula import labels
 from mlmshrink.formula.evaluate import Value
 from mlmshrink.formula.frame import squarable
 from mlmshrink.formula.parse import Expression
+from mlmshrink.limits import MAX_CATEGORIES
 from mlmshrink.notices import examples, warn
 
 # Gives the response as columns × rows, and its labels if it has any.
@@ -19,6 +20,12 @@ Reader = Callable[[Expression, Value], tuple[Floats, pd.Index | None]]
 def one_number(expression: Expression, value: Value, role: str) -> Floats:
     """A single numeric or boolean column."""
     column = value.column
+    if role == "The response" and getattr(column.values, "ordered", False):
+        raise ValueError(
+            f"The {len(column.values):,} rows of the response {expression.name!r} are ordered "
+            f"categories ({examples(column.values.categories.tolist())}), and not numbers. Use "
+            "glmer(family='ordinal'). To take them as equally spaced, fit their .cat.codes."
+        )
     if column.kind not in ("number", "boolean"):
         seen = pd.Series(column.values).drop_duplicates().astype(str)
         unreadable = seen[pd.to_numeric(seen, errors="coerce").isna()]
@@ -28,11 +35,11 @@ def one_number(expression: Expression, value: Value, role: str) -> Floats:
             "for instance with read_csv's decimal=, thousands= or na_values=."
             + " For a response of two labels, use glmer(family='binomial')." * (len(seen) == 2)
             + " For ordered categories, use glmer(family='ordinal')."
-            * (len(seen) > 2 and column.kind == "category")
+            * (role == "The response" and 2 < len(seen) <= MAX_CATEGORIES)
         )
     if column.values.ndim != 1:
         raise ValueError(
-            f"{role} {expression.name} must be one column. Only glmer's binomial family takes two."
+            f"{role} {expression.name} must be one column. Only glmer's binomial families take two."
         )
     return squarable(expression, value)
 
@@ -55,6 +62,8 @@ def successes(expression: Expression, value: Value) -> tuple[Floats, pd.Index | 
             f"A binomial response needs two labels, and {expression.name!r} has {len(levels):,} "
             f"({examples(levels.tolist())}). Clean them, or write a condition such as "
             f"I({expression.name} == {levels.tolist()[-1]!r})."
+            + " For ordered categories, use family='ordinal'."
+            * (len(levels) > 2)
         )
     labels.question_labels(expression.name, levels)
     if column.kind == "text" and str(levels[0]).casefold() > str(levels[1]).casefold():
@@ -66,7 +75,10 @@ def successes(expression: Expression, value: Value) -> tuple[Floats, pd.Index | 
 
 
 def categories(expression: Expression, value: Value) -> tuple[Floats, pd.Index]:
-    """The numbers from zero of ordered categories, or of the distinct values of numbers."""
+    """The numbers from zero of ordered categories, or of the distinct values of numbers.
+
+    The labels are those in use. They keep a Categorical's type, and with it the others.
+    """
     column, name = value.column, expression.name
     if column.kind in ("text", "category") and not getattr(column.values, "ordered", False):
         raise ValueError(
@@ -77,4 +89,6 @@ def categories(expression: Expression, value: Value) -> tuple[Floats, pd.Index]:
     if column.kind != "category":
         one_number(expression, value, "The response")
     codes, levels = column.encode()
+    if column.kind == "category":
+        levels = pd.CategoricalIndex(levels, dtype=column.values.dtype)
     return np.array(codes[None], dtype=float), levels

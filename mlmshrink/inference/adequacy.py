@@ -1,5 +1,6 @@
 """Whether a generalized model's family suits its response."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
+from mlmshrink.effects.quantities import mean_response
 from mlmshrink.engine.families.distribution import At
 from mlmshrink.engine.families.outcome import Outcome
 from mlmshrink.engine.generalized.effects import draw_effects
@@ -21,13 +23,18 @@ from mlmshrink.progress import in_parallel
 
 _SATURATING_STEPS = 50
 
+# From a batch's responses and its rows' parameters, some values for each member.
+Statistic = Callable[[Outcome, At], Floats]
+
 
 def residuals(fit: GeneralizedFit, kind: str) -> pd.Series:
     """The "response", "pearson" or "deviance" residuals, given the random effects."""
-    outcome = fit.outcome
-    at = fit.at(fit.predictors(fit.rows, fit.problem.layout.factors), outcome.trials)
+    outcome, predictors = fit.outcome, fit.predictors(fit.rows, fit.problem.layout.factors)
+    at = fit.at(predictors, outcome.trials)
     values: Floats = outcome.y / outcome.trials - outcome.response.mean(at)
-    if kind == "pearson":
+    if kind == "response":
+        values = fit.scored(fit.rows) - mean_response(fit).values(predictors)
+    elif kind == "pearson":
         values = _pearson(outcome, at)
     elif kind == "deviance":
         values = np.sign(values) * np.sqrt(_deviances(fit))
@@ -81,22 +88,31 @@ def overdispersion(fit: GeneralizedFit, count: int, seed: Any, n_jobs: int) -> p
             "A response of 0 and 1 cannot be overdispersed. Add up the rows that share their "
             "predictors and groups, and fit cbind(successes, failures)."
         )
-    batches = simulator.batches(count, seed)
-    task, sizes = partial(_statistics, simulator), [batch.size for batch in batches]
-    simulated = np.concatenate(in_parallel("Bootstrap", task, batches, sizes, n_jobs))
+    simulated = simulated_statistics(simulator, _pearson_squares, count, seed, n_jobs)[:, 0]
     observed = (residuals(fit, "pearson") ** 2).sum()
     p, expected = bootstrap_p(simulated, observed)[0], np.nanmean(simulated)
     return pd.Series({"chi2": observed, "expected": expected, "ratio": observed / expected, "p": p})
 
 
+def _pearson_squares(outcome: Outcome, at: At) -> Floats:
+    return (_pearson(outcome, at) ** 2).sum(axis=1, keepdims=True)
+
+
+def simulated_statistics(
+    simulator: GeneralizedSimulator, statistic: Statistic, count: int, seed: Any, n_jobs: int
+) -> Floats:
+    """Replicates × values, each given its own fit and BLUPs, or NaN if that did not converge."""
+    batches = simulator.batches(count, seed)
+    task, sizes = partial(_statistics, simulator, statistic), [batch.size for batch in batches]
+    return np.concatenate(in_parallel("Bootstrap", task, batches, sizes, n_jobs))
+
+
 @single_threaded_blas()
-def _statistics(simulator: GeneralizedSimulator, batch: Batch) -> Floats:
+def _statistics(simulator: GeneralizedSimulator, statistic: Statistic, batch: Batch) -> Floats:
     model, ends = simulator.search(simulator.draw(batch))
     descent = ends.descent
     near = np.zeros((len(descent.value), model.layout.n_effects))
     with np.errstate(all="ignore"):
         modes = find_modes(model, descent.lambdas, model.fixed_part(descent.auxiliary), near, 1e-8)
-        squares = (_pearson(model.outcome, model.at(descent.auxiliary, modes.trial.eta)) ** 2).sum(
-            1
-        )
-    return np.where(ends.descent.converged, squares, np.nan)
+        values = statistic(model.outcome, model.at(descent.auxiliary, modes.trial.eta))
+    return np.where(ends.descent.converged[:, None], values, np.nan)

@@ -9,7 +9,8 @@ from scipy import linalg, special
 
 from mlmshrink.arrays import Floats, consecutive
 from mlmshrink.engine.dense import triangular_root
-from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.lasting import level_products
+from mlmshrink.fitting.state import Basis, Fitted
 from mlmshrink.formula.matrix import Ingredient
 from mlmshrink.inference import wald
 from mlmshrink.inference.denominator import Denominator
@@ -22,22 +23,35 @@ def term_hypotheses(fit: Fitted, kind: int | str) -> dict[str, Floats]:
     """Each term's contrasts, by degree and then as written. The intercept's only if it is alone."""
     if kind not in _TYPES:
         raise ValueError(f"type must be 1, 2 or 3, not {kind!r}. For two fits, use compare().")
-    fixed = fit.design.fixed
-    terms = sorted(fixed.written, key=lambda name: len(fixed.terms[name][0]))
-    hypotheses = (_adjusted, _marginal, _equal_weights)[_TYPES[kind] - 1](fit, terms)
-    return {t: rows for t, rows in hypotheses.items() if fixed.terms[t][0] or len(terms) == 1}
+    found: dict[str, Floats] = {}
+    for role, prefix in wald.prefixes(fit).items():
+        fixed = fit.design.of_role(role).fixed
+        terms = sorted(fixed.written, key=lambda name: len(fixed.terms[name][0]))
+        hypotheses = (_adjusted, _marginal, _equal_weights)[_TYPES[kind] - 1](fit, role, terms)
+        alone = len(terms) == 1 and role == "mean" and fit.reported.all()
+        found |= {
+            prefix + name: fit.listed(rows, role)
+            for name, rows in hypotheses.items()
+            if fixed.terms[name][0] or alone
+        }
+    return found
 
 
 def anova(fit: Fitted, kind: int | str, denominator: Denominator) -> pd.DataFrame:
-    """A row for each term."""
-    fixed = fit.design.fixed
+    """A row for each term of each formula."""
+    widths = {
+        prefix + name: width
+        for role, prefix in wald.prefixes(fit).items()
+        for name, (codes, width) in fit.design.of_role(role).fixed.terms.items()
+        if codes
+    }
     rows = {
         name: f_test(fit, contrasts, denominator)
         for name, contrasts in term_hypotheses(fit, kind).items()
-        if fixed.terms[name][0]
+        if name in widths
     }
     table = pd.DataFrame(list(rows.values()), list(rows), ["F", "df_num", "df_den", "p"], float)
-    short = [name for name, row in rows.items() if row[1] < fixed.terms[name][1]]
+    short = [name for name, row in rows.items() if row[1] < widths[name]]
     if short:
         warn(
             f"Only what can be estimated of {examples(short)} is tested, and nothing gives NaN, "
@@ -50,21 +64,22 @@ def f_test(
     fit: Fitted, contrasts: Floats, denominator: Denominator
 ) -> tuple[float, int, float, float]:
     """F, its two degrees of freedom and p, for those of some contrasts that are independent."""
+    denominator, coefficients = denominator.listed, fit.solution.coefficients
     spread = contrasts @ denominator.cov_root.T
     if not (rows := wald.independent_rows(spread)):
         return np.nan, 0, np.nan, np.nan
-    if not np.isfinite(fit.solution.estimate(contrasts)).all():
+    if not np.isfinite(coefficients.estimate(contrasts)).all():
         return np.nan, len(rows), np.nan, np.nan
     df, multiplier = denominator.joint(contrasts[rows])
-    chi2 = multiplier * wald.chi_square(contrasts[rows] @ fit.solution.beta, spread[rows])
+    chi2 = multiplier * wald.chi_square(contrasts[rows] @ coefficients.values, spread[rows])
     count = len(rows)
     p = special.chdtrc(count, chi2) if df > wald.HUGE_DF else special.fdtrc(count, df, chi2 / count)
     return chi2 / count, count, df, float(p)
 
 
-def _runs(fit: Fitted) -> list[tuple[list[Ingredient], slice]]:
+def _runs(fit: Fitted, role: str) -> list[tuple[list[Ingredient], slice]]:
     """The ingredients of each run of X's columns, and where it is."""
-    products, variables = fit.design.fixed.products, fit.design.variables
+    products, variables = fit.design.of_role(role).fixed.products, fit.design.variables
     sizes = (
         math.prod(variables[code].width if c is None else len(c) for code, c in p) for p in products
     )
@@ -76,13 +91,13 @@ def _differences(contrast: Floats) -> Floats:
     return (contrast[:, 1:] - contrast[:, :1]).T
 
 
-def _as_treatment(fit: Fitted) -> Floats:
+def _as_treatment(fit: Fitted, role: str) -> Floats:
     """From each term's coefficients to those of treatment coding, leaving out lower terms' parts.
 
     Satterthwaite's df depend on the rows that state a hypothesis, so all codings use the same.
     """
-    kept, blocks = fit.problem.kept, list[Floats]([np.zeros((0, 0))])
-    for ingredients, place in _runs(fit):
+    kept, blocks = fit.basis(role).kept, list[Floats]([np.zeros((0, 0))])
+    for ingredients, place in _runs(fit, role):
         block: Floats = np.eye(len(kept[(kept >= place.start) & (kept < place.stop)]))
         if len(block) == place.stop - place.start:
             block = np.ones((1, 1))
@@ -96,46 +111,47 @@ def _as_treatment(fit: Fitted) -> Floats:
     return linalg.block_diag(*blocks)
 
 
-def _adjusted(fit: Fitted, order: list[str]) -> dict[str, Floats]:
+def _adjusted(fit: Fitted, role: str, order: list[str]) -> dict[str, Floats]:
     """Each term's columns adjusted for those before it, by the unweighted X'X."""
-    columns, recoding = wald.term_positions(fit), _as_treatment(fit)
+    columns, recoding = wald.term_positions(fit, role), _as_treatment(fit, role)
     chosen = np.concatenate([np.zeros(0, int), *(columns[name] for name in order)])
-    root = np.linalg.cholesky(fit.problem.fixed_squares).T @ np.linalg.inv(
-        recoding @ fit.solution.fixed_map
-    )
+    squares = fit.problem.fixed_squares if role == "mean" else level_products(fit, role)[1]
+    root = np.linalg.cholesky(squares).T @ np.linalg.inv(recoding @ fit.basis(role).fixed_map)
     triangle = triangular_root(root[:, chosen])
     contrasts = (triangle / triangle.diagonal()[:, None])[:, np.argsort(chosen)] @ recoding
     places = consecutive(len(columns[name]) for name in order)
     return {name: contrasts[place] for name, place in zip(order, places, strict=True)}
 
 
-def _marginal(fit: Fitted, terms: list[str]) -> dict[str, Floats]:
+def _marginal(fit: Fitted, role: str, terms: list[str]) -> dict[str, Floats]:
     """Each term adjusted for all that do not contain it: the same numbers, and more factors."""
-    codes = {name: set(fit.design.fixed.terms[name][0]) for name in terms}
+    codes = {name: set(fit.design.of_role(role).fixed.terms[name][0]) for name in terms}
     factors = {
         code for code, variable in fit.design.variables.items() if variable.levels is not None
     }
-    recoding = _as_treatment(fit)
-    hypotheses = {name: recoding[term_rows] for name, term_rows in wald.term_positions(fit).items()}
+    recoding = _as_treatment(fit, role)
+    hypotheses = {
+        name: recoding[term_rows] for name, term_rows in wald.term_positions(fit, role).items()
+    }
     for name in terms:
         above = [t for t in terms if codes[t] > codes[name] and codes[t] - codes[name] <= factors]
         if above:
             others = [t for t in terms if t != name and t not in above]
-            hypotheses[name] = _adjusted(fit, [*others, name, *above])[name]
+            hypotheses[name] = _adjusted(fit, role, [*others, name, *above])[name]
     return {name: hypotheses[name] for name in terms}
 
 
-def _equal_weights(fit: Fitted, terms: list[str]) -> dict[str, Floats]:
+def _equal_weights(fit: Fitted, role: str, terms: list[str]) -> dict[str, Floats]:
     """Each term's effects, averaged over the other factors' levels, with covariates at zero.
 
     Whatever the coding, a run of columns splits into one part for each subset of its factors:
     differences between the levels of those, and means over the levels of the rest. A part
     belongs to the first term that has it.
     """
-    fixed, variables = fit.design.fixed, fit.design.variables
+    fixed, variables = fit.design.of_role(role).fixed, fit.design.variables
     owners = [name for name, (_, width) in fixed.terms.items() for _ in range(width)]
     parts: dict[frozenset[str], tuple[str, Floats]] = {}
-    for ingredients, place in _runs(fit):
+    for ingredients, place in _runs(fit, role):
         options = [
             [(code, np.eye(variables[code].width))]
             if c is None
@@ -151,7 +167,8 @@ def _equal_weights(fit: Fitted, terms: list[str]) -> dict[str, Floats]:
     nothing = np.zeros((0, len(owners)))
     return {
         name: _estimable_part(
-            fit, np.vstack([nothing, *(rows for t, rows in parts.values() if t == name)])
+            fit.basis(role),
+            np.vstack([nothing, *(rows for t, rows in parts.values() if t == name)]),
         )
         for name in terms
     }
@@ -167,12 +184,11 @@ def _in_order_of_codes(choice: tuple[tuple[str | None, Floats], ...]) -> Floats:
     return block.reshape(*shape, -1).transpose(*order, len(order)).reshape(block.shape)
 
 
-def _estimable_part(fit: Fitted, contrasts: Floats) -> Floats:
+def _estimable_part(basis: Basis, contrasts: Floats) -> Floats:
     """The combinations of contrasts of all columns that the kept columns can estimate."""
-    problem = fit.problem
-    if not problem.estimable(contrasts).all():
-        broken = contrasts @ problem.null_space
-        broken /= np.maximum((np.abs(contrasts) @ np.abs(problem.null_space)).max(axis=0), 1e-300)
+    if not basis.estimable(contrasts).all():
+        broken = contrasts @ basis.null_space
+        broken /= np.maximum((np.abs(contrasts) @ np.abs(basis.null_space)).max(axis=0), 1e-300)
         axes, sizes, _ = linalg.svd(broken)
         contrasts = axes[:, np.count_nonzero(sizes > 1e-6) :].T @ contrasts
-    return contrasts[:, problem.kept]
+    return contrasts[:, basis.kept]

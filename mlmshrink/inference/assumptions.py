@@ -96,8 +96,10 @@ def on_table(fit: Fitted, table: Table, weights: Any, truth: Truth) -> tuple[Fit
     if weighted and weights is None:
         raise ValueError("The fit has weights, so give those of the new rows too, as weights=.")
     design, rows, kept = study_of_table(fit.design, table, weights)
-    for chunk in rows.chunks(len(design.fixed.names)) if fit.aliased else ():
-        if not fit.problem.estimable(rows.build(design.fixed, chunk).T).all():
+    for role in fit.family.formulas if fit.aliased else ():
+        fixed, basis = design.of_role(role).fixed, fit.basis(role)
+        chunks = rows.chunks(len(fixed.names))
+        if not all(basis.estimable(rows.build(fixed, chunk).T).all() for chunk in chunks):
             raise ValueError(
                 "The new rows depend on columns that the fit could not estimate: "
                 f"{examples(fit.aliased)}. Leave out those cells."

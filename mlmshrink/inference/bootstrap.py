@@ -136,13 +136,7 @@ def _run(
     fit, (batch, part) = simulator.fit, job
     found = simulator.refit(simulator.draw(deepcopy(batch))[:, part.start : part.stop])
     failures = np.where(found.converged, "", "no convergence").tolist()
-    icc = variance.icc_columns(
-        fit.problem,
-        fit.problem.nesting,
-        fit.problem.mean_squares,
-        found.roots,
-        found.residual,
-    )["icc"]
+    icc = variance.batch_icc(fit, fit.problem.mean_squares, found.roots, found.residual)["icc"]
     if statistic is None:
         roots = fit.problem.random_map @ found.roots
         table = parameters.parameter_table(

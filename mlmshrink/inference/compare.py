@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import special
 
 from mlmshrink.arrays import Floats
+from mlmshrink.engine.families.outcome import Outcome
 from mlmshrink.engine.optimiser.minimise import SAME_CRITERION
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import refusal_of_nodes
@@ -50,7 +51,13 @@ def compare_fits(
 
 def _labels(fits: Sequence[Fitted]) -> list[str]:
     """The formulas, and whatever else the models differ in."""
-    kinds = [", ".join([*fit.family.labels, *fit.design.residuals.labels]) for fit in fits]
+    kinds = [
+        ", ".join([
+            *fit.family.labels, *fit.design.residuals.labels,
+            *(f"{role} {part.text}" for role, part in fit.design.secondary.items()),
+        ])
+        for fit in fits
+    ]  # fmt: skip
     return [
         " ".join(fit.design.formula.split()) + f" [{kind}]" * (len(set(kinds)) > 1 and bool(kind))
         for fit, kind in zip(fits, kinds, strict=True)
@@ -63,14 +70,14 @@ def _on_one_footing(fits: Sequence[Fitted]) -> list[Fitted]:
     if not reml and any(fit.reml for fit in fits):
         warn("Refitted by maximum likelihood, since REML compares only equal fixed effects.")
     fits = [by_method(fit, reml=reml) for fit in fits]
-    mixed = [fit for fit in fits if fit.design.groups]
+    mixed = [fit for fit in fits if fit.design.groups and fit.family.latent]
     used, nodes = {fit.family.nagq for fit in mixed}, None
     if None not in used:
         counts = {1, *filter(None, used)}
         nodes = max(n for n in counts if not any(refusal_of_nodes(fit.design, n) for fit in mixed))
     if used - {nodes}:
         warn(f"Refitted with nagq={nodes or 'auto'!r}, so that all likelihoods are of one kind.")
-    return [with_nodes(fit, nodes) if fit.design.groups else fit for fit in fits]
+    return [with_nodes(fit, nodes) if any(fit is m for m in mixed) else fit for fit in fits]
 
 
 def _require_same_rows(a: Fitted, b: Fitted) -> None:
@@ -87,14 +94,29 @@ def _require_same_rows(a: Fitted, b: Fitted) -> None:
             f"{names} were fitted to different rows, to rows in another order, or to other values "
             f"of {changed[0]!r}. {remedy}"
         )
-    if type(a.family) is not type(b.family):
-        raise ValueError(
-            f"{names} do not compare: one has a density, and one has probabilities. "
-            "Compare lmer with OLS or WLS, and glmer with GLM."
-        )
-    ours, theirs = (fit.family.response(fit.design, fit.rows) for fit in (a, b))
-    if not np.allclose(ours, theirs, rtol=a.family.response_rtol, atol=0):
+    ours, theirs = (fit.family.outcome(fit.design, fit.rows) for fit in (a, b))
+    atoms = [outcome.response.atoms(outcome.y[0]) for outcome in (ours, theirs)]
+    if not _same_response(a, b, ours, theirs):
         raise ValueError(f"{names} have different responses, so their likelihoods do not compare.")
+    if count := np.not_equal(*atoms).sum():
+        raise ValueError(
+            f"{names} do not compare: in {count:,} rows one has a density, and one has "
+            f"probabilities ({a.family.name} and {b.family.name}). Compare counts with counts, and "
+            "a continuous response only between families that both give its zeros a probability."
+        )
+
+
+def _same_response(a: Fitted, b: Fitted, ours: Outcome, theirs: Outcome) -> bool:
+    """The values and their multipliers, however the formulas gave them, and any trials."""
+    left, right = ours.data[0], theirs.data[0]
+    if not a.family.form == b.family.form == "successes":
+        left, right = left[::2], right[::2]
+    # Categories are the same whatever their scores, unless another family takes those as numbers.
+    ways = [(left, right)]
+    ways += [(np.r_[[a.scored(a.rows)], left[1:]], right)] * bool(a.family.categories)
+    ways += [(left, np.r_[[b.scored(b.rows)], right[1:]])] * bool(b.family.categories)
+    rounding = 1e-12 * ("successes" in (a.family.form, b.family.form))
+    return any(np.allclose(*pair, rtol=rounding, atol=0) for pair in ways)
 
 
 def _by_name(fit: Fitted) -> dict[str, Floats]:
@@ -158,7 +180,10 @@ def _simulated_test(
 
 @single_threaded_blas()
 def _ratios(null: Simulator, alternative: Simulator, batch: Batch) -> Floats:
-    draws = null.draw(batch)
-    small, large = null.refit(draws), alternative.refit(draws)
+    draws = same = null.draw(batch)
+    if null.fit.family.latent != alternative.fit.family.latent:
+        # A linear model's draws are deviations from its own fixed part.
+        same = null.responses(draws) - alternative.responses(0 * draws)
+    small, large = null.refit(draws), alternative.refit(same)
     ratios = np.maximum(small.values - large.values, 0)
     return np.where(small.converged & large.converged, ratios, np.nan)

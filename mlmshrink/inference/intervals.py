@@ -13,9 +13,7 @@ from mlmshrink.confidence import require_alpha
 from mlmshrink.display import Tabular
 from mlmshrink.effects import predict
 from mlmshrink.effects.errors import Combination, errors_at
-from mlmshrink.effects.response_scale import back_transformed
 from mlmshrink.effects.uncertainty import averaged
-from mlmshrink.engine.families.links import Link
 from mlmshrink.engine.linear.solution import Nodes
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.lasting import nodes_of
@@ -85,37 +83,6 @@ class Prediction(Tabular):
         return self.summary_frame()
 
 
-@dataclass(frozen=True, repr=False)
-class MeanPrediction(Tabular):
-    """A generalized model's predictions, with intervals from the scale of the link."""
-
-    _linear: Prediction
-    _link: Link
-
-    @property
-    def predicted_mean(self) -> pd.Series:
-        """What ``predict`` gives."""
-        return self.summary_frame()["mean"]
-
-    @property
-    def se_mean(self) -> pd.Series:
-        """Its standard error, by the delta method."""
-        return self.summary_frame()["mean_se"]
-
-    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """``lower, upper`` for the mean."""
-        return self.summary_frame(alpha).iloc[:, 2:].set_axis(["lower", "upper"], axis=1)
-
-    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """``mean, mean_se, mean_ci_lower, mean_ci_upper``."""
-        table = self._linear.summary_frame(alpha).iloc[:, :4]
-        plain = table.set_axis(["mean", "se", "lower", "upper"], axis=1)
-        return back_transformed(plain, self._link, "mean", []).set_axis(table.columns, axis=1)
-
-    def _shown(self) -> pd.DataFrame:
-        return self.summary_frame()
-
-
 def _t_quantile(df: Floats, alpha: float) -> Floats:
     """The quantile is smooth in 1/df, and costs a microsecond, so many rows interpolate it."""
     known = 1 / df[~np.isnan(df)]
@@ -142,21 +109,37 @@ class _AveragedMeans:
         if alpha not in self.known:
             fit, rows = self.fit, self.target.rows
             found = np.empty((3, len(rows)))
-            # Each run of rows costs the nodes' factorisations again, so the runs are long.
-            size = max(_VALUES_AT_A_TIME // len(self.nodes.weights), fit.problem.layout.n_effects)
-            for first in range(0, len(rows), size):
-                chunk = slice(first, min(first + size, len(rows)))
+            for chunk in long_runs(fit, self.target):
                 estimates = Combination.of_rows(fit, self.parts, chunk, self.target.factors)
-                mixture = averaged(fit, self.nodes, estimates, self._unseen(chunk))
+                mixture = averaged(
+                    fit, self.nodes, estimates, unseen_columns(fit, self.target, chunk)
+                )
                 found[:, chunk] = mixture.se, *mixture.interval(alpha)
             self.known[alpha] = found
         return self.known[alpha]
 
-    def _unseen(self, chunk: slice) -> dict[int, Floats]:
-        """By factor, the working columns of the rows whose level the fit has not seen."""
-        fit, rows = self.fit, self.target.rows
-        new = {f: rows.codes[fit.design.groups[f].name][chunk] < 0 for f in self.target.factors}
-        return {f: random_columns(fit, rows, chunk, f) * new[f] for f in new if new[f].any()}
+
+def long_runs(fit: Fitted, target: predict.Target) -> list[slice]:
+    """Each run of rows costs the factorisations at the variances' nodes again, so they are long."""
+    nodes, count = nodes_of(fit) if target.factors else None, len(target.rows)
+    width = len(fit.params) + (1 if nodes is None else len(nodes.weights))
+    size = max(_VALUES_AT_A_TIME // width, fit.problem.layout.n_effects)
+    return [slice(first, min(first + size, count)) for first in range(0, count, size)]
+
+
+def unseen_columns(fit: Fitted, target: predict.Target, chunk: slice) -> dict[int, Floats]:
+    """By factor, the working columns of the rows whose level the fit has not seen."""
+    new = {f: target.rows.codes[fit.design.groups[f].name][chunk] < 0 for f in target.factors}
+    return {f: random_columns(fit, target.rows, chunk, f) * new[f] for f in new if new[f].any()}
+
+
+def warn_unless_robust(fit: Fitted, target: predict.Target) -> None:
+    """Say where a fit's cluster-robust errors do not reach."""
+    if fit.sandwich and target.factors:
+        warn(
+            "A prediction that uses a group's own effects has the model's errors, "
+            "which are not cluster-robust. With random=False, the mean's are robust."
+        )
 
 
 class _NewResiduals(NamedTuple):
@@ -175,11 +158,7 @@ def get_prediction(
     target = predict.Target.of(fit, new, random, all_slopes=True)
     rows, mean, strata = target.rows, target.mean(fit), target.strata(fit)
     variances, parts = target.inverse_weights(fit, weights), [(rows, np.ones(len(rows)))]
-    if fit.sandwich and target.factors:
-        warn(
-            "A prediction that uses a group's own effects has the model's errors, "
-            "which are not cluster-robust. With random=False, the mean's are robust."
-        )
+    warn_unless_robust(fit, target)
     if forecast:
         # The neighbours' residuals are estimated, so their rows' errors count, with a minus sign.
         near = target.forecast(fit, weights)

@@ -7,6 +7,7 @@ from scipy import optimize
 
 from mlmshrink.arrays import Floats, Ints, probe_generator, scattered, series_order
 from mlmshrink.engine.dense import inverse_cholesky, stacked_root
+from mlmshrink.engine.families import FAMILIES
 from mlmshrink.fitting import working
 from mlmshrink.fitting.residual_cov import positions_of, structure_of
 from mlmshrink.fitting.state import Fitted
@@ -32,44 +33,76 @@ def _in_span(chunks: Iterable[Floats]) -> Floats | None:
     return weights * sizes[-1] / sizes[:-1]
 
 
-def spans_mean(large: Fitted, mean: Floats) -> bool:
-    """Whether the fixed effects and offsets of a model can give this mean of its rows."""
+def spans_mean(large: Fitted, mean: Floats, role: str = "mean") -> bool:
+    """Whether the fixed effects and offsets of a formula can give this predictor of its rows."""
+    if role not in large.family.formulas:
+        return bool(np.ptp(mean) < _OUTSIDE)
     rows = large.rows
-    target = mean - rows.offset(large.design)
-    chunks = rows.chunks(len(large.names))
-    return (
-        _in_span(np.vstack([working.fixed_columns(large, rows, c), target[c]]) for c in chunks)
-        is not None
-    )
+    target = mean - rows.offset(large.design.of_role(role))
+    chunks = rows.chunks(len(large.coefficient_names))
+    columns = (np.vstack([working.fixed_columns(large, rows, c, role), target[c]]) for c in chunks)
+    return _in_span(columns) is not None
 
 
-def random_mean(fit: Fitted) -> Floats:
-    """A mean that the model can give, with every column's part of about the offsets' size."""
-    rows, offset = fit.rows, fit.rows.offset(fit.design)
-    weights = probe_generator().normal(size=len(fit.names)) * (offset.std() or 1)
-    if len(weights):
+def random_mean(fit: Fitted, role: str = "mean") -> Floats:
+    """A predictor that a formula can give, with every column's part of about the offsets' size."""
+    rows, offset = fit.rows, fit.rows.offset(fit.design.of_role(role))
+    weights = probe_generator().normal(size=len(fit.basis(role).kept)) * (offset.std() or 1)
+    if len(weights) and role == "mean":
         weights = weights @ inverse_cholesky(fit.problem.fixed_squares[None])[0]
-    parts = [
-        weights @ working.fixed_columns(fit, rows, chunk) for chunk in rows.chunks(len(weights))
-    ]
+    parts = [weights @ working.fixed_columns(fit, rows, c, role) for c in rows.chunks(len(weights))]
     return offset + np.concatenate(parts)
 
 
 def residual_zeros(small: Fitted, large: Fitted) -> int | None:
-    """The larger model's residual parameters that are at a bound in the smaller, or None."""
-    if large.family.latent:
-        added = len(large.family.parameters) - len(small.family.parameters)
-        return added if added >= 0 and small.family.link is large.family.link else None
-    return _correlation_zeros(small, large) if _spans_variances(small, large) else None
+    """The parameters of the larger model's rows that are at a bound in the smaller, or None.
+
+    They are those of the residuals, the family, the extra zeros and the dispersion.
+    """
+    inner, outer = (FAMILIES[fit.family.name] for fit in (small, large))
+    if small.family.link is not large.family.link:
+        return None
+    if not large.family.latent:
+        if inner is not outer or "zero" in small.family.formulas:
+            return None
+        return _correlation_zeros(small, large) if _spans_variances(small, large) else None
+    if small.residual_cov.correlated or (inner is not outer and outer.limit != small.family.name):
+        return None
+    zeros = int(inner is not outer)
+    if inner.shapes:
+        if not spans_mean(large, _log_dispersions(small), "dispersion"):
+            return None
+    elif "dispersion" in large.family.formulas:
+        zeros = len(large.basis("dispersion").kept)
+    if "zero" in small.family.formulas:
+        has_zeros = "zero" in large.family.formulas
+        return (
+            zeros if has_zeros and spans_mean(large, random_mean(small, "zero"), "zero") else None
+        )
+    if "zero" not in large.family.formulas:
+        return zeros
+    # The extra zeros vanish only if their formula can fall in all rows.
+    falls = spans_mean(large, large.rows.offset(large.design.of_role("zero")) - 1, "zero")
+    return zeros + len(large.basis("zero").kept) if falls else None
+
+
+def _log_dispersions(fit: Fitted) -> Floats:
+    """Some that the model can give its rows. Those of a linear model are its residual sds."""
+    if "dispersion" in fit.family.formulas:
+        return random_mean(fit, "dispersion")
+    if fit.family.latent:
+        return np.full(len(fit.rows), 0.37)
+    structure = structure_of(fit.design.residuals)
+    psi = probe_generator().normal(size=structure.size)
+    psi[structure.main.start] *= fit.known_scale is None
+    variances = structure.ratios(psi)[positions_of(fit.rows).strata] * (fit.known_scale or 1)
+    return np.log(variances / fit.rows.precisions) / 2
 
 
 def _spans_variances(small: Fitted, large: Fitted) -> bool:
-    """Whether the larger model can give the rows some arbitrary variances of the smaller."""
-    inner, outer = (structure_of(fit.design.residuals) for fit in (small, large))
-    psi, strata = probe_generator().normal(size=inner.size), positions_of(large.rows).strata
-    psi[inner.main.start] *= small.known_scale is None
-    logs = np.log(inner.ratios(psi)[positions_of(small.rows).strata] * (small.known_scale or 1))
-    logs += np.log(large.rows.precisions / small.rows.precisions / (large.known_scale or 1))
+    """Whether a linear model can give the rows some arbitrary variances of the smaller."""
+    outer, strata = structure_of(large.design.residuals), positions_of(large.rows).strata
+    logs = 2 * _log_dispersions(small) + np.log(large.rows.precisions / (large.known_scale or 1))
     free = np.delete(outer.log_sds, [outer.main.start] * (large.known_scale is not None), axis=1)
     of_strata = np.empty(len(free))
     of_strata[strata] = logs
@@ -132,7 +165,9 @@ def zero_variances(small: Fitted, large: Fitted) -> int | None:
     if not inner.factors or not layout.factors:
         return None if inner.factors else layout.n_columns
     root = (np.eye(inner.n_columns) + 0.3 * generator.random(inner.in_block.shape)) * inner.in_block
-    theirs, ours = _products(small, (root @ root.T)[None]), _products(large, layout.cone.directions)
+    roles = list(dict.fromkeys(group.role for fit in (small, large) for group in fit.design.groups))
+    theirs = _products(small, (root @ root.T)[None], roles)
+    ours = _products(large, layout.cone.directions, roles)
     probes = generator.normal(size=(max(*inner.widths, *layout.widths) + 1, len(large.rows)))
     weights = _in_span(np.vstack([ours(probe), theirs(probe)]) for probe in probes)
     if weights is None:
@@ -143,9 +178,12 @@ def zero_variances(small: Fitted, large: Fitted) -> int | None:
     return int(np.count_nonzero(values < _ZERO * values[-1]))
 
 
-def _products(fit: Fitted, covariances: Floats) -> Callable[[Floats], Floats]:
-    """A function for ZΣZ'v with each Σ, given for standardised columns."""
+def _products(fit: Fitted, covariances: Floats, roles: list[str]) -> Callable[[Floats], Floats]:
+    """A function for ZΣZ'v with each Σ, given for standardised columns, in each formula in turn."""
     layout, z = fit.problem.layout, working.random_matrix(fit)
     unit = inverse_cholesky(fit.problem.mean_squares[None])[0]
-    covariances = unit.T @ covariances @ unit
-    return lambda vector: (z @ layout.multiply(covariances, (z.T @ vector)[None]).T).T
+    owners = np.repeat([group.role for group in fit.design.groups], layout.widths)
+    parts = [unit.T @ covariances @ unit * (owners == role) for role in roles]
+    return lambda vector: np.hstack(
+        [(z @ layout.multiply(part, (z.T @ vector)[None]).T).T for part in parts]
+    )

@@ -91,11 +91,10 @@ def _first_fit(study: Fitted, truth: Truth, generator: np.random.Generator) -> F
         except ValueError as error:
             reason = str(error)
             continue
-        if fit.names == study.names:
+        if fit.coefficient_names == study.coefficient_names:
             return fit
-        reason = (
-            f"Its rows cannot estimate {examples(n for n in study.names if n not in fit.names)}."
-        )
+        lost = [name for name in study.coefficient_names if name not in fit.coefficient_names]
+        reason = f"Its rows cannot estimate {examples(lost)}."
     levels = ", ".join(f"{len(g.levels):,} levels of {g.name!r}" for g in study.design.groups)
     raise ValueError(f"The study with {levels or 'these rows'} cannot be fitted. {reason}")
 

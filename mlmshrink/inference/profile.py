@@ -192,11 +192,14 @@ def icc_intervals(fit: Fitted, at: Any, alpha: float) -> pd.DataFrame:
     """``lower, upper`` for each ICC. The REML profile covers better than ML's with few groups."""
     fit, layout = by_method(fit, reml=fit.has_reml), fit.problem.layout
     (squares, strata), table, ends = variance.rows_at(fit, at), variance.icc(fit, at), []
-    surface = fit.surface(strata)
+    surface, squares = fit.surface(strata), squares * variance.of_mean(fit)
     for f, icc in enumerate(table["icc"]):
-        inside = np.repeat(fit.problem.nesting[f], layout.widths)
+        inside = np.repeat(fit.problem.nesting[f], layout.widths) & variance.of_mean(fit)
         if np.isnan(icc) or not squares[inside].any():
             ends.append((icc, icc))
+            continue
+        if np.isinf(fit.problem.mean_inverse_weight):
+            ends.append((icc, np.nan))
             continue
         # The profile runs over the root of the odds, which has no upper limit.
         root_odds, levels = (icc / (1 - icc)) ** 0.5, layout.levels[f]

@@ -14,7 +14,7 @@ from mlmshrink.formula import labels
 from mlmshrink.formula.table import Table
 from mlmshrink.inference.assumptions import on_table, truth_of
 from mlmshrink.limits import require_count, require_memory
-from mlmshrink.notices import warn
+from mlmshrink.notices import examples, warn
 
 
 @single_threaded_blas()
@@ -27,10 +27,19 @@ def simulate(
     if new is None:
         if weights is not None:
             raise ValueError("weights= is for the rows of new=. The fitted rows have their own.")
-        return pd.DataFrame(_responses(fit, truth, count, seed), fit.rows.index, copy=False)
+        return _table(fit, _responses(fit, truth, count, seed), fit.rows.index)
     study, kept = on_table(fit, table := Table(new), weights, truth)
-    drawn = pd.DataFrame(_responses(study, truth, count, seed), kept, copy=False)
+    drawn = _table(fit, _responses(study, truth, count, seed), kept)
     return drawn.reindex(range(len(table))).set_axis(table.index)
+
+
+def _table(fit: Fitted, responses: Floats, index: Any) -> pd.DataFrame:
+    """Ordered categories get their labels or their numbers back."""
+    levels = fit.design.variables[fit.design.response].levels
+    if levels is None or not fit.family.categories:
+        return pd.DataFrame(responses, index, copy=False)
+    columns = (levels.values[codes] for codes in responses.T.astype(int))
+    return pd.DataFrame(dict(enumerate(columns)), index, pd.RangeIndex(responses.shape[1]))
 
 
 def _responses(fit: Fitted, truth: Truth, count: int, seed: Any) -> Floats:
@@ -52,10 +61,16 @@ def new_response(fit: Fitted, values: Any) -> Floats:
         values = pd.Series(values).iloc[fit.dropped.others(len(values))]
     column = Table(pd.DataFrame(index=fit.rows.index)).outside_array(values, "The new response")
     known = fit.design.variables[fit.design.response].levels
-    if known is not None and column.kind in ("text", "category"):
-        codes = labels.look_up(column.values, known)
+    if known is not None and (fit.family.categories or column.kind in ("text", "category")):
+        codes = labels.look_up(column.values, pd.Index(known.tolist()))
         if codes.min() >= 0:
             return codes.astype(float)
+        if fit.family.categories:
+            raise ValueError(
+                f"In {(codes < 0).sum():,} rows the new response is none of the categories that "
+                f"the fit has cut points for ({examples(known.tolist(), 12)}). Fit the model to "
+                "the new column instead."
+            )
     if (
         column.kind not in ("number", "boolean")
         or column.missing.any()

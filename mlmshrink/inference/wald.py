@@ -15,6 +15,7 @@ from mlmshrink.engine.linear.solution import Coefficients, Solution
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Design
 from mlmshrink.formula.spelling import respelt
+from mlmshrink.inference.denominator import Denominator
 from mlmshrink.notices import examples
 
 # SciPy's F distribution gives NaN at infinite df, which a known scale can lead to.
@@ -37,6 +38,20 @@ def estimates_of(
     """Some contrasts and their standard errors. One that is not finite has none."""
     estimate, se = found.estimate(contrasts), np.linalg.norm(contrasts @ root.T, axis=1)
     return estimate, np.where(np.isfinite(estimate), se, np.nan)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def spread_of(gradients: Floats, denominator: Denominator) -> tuple[Floats, Floats]:
+    """F with some estimates' covariance FF', and their degrees of freedom.
+
+    A gradient is in all the reported coefficients, and then in any unit errors that are known.
+    """
+    tests = denominator.listed
+    rows, others = np.split(gradients, [tests.cov_root.shape[1]], axis=1)
+    spread = rows @ tests.cov_root.T
+    added = np.nan_to_num((others**2).sum(axis=1) / (spread**2).sum(axis=1), posinf=np.inf)
+    df = np.where(np.isinf(added), np.inf, tests.df(rows) * (1 + added) ** 2)
+    return np.c_[spread, others], df
 
 
 def hypothesis(design: Design, names: Sequence[str], stated: Any) -> tuple[Floats, Floats]:
@@ -73,9 +88,14 @@ def chi_square(effect: Floats, spread: Floats) -> float:
     return float((linalg.solve_triangular(triangle, effect, trans="T") ** 2).sum())
 
 
-def term_positions(fit: Fitted) -> dict[str, Ints]:
-    """For each fixed term, the positions of its estimated coefficients."""
-    kept, places = fit.problem.kept, fit.design.fixed.term_columns
+def prefixes(fit: Fitted) -> dict[str, str]:
+    """By role, what the names of each formula's terms begin with."""
+    return {"mean": ""} | {role: f"{role}~" for role in fit.design.secondary}
+
+
+def term_positions(fit: Fitted, role: str) -> dict[str, Ints]:
+    """For each fixed term of one formula, the positions of its estimated coefficients."""
+    kept, places = fit.basis(role).kept, fit.design.of_role(role).fixed.term_columns
     return {
         t: np.flatnonzero((kept >= span.start) & (kept < span.stop)) for t, span in places.items()
     }
@@ -83,23 +103,26 @@ def term_positions(fit: Fitted) -> dict[str, Ints]:
 
 def term_contrasts(fit: Fitted) -> dict[str, Floats]:
     """For each fixed term, the rows that pick its coefficients among all the reported ones."""
-    picks = np.equal.outer(np.array(fit.names, object), np.array(fit.coefficient_names, object))
-    rows = {name: 1.0 * picks[positions] for name, positions in term_positions(fit).items()}
-    return {name: own[own.any(axis=1)] for name, own in rows.items()}
+    found: dict[str, Floats] = {}
+    for role, prefix in prefixes(fit).items():
+        picks = fit.listed(np.eye(len(fit.basis(role).kept)), role)
+        found |= {prefix + name: picks[own] for name, own in term_positions(fit, role).items()}
+    return {name: rows[rows.any(axis=1)] for name, rows in found.items()}
 
 
 def level_differences(fit: Fitted, term: str) -> tuple[pd.Index, Floats, Floats]:
     """A factor's levels, its coding, and each later level's coefficient less each earlier one's."""
-    design = fit.design
+    variables, terms = fit.design.variables, term_contrasts(fit)
     factors = {
-        design.variables[code].expression.name: (design.variables[code].levels, contrast.T)
-        for ingredients in design.fixed.products
+        prefix + variables[code].expression.name: (variables[code].levels, contrast.T)
+        for role, prefix in prefixes(fit).items()
+        for ingredients in fit.design.of_role(role).fixed.products
         for code, contrast in ingredients
         if len(ingredients) == 1 and contrast is not None
     }
-    if term not in factors or term not in design.fixed.terms:
+    if term not in factors or term not in terms:
         raise ValueError(f"{term!r} is not a factor's main effect. Choose from {list(factors)}.")
-    (levels, coding), picks = factors[term], term_contrasts(fit)[term]
+    (levels, coding), picks = factors[term], terms[term]
     if len(picks) < coding.shape[1]:
         raise ValueError(f"{term!r} has aliased columns. Use pairwise(), which allows for them.")
     first, second = np.triu_indices(len(coding), 1)

@@ -95,8 +95,8 @@ class PreparedModel(ReadOnly, LikelihoodModel):  # type: ignore[misc]
 
     @property
     def endog(self) -> Floats:
-        """The response in the rows that are fitted."""
-        return self.prepared.observed(self.prepared.rows).copy()
+        """The response in the rows that are fitted. An ordered Categorical gives its codes."""
+        return self.prepared.scored(self.prepared.rows).copy()
 
     @property
     def exog(self) -> Floats:

@@ -52,8 +52,9 @@ def coefficients(
     for model, table in tables.items():
         table, kind = table[["estimate", "lower", "upper", "p"]].rename(readable), "Estimate"
         if ratios and (scale := mean_scale(fits[model]._fit)) and scale.ratio:
+            bases = np.where(table.index.str.startswith("dispersion: "), 1, scale.log_base)
             with np.errstate(over="ignore"):
-                table.iloc[:, :3], kind = np.exp(table.iloc[:, :3] * scale.log_base), scale.ratio
+                table.iloc[:, :3], kind = np.exp(table.iloc[:, :3] * bases[:, None]), scale.ratio
         found[model] = Coefficients(table, kind)
     if ratios and all(kind == "Estimate" for _, kind in found.values()):
         raise ValueError("ratios=True needs a log, logit or cloglog link, or log(y) on the left.")

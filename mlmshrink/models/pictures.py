@@ -25,6 +25,7 @@ class Pictures:
     """Figures of a fit. They need the ``plot`` extra."""
 
     _fit: Fitted
+    _lines_of: lines.LinesOf = staticmethod(lines.straight_lines)
     shrinkage: Callable[..., pd.DataFrame]
     _plotted_residuals: Callable[[], tuple[Floats, Floats, tuple[str, str]]]
     _denominator: Callable[[str | None], Denominator]
@@ -132,6 +133,14 @@ class Pictures:
             name: {column: self.shrinkage(name, column) for column in columns[: 1 if x else 2]}
             for name, columns in chosen.items()
         }
+        # At a limit, such as no extra zeros, a factor has nothing to draw.
+        tables = {
+            name: by_term
+            for name, by_term in tables.items()
+            if all(np.isfinite(table["shrunk"]).any() for table in by_term.values())
+        }
+        if not tables:
+            raise ValueError("These coefficients are infinite in every level. Use plot_ranef().")
         predictors = {
             name: choice.level_predictor(self._fit, name, next(iter(by_term)), x)
             for name, by_term in tables.items()
@@ -182,7 +191,7 @@ class Pictures:
         f = choice.sloped_factor(fit, factor)
         along = lines.predictor(fit, f, x)
         chosen = choice.levels(fit, f, levels, None if ax is None else np.size(ax))
-        points, curves = lines.group_lines(fit, f, along, chosen)
+        points, curves = lines.group_lines(fit, f, along, chosen, self._lines_of)
         sizes = pd.Series(fit.problem.counts[f], fit.design.groups[f].levels).iloc[chosen]
         labels = along.expression.name, fit.design.response_name
         return plot_lines(sizes, points, curves, labels, along.levels, ax, fig)

@@ -31,12 +31,17 @@ def of_fitted_rows(fit: Fitted, function: Callable[[Fitted], pd.Series]) -> Any:
     return lazy.of_fitted_rows(fit, function)
 
 
-def of_rows(fit: Fitted, new: Any, function: Callable[[Fitted, Any], pd.Series]) -> Any:
-    """A function of a fit and a table, or of None for the fit's own rows."""
+def of_rows(
+    fit: Fitted, new: Any, function: Callable[[Fitted, Any], Any], columns: pd.Index | None = None
+) -> Any:
+    """A function of a fit and a table, or of None for the fit's own rows.
+
+    It gives a Series, or else a table with these ``columns``.
+    """
     if new is None:
         return of_fitted_rows(fit, lambda rows_of_fit: function(rows_of_fit, None))
     if not is_partitioned(new):
         return function(fit, new)
     from mlmshrink.partitioned import lazy
 
-    return lazy.of_new_rows(fit, new, function)
+    return lazy.of_new_rows(fit, new, function, columns)

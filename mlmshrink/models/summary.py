@@ -10,6 +10,7 @@ from mlmshrink.arrays import consecutive
 from mlmshrink.effects import variance
 from mlmshrink.effects.parameters import correlation
 from mlmshrink.effects.residual_table import matrices, residual_table
+from mlmshrink.fitting.family import IDENTITY
 from mlmshrink.fitting.sandwich import sandwich_notes
 from mlmshrink.fitting.solve import solver_note
 from mlmshrink.fitting.state import Fitted
@@ -97,7 +98,8 @@ def _random_effects(fit: Fitted) -> Section:
                 variances.append(covariance[i, i])
                 correlations.append([f"{value:.2f}" for value in matrix[i, block.start : i]])
     for stratum, variance_of_rows in variance.residual_variances(fit).values():
-        known = "(known)" if fit.known_scale == variance_of_rows else ""
+        known = "(known)" * (fit.known_scale == variance_of_rows and not fit.family.latent)
+        stratum = "(mean)" if "dispersion" in fit.design.secondary else stratum
         labels.append(["Residual", f"{stratum or ''} {known}".strip()])
         variances.append(variance_of_rows)
         correlations.append([])
@@ -147,10 +149,12 @@ def _iccs(fit: Fitted) -> Section:
     ]
     varies = any(group.columns != ["Intercept"] for group in fit.design.groups)
     varies |= not fit.family.latent and not np.isclose(residual, 1, rtol=1e-12)
+    varies |= "dispersion" in fit.design.secondary
     title = "Intraclass correlations" + " (variances averaged over the rows)" * varies
     latent = f"On the latent scale, where the residual variance is {residual:.4g}"
     apart = "For rows too far apart to share their residuals"
-    lines = [latent] * fit.family.latent + [apart] * bool(rows and fit.residual_cov.correlated)
+    lines = [latent] * bool(rows and fit.family.link is not IDENTITY)
+    lines += [apart] * bool(rows and fit.residual_cov.correlated)
     return Section(title, ["Groups", "Share", "ICC"], rows, lines=lines)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mlmshrink.fitting.family import IDENTITY
 from mlmshrink.fitting.sandwich import sandwich_notes
 from mlmshrink.formula import spelling
 from mlmshrink.keywords import explained
@@ -76,14 +77,15 @@ def _variances(fit: MixedResults) -> dict[str, float]:
     design, found = fit._fit.design, {}
     for row in fit.variance_components().itertuples():
         terms = [spelling.label(design, t) for t in (row.term, row.term2) if isinstance(t, str)]
-        if row.Index.startswith("sigma"):
+        if row.Index.startswith(("sigma", "residual")):
             found["Residual variance" + f" ({row.term})" * bool(terms)] = row.variance
         elif len(terms) == 1:
             found[f"Var({terms[0]} | {row.group})"] = row.variance
         else:
             found[f"Cor({terms[0]}, {terms[1]} | {row.group})"] = row.corr
     # The strata's own variances stand for their ratios.
-    return found | {n: v for n, v in fit.residual_params.items() if not n.startswith("ratio(")}
+    others = fit.residual_params.drop(fit.variance_components().index, errors="ignore")
+    return found | {n: v for n, v in others.items() if not n.startswith("ratio(")}
 
 
 def _measures(fit: MixedResults) -> dict[str, float]:
@@ -150,7 +152,9 @@ def _notes(fits: Mapping[str, MixedResults]) -> list[str]:
         notes += [f"{model}: {note}" for note in sandwich_notes(fit._fit)]
     if any("zero" in fit._fit.design.secondary for fit in fits.values()):
         notes.append("The rows that begin with zero: are about the odds of an extra zero.")
-    if any(fit._fit.family.latent for fit in fits.values()):
+    if any("dispersion" in fit._fit.design.secondary for fit in fits.values()):
+        notes.append("The rows that begin with dispersion: are about the family's dispersion.")
+    if any(fit._fit.family.link is not IDENTITY for fit in fits.values()):
         notes.append("A generalized model's variances, ICC and R² are on the scale of its link.")
     alike = {
         (fit._fit.design.response_name, fit.nobs, fit.method == "REML" and _fixed_part(fit))

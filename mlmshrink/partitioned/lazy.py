@@ -16,11 +16,17 @@ from mlmshrink.partitioned.reduce import local_rows
 RowWise = Callable[[Fitted], pd.Series]
 
 
-def _mapped(fit: Fitted, table: Any, function: Callable[[Any, Fitted], pd.Series]) -> Any:
+def _mapped(
+    fit: Fitted,
+    table: Any,
+    function: Callable[[Any, Fitted], pd.Series],
+    columns: pd.Index | None = None,
+) -> Any:
     alone = delayed(
         Opaque((replace(fit, kept_rows=None, partitions=None),)), pure=False, traverse=False
     )
     meta = pd.Series([], table._meta.index, float)
+    meta = meta if columns is None else pd.DataFrame([], meta.index, columns, float)
     return table.map_partitions(partial(_with_fit, function, meta), alone, meta=meta)
 
 
@@ -48,7 +54,9 @@ def _on_own_rows(function: RowWise, recipe: Recipe, partition: Any, fit: Fitted)
     return function(replace(fit, kept_rows=replace(rows, codes=codes)))
 
 
-def of_new_rows(fit: Fitted, table: Any, function: Callable[[Fitted, Any], pd.Series]) -> Any:
+def of_new_rows(
+    fit: Fitted, table: Any, function: Callable[[Fitted, Any], pd.Series], columns: pd.Index | None
+) -> Any:
     """What a function of the fit and a table gives for each partition of another table."""
     used = {
         name
@@ -61,4 +69,4 @@ def of_new_rows(fit: Fitted, table: Any, function: Callable[[Fitted, Any], pd.Se
         for code, variable in fit.design.variables.items()
     }
     fit = replace(fit, design=replace(fit.design, variables=variables))
-    return _mapped(fit, narrow, lambda partition, narrowed: function(narrowed, partition))
+    return _mapped(fit, narrow, lambda partition, narrowed: function(narrowed, partition), columns)

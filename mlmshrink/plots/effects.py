@@ -36,12 +36,8 @@ class Effects(NamedTuple):
 
 def plot_effects(effects: Effects, ax: Any = None, fig: Any = None) -> Any:
     """All panels are on the same scales."""
-    count, categories = len(effects.panels), effects.categories
-    width = 4.8 if count == 1 else 2.9
-    width = max(width, 0 if categories is None else min(0.14 * len(categories), 12))
-    fig, grid = panels(count, (width, 3.3 if count == 1 else 2.7), ax, fig)
-    if len(grid) < count:
-        raise ValueError(f"ax= has {len(grid)} Axes for {count} panels. Pass more, or use fig=.")
+    fig, grid = effect_panels(effects, ax, fig)
+    count, categories = len(grid), effects.categories
     looks = style.series(len(effects.series), ordered=effects.ordered)
     shifts = style.dodged(len(looks)) * (categories is not None)
     jitter, dots = np.random.default_rng(0), _dots(len(effects.observed) / count)
@@ -61,18 +57,35 @@ def plot_effects(effects: Effects, ax: Any = None, fig: Any = None) -> Any:
                 _curve(axes, curve, label, look["color"])
             else:
                 _means(axes, curve, label, look, shifts[series], joined=len(looks) > 1)
-        if categories is not None:
-            _mark_categories(axes, categories)
-        first = ax is not None or axes.get_subplotspec().is_first_col()
-        style.dress(axes, effects.labels[0], effects.labels[1] * first, effects.panels[panel])
-        axes.tick_params(labelleft=first)
-        if panel:
-            axes.sharex(grid[0])
-            axes.sharey(grid[0])
+        dress_panel(effects, grid, panel, given=ax is not None)
     grid[0].autoscale(axis="y")
     if len(looks) > 1:
         style.legend(grid, in_panel=ax is not None, title=effects.labels[2])
     return fig
+
+
+def effect_panels(effects: Effects, ax: Any, fig: Any) -> tuple[Any, list[Any]]:
+    """The figure, and the Axes for each panel."""
+    count, categories = len(effects.panels), effects.categories
+    width = 4.8 if count == 1 else 2.9
+    width = max(width, 0 if categories is None else min(0.14 * len(categories), 12))
+    fig, grid = panels(count, (width, 3.3 if count == 1 else 2.7), ax, fig)
+    if len(grid) < count:
+        raise ValueError(f"ax= has {len(grid)} Axes for {count} panels. Pass more, or use fig=.")
+    return fig, grid
+
+
+def dress_panel(effects: Effects, grid: list[Any], panel: int, *, given: bool) -> None:
+    """Label one, and give it the scales of the first. The user's own Axes all name their y."""
+    axes = grid[panel]
+    if effects.categories is not None:
+        _mark_categories(axes, effects.categories)
+    first = given or axes.get_subplotspec().is_first_col()
+    style.dress(axes, effects.labels[0], effects.labels[1] * first, effects.panels[panel])
+    axes.tick_params(labelleft=first)
+    if panel:
+        axes.sharex(grid[0])
+        axes.sharey(grid[0])
 
 
 def _dots(count: float) -> dict[str, Any]:

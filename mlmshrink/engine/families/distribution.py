@@ -68,6 +68,11 @@ class Distribution(ABC):
         """Whether the mean lies between zero and one."""
         return "logit" in self.links
 
+    @property
+    def mean_is_link(self) -> bool:
+        """Whether the mean is the inverse link of η, and nothing more."""
+        return type(self).mean is Distribution.mean
+
     @abstractmethod
     def log_density(self, y: Expression, at: At) -> Expression:
         """A row's log-likelihood, with all its constants."""
@@ -79,6 +84,10 @@ class Distribution(ABC):
     def mean(self, at: At) -> Floats:
         """The response's mean, for each trial."""
         return at.mu
+
+    def probabilities(self, at: At) -> Floats:
+        """Those of the categories, along a new first axis, in a family of that form."""
+        raise NotImplementedError
 
     def variance(self, at: At) -> Floats:
         """The response's variance."""

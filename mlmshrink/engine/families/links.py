@@ -31,6 +31,14 @@ class Link(NamedTuple):
         log(1 - eta),
     )
 
+    def stretched(self, size: float, shift: float) -> "Link":
+        """The link of the mean plus ``shift``, over ``size``."""
+        return Link(
+            lambda mean: self.of_mean(mean + shift) / size,
+            lambda eta: self.mean(size * eta) - shift,
+            lambda eta: size * self.slope(size * eta),
+        )
+
 
 def _normal_density(eta: Floats) -> Floats:
     return np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi)

@@ -193,6 +193,13 @@ class GeneralizedSolution(Solution):
             values, root @ listed.T, lambda rows, found: self.limits.applied(rows @ listed, found)
         )
 
+    @cached_property
+    def other_loadings(self) -> Floats:
+        """Parameters × q: how far the modes u fall for a unit of each one before the mean's."""
+        if (border := self.estimates.border) is None:
+            return np.zeros((self.parameters.places["mean"].start, self.layout.n_effects))
+        return self.final.solver.solved(np.array(border[None], order="C"))[0]
+
     def in_the_limit(self, contrasts: Floats, estimates: Floats) -> Floats:
         """Separation can make them infinite or undefined."""
         return self.limits.applied(contrasts, estimates)

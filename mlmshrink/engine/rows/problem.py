@@ -46,6 +46,12 @@ class Spread(NamedTuple):
     mean_weight: float
 
 
+def obey(relations: Floats, contrasts: Floats) -> Flags:
+    """Which rows have no product with any column of the relations, but for rounding."""
+    sizes = np.abs(contrasts) @ np.abs(relations)
+    return (np.abs(contrasts @ relations) <= 1e-6 * sizes).all(axis=1)
+
+
 @dataclass(frozen=True)
 class Problem:
     """All that a linear mixed model needs of its rows.
@@ -127,8 +133,7 @@ class Problem:
 
     def estimable(self, contrasts: Floats) -> Flags:
         """Which rows, over all of X's columns, obey every relation that the fitted rows do."""
-        sizes = np.abs(contrasts) @ np.abs(self.null_space)
-        return (np.abs(contrasts @ self.null_space) <= 1e-6 * sizes).all(axis=1)
+        return obey(self.null_space, contrasts)
 
     @property
     def of_single_rows(self) -> Flags:

@@ -91,7 +91,10 @@ def of_contrasts(
     weights = sparse.block_diag([weights] * categories, format="csr")
     weights *= require_mean_scale(fit).log_base if ratios else 1
 
-    cells = (through_link if ratios else on_mean_scale if mean else linear)(grid)
+    if ratios:
+        cells = through_link(grid, require_mean_scale(fit).link)
+    else:
+        cells = (on_mean_scale if mean else linear)(grid)
     rows = weights @ cells.rows
     # What cancels must be exactly zero, or it would seem to need an aliased column.
     rows *= ~(np.abs(rows) <= (1e-7 if grid.slope else 1e-13) * (abs(weights) @ np.abs(cells.rows)))

@@ -7,9 +7,11 @@ import numpy as np
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.mean_scale import require_mean_scale, to_mean
+from mlmshrink.engine.families.links import Link
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.denominator import Denominator
 from mlmshrink.inference.marginal.grid import Grid
+from mlmshrink.inference.wald import spread_of
 
 # How far a step along a slope moves the linear predictors, at most, as a share of their size.
 _STEP = 1e-4
@@ -21,8 +23,8 @@ class Linearised(NamedTuple):
     Attributes
     ----------
     values
-        Those of functions that are not linear. ``rows`` then has their gradients in all reported
-        coefficients, which are NaN where a value has no error.
+        Those of functions that are not linear. ``rows`` then has their gradients as `spread_of`
+        takes them, which are NaN where a value has no error.
     """
 
     rows: Floats
@@ -37,10 +39,10 @@ class Linearised(NamedTuple):
 
     def errors(self, fit: Fitted, denominator: Denominator) -> tuple[Floats, Floats]:
         """F with the estimates' covariance FF', and their degrees of freedom."""
-        rows, tests = self.rows, denominator.listed
-        if self.values is None:
-            rows, tests = self.rows[:, fit.problem.kept], denominator
-        return rows @ tests.cov_root.T, tests.df(rows)
+        if self.values is not None:
+            return spread_of(self.rows, denominator)
+        rows = self.rows[:, fit.problem.kept]
+        return rows @ denominator.cov_root.T, denominator.df(rows)
 
 
 def linear(grid: Grid) -> Linearised:
@@ -70,13 +72,13 @@ def on_mean_scale(grid: Grid) -> Linearised:
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def through_link(grid: Grid) -> Linearised:
+def through_link(grid: Grid, link: Link) -> Linearised:
     """The link of the response's means. It is the linear predictor, unless they have more parts."""
-    if (scale := require_mean_scale(grid.fit)).is_plain:
+    if require_mean_scale(grid.fit).is_plain:
         return linear(grid)
     means = _means(grid.fit, grid.rows)
-    linked = scale.link.of_mean(means.estimates(grid.fit))
-    return Linearised(means.rows / scale.link.slope(linked)[:, None], linked)
+    linked = link.of_mean(means.estimates(grid.fit))
+    return Linearised(means.rows / link.slope(linked)[:, None], linked)
 
 
 def _terms(fit: Fitted, role: str, rows: Floats) -> Floats:
@@ -88,8 +90,7 @@ def _means(fit: Fitted, rows: Mapping[str, Floats]) -> Linearised:
     predictors = {role: _terms(fit, role, own).sum(axis=1) for role, own in rows.items()}
     predictors["mean"] = eta = Linearised(rows["mean"]).estimates(fit)
     for role, own in rows.items():
-        broken = np.abs(own[:, :-1] @ (relations := fit.basis(role).null_space))
-        predictors[role][(broken > 1e-6 * np.abs(own[:, :-1]) @ np.abs(relations)).any(1)] = np.nan
+        predictors[role][~fit.basis(role).estimable(own[:, :-1])] = np.nan
     columns = {role: own[:, fit.basis(role).kept] for role, own in rows.items()}
     values, gradients = to_mean(fit, predictors, columns)
     gradients[np.resize(~np.isfinite(eta), len(values))] = np.nan

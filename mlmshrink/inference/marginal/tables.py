@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
-from mlmshrink.effects.mean_scale import require_mean_scale
+from mlmshrink.effects.mean_scale import interval_link, require_mean_scale
 from mlmshrink.effects.response_scale import back_transformed
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import wald
@@ -49,9 +49,11 @@ def of_cells(grid: Grid, denominator: Denominator, alpha: float, *, mean: bool) 
     """
     fit, labels = grid.fit, grid.labels(grid.cells)
     labels = labels if labels.shape[1] else pd.DataFrame({"slope": [grid.slope]})
-    scale = linear if not mean else through_link if grid.slope is None else on_mean_scale
-    table, _ = tested(fit, scale(grid), as_index(fit, labels, mean=mean), denominator, alpha)
-    if scale is through_link:
-        link = require_mean_scale(fit).link
+    index = as_index(fit, labels, mean=mean)
+    if mean and grid.slope is None:
+        table, _ = tested(
+            fit, through_link(grid, link := interval_link(fit)), index, denominator, alpha
+        )
         return back_transformed(table.assign(null=0.0), link, "estimate", ["null"])
+    table, _ = tested(fit, (on_mean_scale if mean else linear)(grid), index, denominator, alpha)
     return table.assign(null=0.0) if mean else table
