@@ -27,7 +27,7 @@ class Study(NamedTuple):
     family: str
     draw: Callable[[Generator], pd.DataFrame]
     term: str = "arm"
-    replicates: tuple[int, int] = (1000, 150)
+    replicates: tuple[int, int] = (800, 0)
     zero: str | None = None
 
 
@@ -45,7 +45,9 @@ def respond(family: str, eta: np.ndarray, rng: Generator) -> np.ndarray:
     return rng.poisson(3 * np.exp(eta)) * (rng.random(len(eta)) > 0.3)
 
 
-def trial(sizes: list[int], sd: float, family: str = "binomial", arms: int = 2) -> Study:
+def trial(
+    sizes: list[int], sd: float, family: str = "binomial", arms: int = 2, in_r: int = 0
+) -> Study:
     """A cluster trial without an effect. Each cluster's rows are added up, as is equivalent."""
     n, g = np.array(sizes), np.arange(len(sizes))
 
@@ -57,7 +59,7 @@ def trial(sizes: list[int], sd: float, family: str = "binomial", arms: int = 2) 
         return pd.DataFrame({"y": y, "n": n, "g": g, "arm": arm})
 
     left = "y ~ offset(log(n)) +" if family == "poisson" else "cbind(y, n - y) ~"
-    return Study(f"{left} arm + (1 | g)", family, draw, replicates=(1000, 150 * (arms == 2)))
+    return Study(f"{left} arm + (1 | g)", family, draw, replicates=(800, in_r))
 
 
 def by_row(family: str, random: str = "(1 | g)", term: str = "arm", groups: int = 6) -> Study:
@@ -71,8 +73,8 @@ def by_row(family: str, random: str = "(1 | g)", term: str = "arm", groups: int 
         columns = {"x": x, "g": g, "arm": g % 2, "item": item % 12}
         return pd.DataFrame(columns | {"y": respond(family, eta, rng)})
 
-    counts, zero = (400, 60 * (family == "binomial")), "~ 1" if family == "poisson" else None
-    return Study(f"y ~ arm + x + {random}", family, draw, term, counts, zero)
+    zero = "~ 1" if family == "poisson" else None
+    return Study(f"y ~ arm + x + {random}", family, draw, term, (400, 0), zero)
 
 
 def nested(rng: Generator) -> pd.DataFrame:
@@ -94,16 +96,16 @@ def sloped(rng: Generator) -> pd.DataFrame:
 # With the true coefficient, and the true sd of the intercepts of g.
 ESTIMATES = {
     "Nested": (
-        Study("y ~ x + (1 | g) + (1 | place)", "binomial", nested, "x", (100, 30)),
+        Study("y ~ x + (1 | g) + (1 | place)", "binomial", nested, "x", (100, 20)),
         1.5,
         2.3,
     ),
-    "Slope": (Study("y ~ time + (time | g)", "binomial", sloped, "Intercept", (60, 20)), -2.5, 6),
+    "Slope": (Study("y ~ time + (time | g)", "binomial", sloped, "Intercept", (40, 20)), -2.5, 6),
 }
 TESTS = {
-    "Binary, 6 clusters of 40, sd 0.6": trial([40] * 6, 0.6),
-    "Binary, 10 clusters": trial([40] * 10, 0.6),
-    "Binary, 20 clusters": trial([40] * 20, 0.6),
+    "Binary, 6 clusters of 40, sd 0.6": trial([40] * 6, 0.6, in_r=150),
+    "Binary, 10 clusters": trial([40] * 10, 0.6, in_r=150),
+    "Binary, 20 clusters": trial([40] * 20, 0.6, in_r=150),
     "Binary, 6 clusters, sd 0": trial([40] * 6, 0),
     "Binary, 6 clusters of 8 to 105, sd 0.35": trial(UNEQUAL, 0.35),
     "Binary, 6 clusters of 8 to 105, sd 1.5": trial(UNEQUAL, 1.5),

@@ -113,3 +113,13 @@ def test_separated_rows_and_units_change_nothing(rows):
     want = mlm.glmer("binary ~ arm + x + (1 | g)", rows[16:], "binomial").coef_table()
     np.testing.assert_allclose(got[["t", "p"]][1:3], want[["t", "p"]][1:], rtol=1e-3)
     assert np.isnan(got.loc["sure", "p"])
+
+
+def test_a_huge_variance_in_small_groups_keeps_its_correction():
+    """Most patients have only zeros, and the working linear model sees little variance."""
+    rng, g, time = np.random.default_rng(1), np.repeat(np.arange(30), 7), np.tile(np.arange(7), 30)
+    y = 1 * (rng.logistic(rng.normal(-3, 8, 30)[g] - 0.5 * time) > 0)
+    table = {"y": y, "g": g, "time": time, "arm": g % 2}
+    fit = mlm.glmer("y ~ arm + time + (1 | g)", table, "binomial")
+    assert fit.coef_table().loc["arm", "df"] < 28
+    assert fit.coef_table().loc["arm", "se"] > 1.03 * fit.bse["arm"]

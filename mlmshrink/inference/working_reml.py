@@ -44,7 +44,8 @@ class WorkingReml(Satterthwaite):
         # The root is triangular, so its last rows are the errors that move these coefficients.
         first = len(solution.auxiliary) - count
         whitened = _whitened(products, solution.estimates.cov_root[first:, first:])
-        ml, reml = _refitted(solution, replace(solution.criterion, products=whitened))
+        criterion = _matched(replace(solution.criterion, products=whitened), solution.optimum)
+        ml, reml = _refitted(solution, criterion)
         super().__init__(reml, None)
         if reml.optimum.zero.any():
             self._add_errors(_slopes_at_zero(reml))
@@ -130,6 +131,21 @@ def _upright(blocks: Floats) -> Floats:
     """Mixtures and heavy tails can give a level a negative weight, which no linear model has."""
     values, axes = np.linalg.eigh(blocks.T)
     return np.ascontiguousarray((axes * np.abs(values)[:, None] @ transposed(axes)).T)
+
+
+def _matched(criterion: Criterion, optimum: Optimum) -> Criterion:
+    """With the response rescaled, so that the variances are as large as the fit's own.
+
+    The working model of binary data in small groups makes them far too small, and even zero.
+    """
+    expected, observed = criterion.at(optimum.lambdas[None]).moments()[:, 0]
+    ratio = expected.diagonal()[~optimum.zero].sum() / observed.diagonal()[~optimum.zero].sum()
+    sizes = np.r_[np.ones(criterion.n_fixed), ratio**0.5 if 0 < ratio < np.inf else 1][:, None]
+    gram, border = criterion.products.fixed, criterion.products.random_fixed
+    products = replace(
+        criterion.products, fixed=sizes * gram * sizes.T, random_fixed=sizes * border
+    )
+    return replace(criterion, products=products)
 
 
 def _refitted(solution: GeneralizedSolution, criterion: Criterion) -> tuple[Solution, Solution]:
