@@ -15,18 +15,21 @@ import pandas as pd
 import mlmshrink as mlm
 from benchmarks.processes import ROOT
 
+sys.path.append(str(ROOT / "tests"))
 DESIGNS = runpy.run_path(str(ROOT / "tests" / "designs.py"))
 WORSE, BETTER = 1e-4, 1e-3
 
 
-def design(seed: int) -> tuple[str, pd.DataFrame, dict[str, Any]]:
-    """Half are linear. A third have gaps, and a tenth are five times as large."""
+def design(seed: int, families: bool) -> tuple[str, pd.DataFrame, dict[str, Any]]:
+    """Half are linear, unless of all ``families``. A third have gaps, and a tenth are large."""
     rng, size = np.random.default_rng([seed, 3]), 5 if seed % 10 == 9 else 1
-    if rng.random() < 0.5:
+    if rng.random() < 0.5 and not families:
         formula, data = DESIGNS["awkward"](seed, size)
         options = {"reml": bool(rng.random() < 0.6), "weights": "w"}
     else:
-        formula, data, options = DESIGNS["awkward_counts"](seed, size)
+        formula, data, options = DESIGNS["awkward_family" if families else "awkward_counts"](
+            seed, size
+        )
         options["nagq"] = 1
     if seed % 3 == 0:
         for name in ("x", "a"):
@@ -40,11 +43,18 @@ def ours(formula: str, data: pd.DataFrame, options: dict[str, Any]) -> dict[str,
         warnings.simplefilter("always")
         try:
             fit = (mlm.glmer if "family" in options else mlm.lmer)(formula, data, **options)
-            tables = [fit.coef_table()[["estimate", "se", "p"]], fit.icc(), *fit.ranef().values()]
+            tables = [
+                fit.coef_table()[["estimate", "se", "p"]],
+                fit.icc()["share"],
+                *fit.ranef().values(),
+            ]
             str(fit.summary())
         except Exception as error:
             return {"refused" if type(error) is ValueError else "crashed": True}
-    flagged = any(warning.category is UserWarning for warning in said)
+    # The summary names a secondary coefficient that is best at infinity.
+    flagged = bool(fit.params.index.str.contains("~").any() and fit.separated) or any(
+        warning.category is UserWarning for warning in said
+    )
     finite = all(np.isfinite(table).all(axis=None) for table in tables) and np.isfinite(fit.llf)
     return {
         "criterion": -2 * fit.llf,
@@ -67,15 +77,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stress", description=__doc__)
     parser.add_argument("--designs", type=int, default=2400)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--families", action="store_true", help="beside glmmTMB and clmm")
     arguments, rows = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(arguments.first, arguments.first + arguments.designs):
-            formula, data, options = design(seed)
+            formula, data, options = design(seed, arguments.families)
             # R gets x in moderate units, so that they do not make its optimum easy to beat.
             unit = data["x"].std()
             data.assign(x=data["x"] / unit).to_csv(Path(folder, f"{seed}.csv"))
             shift = 2 * np.log(unit) * options.get("reml", False)
-            rows[seed] = {"formula": formula, "family": "gaussian", "link": "", "shift": shift}
+            rows[seed] = {"formula": formula, "family": "linear", "shift": shift}
+            rows[seed] |= {"link": "", "zero": "~ 0", "dispersion": "~ 1"}
             rows[seed] |= options | ours(formula, data, options)
         table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("seed")
         table.to_csv(Path(folder, "designs.csv"))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from responses import SHAPES, draw
 from scipy import stats
 
 RANDOM_PARTS = [
@@ -79,16 +80,42 @@ FAMILIES = [
 ]
 
 
-def awkward_counts(seed, size=1):
-    """The same designs with a generalized response: the formula, the data and glmer's options."""
-    formula, data = awkward(seed, size)
-    rng, (family, link) = np.random.default_rng([seed, 1]), FAMILIES[seed % len(FAMILIES)]
+def _awkward_predictor(formula, data, rng):
     n, x = len(data), stats.zscore(data["x"].to_numpy())
     eta = rng.choice([-1.5, 0, 1]) + 0.4 * x
     for name in (name for name in "abc" if name in formula):
         root = rng.normal(size=(2, rng.integers(1, 3))) * rng.choice([0, 0.2, 0.6, 1.5], (2, 1))
         effects = (rng.normal(size=(n, root.shape[1])) @ root.T)[data[name]]
         eta += effects[:, 0] + effects[:, 1] * x * (name == "a") * ("x |" in formula) / 2
+    return eta
+
+
+def awkward_family(seed, size=1):
+    """The same designs with any family, and some with extra zeros or a dispersion formula."""
+    formula, data = awkward(seed, size)
+    rng, family = np.random.default_rng([seed, 4]), list(SHAPES)[seed % len(SHAPES)]
+    eta, shapes = _awkward_predictor(formula, data, rng).clip(-6, 6), dict(SHAPES[family])
+    options, n, z = {"family": family}, len(data), data["z"].to_numpy()
+    if (first := next(iter(shapes), "cuts")) != "cuts":
+        shapes[first] *= rng.choice([0.3, 1, 1, 30])
+        if rng.random() < 0.25:
+            options["dispersion"] = "~ z" if rng.random() < 0.7 else "~ (1 | a)"
+            shapes[first] *= np.exp(0.3 * z)
+    y = draw(family, eta, trials := rng.integers(2, 20, n), shapes, rng)
+    plain = family in ("ordinal", "ordered_beta", "gaussian", "student_t")
+    if not plain and rng.random() < (0.9 if len(shapes) + len(options) == 1 else 0.3):
+        options["zero"] = rng.choice(["~ 1", "~ 1", "~ z", "~ (1 | a)"]).item()
+        y = y * (rng.logistic(size=n) > rng.choice([-30, -2, -0.5, -0.5]) + 0.5 * z)
+    if family.endswith("binomial") and "negative" not in family:
+        formula = formula.replace("y", "cbind(y, m)", 1)
+    return formula, data.assign(y=y, m=trials - y), options
+
+
+def awkward_counts(seed, size=1):
+    """The same designs with a generalized response: the formula, the data and glmer's options."""
+    formula, data = awkward(seed, size)
+    rng, (family, link) = np.random.default_rng([seed, 1]), FAMILIES[seed % len(FAMILIES)]
+    n, eta = len(data), _awkward_predictor(formula, data, rng)
     if family == "binomial":
         trials = rng.integers(1, 1 + rng.choice([1, 1, 30]), n)
         y = rng.binomial(trials, stats.logistic.cdf(eta))

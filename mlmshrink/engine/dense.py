@@ -21,6 +21,12 @@ def inverse_cholesky(stack: Floats) -> Floats:
     return result
 
 
+def absolute(stack: Floats) -> Floats:
+    """Each symmetric matrix with the signs of its eigenvalues dropped."""
+    values, axes = np.linalg.eigh(np.where(np.isfinite(stack), stack, 0))
+    return axes * np.abs(values)[..., None, :] @ axes.swapaxes(-1, -2) + 0 * stack
+
+
 def triangular_root(matrix: Floats) -> Floats:
     """The R of a QR decomposition, for which R'R = A'A."""
     return np.asarray(np.linalg.qr(matrix, mode="r"))

@@ -78,7 +78,7 @@ def _generalized_from_format_3(state: State) -> State:
     )
     criterion = problem.criterion(reml=False, scale=1.0)
     final = criterion.at(Optimum(**state["optimum"]).exact[None])
-    alpha, gram = [] if old["alpha"] is None else [old["alpha"]], products["fixed"].copy()
+    alpha, gram = [] if old["alpha"] is None else [np.log1p(old["alpha"])], products["fixed"].copy()
     if old["fixed_gram"] is not None:
         gram[:-1, :-1] = old["fixed_gram"]
     estimates = {

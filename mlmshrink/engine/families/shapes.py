@@ -51,6 +51,8 @@ class Shape:
 class Vanishing(Shape):
     """The reported value to a ``power`` of ±1, at whose zero the family becomes a simpler one.
 
+    Its coordinate is the logarithm of one plus that.
+
     Attributes
     ----------
     at_zero
@@ -69,8 +71,8 @@ class Vanishing(Shape):
         return self.letter
 
     def value(self, coordinate: Any) -> Any:
-        """The coordinate itself."""
-        return coordinate
+        """That power."""
+        return np.expm1(coordinate)
 
     def of_log(self, predictor: Any) -> Any:
         """The same from the logarithm of the reported value, which a formula predicts."""
@@ -79,11 +81,12 @@ class Vanishing(Shape):
     def shown(self, coordinate: Any) -> Any:
         """The reported value, which may be infinite."""
         with np.errstate(divide="ignore"):
-            return np.power(coordinate, 1.0 * self.power)
+            return np.power(self.value(coordinate), 1.0 * self.power)
 
     def coordinate(self, shown: Any) -> Any:
-        """The power is its own inverse."""
-        return self.shown(shown)
+        """The inverse of `shown`, which is NaN for a negative value."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.logaddexp(0, self.power * np.log(shown))
 
 
 class Power(Shape):

@@ -36,7 +36,8 @@ _WILD = 2
 _MILD = 0.05
 # Tolerances of the modes or sites, for comparing rules and for the end of a search.
 _ROUGH, _FINAL = 1e-6, 1e-8
-_MOST_ROUNDS = 10
+# A search that fails may have had too few nodes, and gets more this many times.
+_MOST_ROUNDS, _RETRIES = 10, 2
 
 
 def integral_of(model: Model, rule: Rule) -> Integral:
@@ -55,19 +56,20 @@ def accurate(found: Found, starts: Starts, report: Report) -> Found:
     if (integral := first_integral(laplace, needed=wild)) is LAPLACE:
         return found
     if wild:
-        for _ in range(2 * (model.layout.n_columns > 1)):
+        for _ in range(2 * (model.layout.n_columns == 2)):
             integral = next(integral.finer(_NODES), integral)
         point = first_points(model, integral, starts.scaled(SIZES[:1]))
     else:
         point = refined(_again(laplace, integral))
+    failures = 0
     for _ in range(_MOST_ROUNDS):
-        before, found = (
-            point,
-            member_found(model, point.integral, descend(point, report), 0, _FINAL),
-        )
+        if not np.isfinite((ends := descend(point, report)).descent.value[0]):
+            break
+        before, found = point, member_found(model, point.integral, ends, 0, _FINAL)
         # Far from the optimum, the nodes rise a rung at a time, since few are cheap to search with.
         settled = found.optimum.converged and _near(before, found.point) and not wild
-        if settled or (finer := _finer(found.point, not found.optimum.converged)) is None:
+        failures = 0 if found.optimum.converged else failures + 1
+        if settled or failures > _RETRIES or (finer := _finer(found.point, failures == 1)) is None:
             break
         point = finer
     if wild and (rival := _again(laplace, point.integral)).value[0] < found.value - _TOLERANCE:

@@ -22,6 +22,8 @@ from mlmshrink.engine.optimiser.quadratic import minimise_quadratic
 # The modes need to be no more exact than this share of the gain that led to them.
 _FORCING = 1e-4
 _NEARBY = 0.3
+# A predictor beside the mean may move this much, and more if it is far out already.
+_LEAP = 4.0
 # A value may be off by this many times its modes' tolerance, which matters after short steps.
 _MARGIN, _SHORT_STEP = 30, 0.1
 
@@ -68,6 +70,7 @@ class MarginalObjective:
             members, np.ascontiguousarray(point.lambdas), local.basis, origin, model
         )
         change, gain = minimise_quadratic(self._cone, origin, model)
+        change *= self._trusted(point, change[:, local.origin.shape[1] :])
         self._pending = point.linear, point.tolerance
         # A value is only as exact as its modes, so one that no short step beats may be too low.
         doubt = _MARGIN * self._exactness * (paths.length < _SHORT_STEP)
@@ -75,6 +78,15 @@ class MarginalObjective:
             doubt += self._exactness + slack * paths.length * np.sqrt(paths.step.gain.clip(0, 100))
         step = Step(local.basis, origin, change, local.value, np.vecdot(gradient, change), gain)
         return step, point.rounding + doubt[members] + point.solver.slack(paths.step.gain[members])
+
+    def _trusted(self, point: Point, change: Floats) -> Floats | float:
+        """The share of each step that keeps the other predictors from leaping onto a plateau."""
+        model = point.model
+        if len(model.predictors) == 1:
+            return 1.0
+        now = point.fixed[:, 1:]
+        moves = np.abs(model.fixed_part(point.auxiliary + change)[:, 1:] - now)
+        return 1 / np.fmax((moves / (_LEAP + np.abs(now) / _LEAP)).max(axis=(1, 2)), 1)[:, None]
 
     def _trial(self, members: Ints) -> Point:
         paths, everyone = self.paths, len(members) == len(self._exactness)
@@ -118,7 +130,8 @@ class MarginalObjective:
             model, near = self._model.members(member), self.linear.members(member)
             zero, auxiliary = paths.zero[member], paths.step.origin[member, m:]
             centre = self._integral.at(model, paths.lambdas[member], auxiliary, near, POLISHED)
-            if (exact := Observed(centre, zero[0]).newton_point()) is not None:
+            exact = Observed(centre, zero[0]).newton_point()
+            if exact is not None and np.all(self._trusted(centre, exact[1] - auxiliary) == 1):
                 paths.aim(member, exact[0][None] * ~zero, exact[1][None])
 
 

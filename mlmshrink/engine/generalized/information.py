@@ -62,7 +62,7 @@ class Information:
         found -= self.solver.half_solve(self.border.copy())
         if len(predictors) > 1 and (bent := np.isnan(inverse_cholesky(found)[:, 0, 0])).any():
             curvatures, axes = principal_axes(found[bent])
-            back = np.linalg.inv(axes)
+            back = transposed(axes) * np.abs(diagonals(found[bent]))[:, None]
             found[bent] = transposed(back) * np.maximum(np.abs(curvatures), _LEAST)[:, None] @ back
         return found
 

@@ -97,7 +97,7 @@ class ModalPoint(Point):
         self.value += around.excess + 2 * np.vecdot(adjoint, modes.residual)
 
         self.modes = u = trial.u + modes.step
-        self.moments = layout.moments(self.solver.inverse_squares, u[:, None], 0)
+        self.moments = self._steadied(layout.moments(self.solver.inverse_squares, u[:, None], 0))
         shared = layout.outer_sums(u, adjoint)
         second = around.squares + layout.level_sums(around.spread.within, len(lambdas))
         in_e = np.diag(layout.column_levels) - second + shared + transposed(shared)

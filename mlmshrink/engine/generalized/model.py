@@ -119,6 +119,12 @@ class Model:
         """A large change of each of the R predictors, as a column."""
         return np.array([[self.outcome.unit]] + [[1.0]] * (self.n_random - 1))
 
+    @cached_property
+    def mean_squares(self) -> Floats:
+        """The mean products of each block's columns, over their predictors' units."""
+        columns = np.vstack([self.refill.ones[:0], *self.random]) / self.units[self.refill.channels]
+        return columns @ columns.T / self.n_rows * self.layout.in_block
+
     def members(self, chosen: Ints) -> "Model":
         """The model of some members, where each has a response of its own."""
         outcome = self.outcome.members(chosen)

@@ -7,14 +7,18 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats
-from mlmshrink.engine.dense import row_products
+from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.engine.dense import absolute, row_products
 from mlmshrink.engine.generalized.information import Information
 from mlmshrink.engine.generalized.model import Linearised, Model
 from mlmshrink.engine.generalized.modes import EXACT
 from mlmshrink.engine.optimiser.coordinates import Local, local_coordinates
 from mlmshrink.engine.optimiser.minimise import Pace
 from mlmshrink.engine.solver import Solver
+
+
+# What a level is taken to weigh at least, where a predictor may have no information.
+_LEAST_WEIGHT = 1e-3
 
 
 class Rule(NamedTuple):
@@ -117,6 +121,19 @@ class Point(ABC):
     def nearby(self, growth: Floats, shifts: Floats) -> "Point":
         """For a batch of one, the points a step away: at Λ times ``growth``, and these shifts."""
 
+    def _steadied(self, moments: Floats) -> Floats:
+        """The moments, with the expected ones fit to set a step's coordinates.
+
+        A mixture's weights can add up to less than nothing, and they vanish with its extra zeros.
+        """
+        if len(self.model.predictors) > 1:
+            prior = (
+                _LEAST_WEIGHT * transposed(self.lambdas) @ self.model.mean_squares @ self.lambdas
+            )
+            prior /= 1 + prior.trace(0, 1, 2)[:, None, None] / _LEAST_WEIGHT**0.5
+            moments[0] = absolute(moments[0]) + prior * self.model.layout.column_levels
+        return moments
+
     def local(self, near: Flags) -> Local:
         """The points in a step's coordinates."""
         return local_coordinates(
@@ -138,5 +155,8 @@ class Point(ABC):
         model[:, 0], hessian, moved = gradient, model[:, 1:], local.mapped(layout, self.modes)
         hessian[:, :m, :m] = row_products(moved, moved)
         hessian[:, :m, :m] -= self.solver.half_solve(moved)
+        if len(self.model.predictors) > 1:
+            least = _LEAST_WEIGHT * layout.column_levels[layout.cone.entries[:, 0]]
+            hessian[:, :m, :m] = absolute(hessian[:, :m, :m]) + np.diag(least)
         hessian[:, m:, m:] = 2 * information
         return model

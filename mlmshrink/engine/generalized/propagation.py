@@ -25,7 +25,7 @@ from mlmshrink.engine.generalized.point import Integral, Point, Rule
 from mlmshrink.engine.optimiser.minimise import Pace
 from mlmshrink.limits import MAX_GRID
 
-_MAX_SWEEPS = 60
+_MAX_SWEEPS = 30
 # A sweep's *change* is the sum of the squared moves of the standardised moments. Its root bounds
 # the gradient's error in standard errors. It may be this many times the modes' decrement.
 _LOOSER, _SETTLED = 100, 1e-9
@@ -129,8 +129,9 @@ class PropagatedPoint(Point):
         self.value = np.vecdot(u, u) + self.solver.log_determinant - 2 * tilted.log_mass
         self.rounding = ROUNDING * (np.abs(self.value) + model.outcome.magnitude)
         self.value += np.where(change <= self.tolerance, -2 * constant.loglik, np.nan)
-        self.moments = layout.moments(self.solver.inverse_squares, u[:, None], 0)
-        self.gradient_in_e = self.moments[0] - self.moments[1]
+        moments = layout.moments(self.solver.inverse_squares, u[:, None], 0)
+        self.gradient_in_e = moments[0] - moments[1]
+        self.moments = self._steadied(moments)
         self.slopes = tilted.scores[:, 0] + constant.score
         self.gradient = -2 * model.pulled_back(self.slopes)
 

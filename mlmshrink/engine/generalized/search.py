@@ -1,5 +1,6 @@
 """Finding the best optimum of a generalized model."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,11 @@ from mlmshrink.engine.generalized.point import Integral, Point
 from mlmshrink.engine.generalized.starts import SIZES, first_points, rivals
 from mlmshrink.engine.linear.starts import Starts
 from mlmshrink.engine.optimiser.minimise import SAME_CRITERION, Optimum, Report
+from mlmshrink.engine.optimiser.paths import NEAR
 
 _FEW_ROWS = 5000
+# Effects with less than this mean reliability change nothing.
+_IDLE = 1e-6
 
 
 class Found(NamedTuple):
@@ -51,6 +55,12 @@ def search(model: Model, integral: Integral, starts: Starts, report: Report) -> 
     sizes = SIZES[: 2 + counts if starts.many and small else 1]
     ends = descend(first_points(model, integral, starts.scaled(sizes)), report)
     found = member_found(model, integral, ends, ends.descent.best()[0])
+    for size in SIZES[1::-1] if len(model.predictors) > 1 else ():
+        if not found.optimum.converged:
+            # Where a mode loses its curvature, Laplace's approximation has a spike and no optimum.
+            ends = descend(first_points(model, integral, starts.scaled([size])), report)
+            if ends.descent.converged[0] or not np.isfinite(found.value):
+                found = member_found(model, integral, ends, 0)
     optimum, point, _ = found
     if small and len(others := rivals(model, point.auxiliary[0])):
         lambdas = starts.scaled(SIZES[:1]) if optimum.zero.any() else point.lambdas
@@ -59,7 +69,18 @@ def search(model: Model, integral: Integral, starts: Starts, report: Report) -> 
     if small and starts.many and len(optimum.zero) > 1 and optimum.zero.any():
         lambdas = starts.toggled(optimum.lambdas[None], optimum.zero[None], np.zeros(1, int))[0]
         found = _improved(found, lambdas, point.auxiliary.repeat(len(lambdas), axis=0), report)
-    return found
+    return _without_idle_variances(found) if model.n_random > 1 else found
+
+
+def _without_idle_variances(found: Found) -> Found:
+    """Zero for each variance that no longer matters, as that of extra zeros where there are none."""
+    (optimum, point, _), layout = found, found.point.model.layout
+    squares = layout.level_sums(point.solver.inverse_blocks, 1)[0].diagonal()
+    if not (idle := ~optimum.zero & (np.abs(1 - squares / layout.column_levels) < _IDLE)).any():
+        return found
+    lambdas = optimum.lambdas * np.where(idle, _IDLE**0.5, 1)
+    closed = point.integral.at(point.model, lambdas[None], point.auxiliary, point.linear, POLISHED)
+    return Found(replace(optimum, lambdas=lambdas, zero=optimum.zero | idle), closed)
 
 
 def _improved(found: Found, lambdas: Floats, auxiliary: Floats, report: Report) -> Found:
@@ -68,7 +89,8 @@ def _improved(found: Found, lambdas: Floats, auxiliary: Floats, report: Report) 
     to_beat = found.value if found.optimum.converged else np.inf
     starts = integral.at(model, lambdas, auxiliary, found.point.linear, 1e-4)
     ends = descend(starts, report, to_beat=to_beat)
-    if ends.descent.value[best := ends.descent.best()[0]] < found.value - SAME_CRITERION:
+    values = np.where(ends.descent.gain < NEAR, ends.descent.value, np.inf)
+    if values[best := int(values.argmin())] < to_beat - SAME_CRITERION:
         return member_found(model, integral, ends, best)
     return found
 

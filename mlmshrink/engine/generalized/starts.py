@@ -23,8 +23,8 @@ _MOST_RIVALS = 12
 
 def variance_starts(problem: Problem, model: Model) -> Starts:
     """Those of Λ, as in a linear model whose residual sd is a large change of each predictor."""
-    units = model.units[model.refill.channels]
-    problem = replace(problem, mean_squares=problem.mean_squares / (units @ units.T))
+    if len(model.predictors) > 1:
+        problem = replace(problem, mean_squares=model.mean_squares)
     return Starts(problem, problem.criterion(reml=False, scale=None))
 
 

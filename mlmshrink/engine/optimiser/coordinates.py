@@ -11,7 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints, transposed
-from mlmshrink.engine.dense import eigen, from_eigen, inverse_cholesky, invert_cholesky, product
+from mlmshrink.engine.dense import (
+    absolute,
+    eigen,
+    from_eigen,
+    inverse_cholesky,
+    invert_cholesky,
+    product,
+)
 from mlmshrink.engine.jit import kernel
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.optimiser.cone import Cone, to_matrix, to_vector
@@ -133,7 +140,7 @@ def _roots(
 
 def natural_coordinates(layout: Layout, lambdas: Floats, expected: Floats) -> tuple[Floats, Floats]:
     """For one Λ and its expected Σuᵢuᵢ', the basis B and the root A of the origin, with Λ = BA."""
-    reliability = expected / layout.column_levels + _RIDGE * np.eye(layout.n_columns)
+    reliability = absolute(expected) / layout.column_levels + _RIDGE * np.eye(layout.n_columns)
     whiten = inverse_cholesky(reliability[None])[0]
     return lambdas @ whiten.T, np.linalg.inv(whiten).T
 

@@ -57,6 +57,10 @@ class Expression:
         """The exponential, which ``numpy.exp`` finds here."""
         return apply("exp", self)
 
+    def expm1(self) -> "Expression":
+        """The same for ``numpy.expm1``."""
+        return self.exp() - 1
+
 
 Term = Expression | float
 
