@@ -19,25 +19,28 @@ from mlmshrink.engine.generalized.quadrature import Quadrature
 from mlmshrink.engine.generalized.search import Found, member_found
 from mlmshrink.engine.generalized.starts import SIZES, first_points
 from mlmshrink.engine.linear.starts import Starts
-from mlmshrink.engine.optimiser.coordinates import natural_coordinates
-from mlmshrink.engine.optimiser.minimise import Report
+from mlmshrink.engine.optimiser.coordinates import NEGLIGIBLE, natural_coordinates
+from mlmshrink.engine.optimiser.minimise import Pace, Report
 from mlmshrink.engine.rows.crossproducts import nesting_of
 from mlmshrink.limits import MAX_GRID
 
 # The changes of the deviance that do not matter: with a lone random effect, and with more.
-_LONE_TOLERANCE, _TOLERANCE = 0.01, 0.1
+_LONE_TOLERANCE, _TOLERANCE = 0.01, 0.15
 # In standard errors, the same for the estimates.
 _SHIFT = 0.04
-# Three nodes miss half of what a quartic term does to a variance, and so are a last resort.
+# Three nodes miss half of what a quartic term does to a variance, so blocks start with four.
 _LONE_NODES, _NODES = (7, 15, 31, 63, 127, 255), (3, 4, 6, 9, 13, 18, 25, 35, 50, 70)
 # Laplace's approximation has false peaks beyond this multiple of a large start.
 _WILD = 2
 # Where no sd has moved by more than this share, the nodes and Laplace's Hessian still hold.
 _MILD = 0.05
-# Tolerances of the modes or sites, for comparing rules and for the end of a search.
-_ROUGH, _FINAL = 1e-6, 1e-8
+# An error of the deviance for each level that leaves the standard errors two digits.
+_PER_LEVEL = 1e-3
+# The tolerance of the modes or sites where rules are compared.
+_ROUGH = 1e-6
 # A search that fails may have had too few nodes, and gets more this many times.
-_MOST_ROUNDS, _RETRIES = 10, 2
+_MOST_ROUNDS, _RETRIES = 4, 1
+_HASTY = Pace(small_gain=0.1, leftover=0.05, patience=20, slow=0.5)
 
 
 def integral_of(model: Model, rule: Rule) -> Integral:
@@ -55,27 +58,50 @@ def accurate(found: Found, starts: Starts, report: Report) -> Found:
     wild = not found.optimum.converged or np.abs(sizes).max(initial=0) > _WILD
     if (integral := first_integral(laplace, needed=wild)) is LAPLACE:
         return found
-    if wild:
-        for _ in range(2 * (model.layout.n_columns == 2)):
-            integral = next(integral.finer(_NODES), integral)
-        point = first_points(model, integral, starts.scaled(SIZES[:1]))
-    else:
-        point = refined(_again(laplace, integral))
+    pace = None if model.layout.n_columns == 1 else Propagation.pace
+    point = (
+        _from_afar(model, integral, starts, report) if wild else refined(_again(laplace, integral))
+    )
     failures = 0
     for _ in range(_MOST_ROUNDS):
-        if not np.isfinite((ends := descend(point, report)).descent.value[0]):
+        if not np.isfinite((ends := descend(point, report, pace=pace)).descent.value[0]):
             break
-        before, found = point, member_found(model, point.integral, ends, 0, _FINAL)
-        # Far from the optimum, the nodes rise a rung at a time, since few are cheap to search with.
-        settled = found.optimum.converged and _near(before, found.point) and not wild
+        before, found = point, member_found(model, point.integral, ends, 0, _ROUGH)
         failures = 0 if found.optimum.converged else failures + 1
+        settled = not failures and _near(before, found.point)
         if settled or failures > _RETRIES or (finer := _finer(found.point, failures == 1)) is None:
             break
-        point = finer
+        point = refined(finer)
     if wild and (rival := _again(laplace, point.integral)).value[0] < found.value - _TOLERANCE:
-        other = member_found(model, point.integral, descend(rival, report), 0, _FINAL)
+        other = member_found(model, point.integral, descend(rival, report), 0, _ROUGH)
         found = other if other.value < found.value else found
-    return found._replace(like_laplace=_near(laplace, found.point))
+    return found._replace(for_errors=_for_errors(laplace, found.point))
+
+
+def _for_errors(laplace: Point, point: Point) -> Integral | None:
+    """The deviance needs more nodes the more levels there are, and the standard errors do not."""
+    layout, integral = point.model.layout, point.integral
+    if layout.n_columns > 1 and _near(laplace, point):
+        return LAPLACE
+    if not isinstance(integral, Propagation) or integral.rule.nodes < 2 * _NODES[1]:
+        return None
+    coarser = Propagation(integral.rule._replace(nodes=integral.rule.nodes // 2), integral.cells)
+    gap = abs(_again(point, coarser).value[0] - point.value[0])
+    return coarser if gap < _PER_LEVEL * layout.levels[integral.rule.factor] else None
+
+
+def _from_afar(model: Model, integral: Integral, starts: Starts, report: Report) -> Point:
+    """Near the optimum from a fresh start. Few nodes are cheap, so each count has a rough search."""
+    for _ in range(2 * (model.layout.n_columns == 2)):
+        integral = next(integral.finer(_NODES), integral)
+    point: Point | None = first_points(model, integral, starts.scaled(SIZES[:1]))
+    while point is not None:
+        ends = descend(reached := point, report, pace=_HASTY)
+        if not ends.descent.converged[0]:
+            break
+        reached = member_found(model, point.integral, ends, 0, _ROUGH).point
+        point = _finer(reached)
+    return reached
 
 
 @np.errstate(all="ignore")
@@ -112,15 +138,15 @@ def first_integral(point: ModalPoint, needed: bool = False) -> Integral:
     if not error > 0 or (error < _tolerance(model) and not needed):
         return LAPLACE
     widths = np.array(layout.widths)
-    if len(widths) == 1 and 3 ** widths[0] <= MAX_GRID:
-        nodes = 7 if widths[0] == 1 else 4 if 4 ** widths[0] <= MAX_GRID else 3
-        return integral_of(model, Rule(nodes))
+    # Nodes around the modes reach huge variances best, but turn wildly at a singular covariance.
+    if layout.n_columns == 1 or (needed and len(widths) == 1 and 4 ** widths[0] <= MAX_GRID):
+        return integral_of(model, Rule(7 if layout.n_columns == 1 else 4))
     errors = np.array([_skew_error(point, f, third[0]) for f in layout.factors])
-    errors *= 4.0 ** (widths + model.n_random) <= MAX_GRID
+    errors *= 4.0**widths * 3 ** (model.n_random * (len(widths) > 1)) <= MAX_GRID
     # A level with a row or two is far from normal even where its skewness happens to vanish.
     if not errors.max() > _TOLERANCE / 2 and not (needed and errors.any()):
         return integral_of(model, Rule(1, 4))
-    return integral_of(model, Rule(4, 4, int(errors.argmax())))
+    return integral_of(model, Rule(4, 3, int(errors.argmax())))
 
 
 def _skew_error(point: ModalPoint, f: int, third: Floats) -> float:
@@ -154,14 +180,15 @@ def refined(point: Point) -> Point:
 
 def _finer(point: Point, regardless: bool = False) -> Point | None:
     """The point under a finer rule that disagrees with its own, if there is one."""
-    layout, first = point.model.layout, None
-    # In a step's coordinates, a factor's information is about its number of levels.
-    errors = np.sqrt(2 * layout.column_levels[layout.cone.entries[:, 0]])
+    first, levels = None, point.model.layout.column_levels
+    # The sd of the gradient in the logarithm of each variance, unless the variance is about zero.
+    reliabilities = point.moments[0, 0].diagonal() / levels
+    errors = np.where(reliabilities > NEGLIGIBLE, reliabilities * np.sqrt(2 * levels), np.inf)
+    if regardless and len(levels) > 1 and isinstance(point.integral, Quadrature):
+        return _again(point, integral_of(point.model, Rule(point.integral.rule.nodes, 3, 0)))
     for integral in _finer_rules(point):
         finer = _again(point, integral)
-        slopes = [each.local(np.ones(1, bool)).gradient[0] / errors for each in (point, finer)]
-        # At a zero variance it is enough that both point outwards.
-        shift = np.abs(slopes[0] - slopes[1]) - np.maximum(np.minimum(*slopes), 0) / 10
+        shift = np.abs(finer.gradient_in_e - point.gradient_in_e)[0].diagonal() / errors
         gap = abs(finer.value[0] - point.value[0]) - point.rounding[0]
         if np.isfinite(finer.value[0]):
             if not (gap < _tolerance(point.model) and shift.max() < _SHIFT):
@@ -174,7 +201,7 @@ def _finer_rules(point: Point) -> Iterator[Integral]:
     model, (nodes, cell_nodes, factor) = point.model, point.integral.rule
     layout = model.layout
     yield from point.integral.finer(_LONE_NODES if layout.n_columns == 1 else _NODES)
-    if factor < 0 or max(layout.widths) > 1:
+    if factor < 0 or max(layout.widths) > 1 or len(layout.widths) == 1:
         return
     if nesting_of(layout, model.refill.edges)[factor].all():
         # With the levels of the next factor for blocks, these are its cells, and both are exact.

@@ -25,8 +25,10 @@ class Cells:
 
     Attributes
     ----------
-    order, cell_of, block_of
-        The rows by block and cell, each sorted row's cell, and each cell's block.
+    order, places
+        The rows by block and cell, and each row's place among those.
+    cell_of, block_of
+        Each sorted row's cell, and each cell's block.
     loads
         D × R × sorted rows: what a unit of each channel adds to the predictors.
     n_shared
@@ -49,6 +51,8 @@ class Cells:
             keys = [values[column] for column in rest if np.ptp(values[column])]
             keys += [refill.codes[f] for f in (*np.unique(owners[rest]), factor)]
         self.order = order = np.lexsort(keys)
+        self.places = np.empty_like(order)
+        self.places[order] = np.arange(n)
         changes = np.array([np.r_[True, np.diff(key.take(order)) != 0] for key in keys])
         firsts = np.flatnonzero(new := changes.any(axis=0))
         self.cell_of, self.block_of = new.cumsum() - 1, changes[-1, firsts].cumsum() - 1
@@ -84,19 +88,17 @@ class Cells:
             if channels[column] < 0 and (own or len(shared) < _MOST_SHARED):
                 channels[column] = len(shared)
                 shared.append(int(column))
-        # With the slopes first, a triangular root of s does not depend on their origins.
-        return shared[::-1], np.where(channels < 0, -1, len(shared) - 1 - channels)
+        return shared, channels
 
     def _least_squares(self, loose: Ints) -> Floats:
         """The weights of `project`. A predictor that has a t needs no s."""
         shares = self.loads.copy()
         shares[: self.n_shared, loose] = 0
-        return (
-            shares
-            / np.maximum(self.sums((shares**2).sum(axis=1)), 1e-300).take(self.cell_of, axis=1)[
-                :, None
-            ]
-        )
+        gram = self.sums(np.einsum("drn,ern->den", shares, shares)).T
+        if self.n_shared < 2 or len(loose) == self.loads.shape[1]:
+            return shares / np.maximum(gram.diagonal(0, 1, 2), 1e-300)[self.cell_of].T[:, None]
+        inverse = np.linalg.inv(gram + np.diag(1e-3 * gram.mean(axis=0).diagonal() + 1e-300))
+        return np.einsum("nde,ern->drn", inverse[self.cell_of], shares)
 
     @property
     def n_cells(self) -> int:
@@ -105,6 +107,8 @@ class Cells:
 
     def sums(self, values: Floats) -> Floats:
         """Those over each cell, of a last axis that runs over the sorted rows."""
+        if self.n_cells == len(self.order):
+            return values
         return sums_by_code(values, self.cell_of.astype(np.uint32), self.n_cells)
 
     def project(self, predictors: Floats) -> Floats:

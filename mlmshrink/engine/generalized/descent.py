@@ -15,7 +15,7 @@ from mlmshrink.engine.generalized.modes import EXACT, POLISHED
 from mlmshrink.engine.generalized.point import Point
 from mlmshrink.engine.generalized.secants import Secants
 from mlmshrink.engine.optimiser.cone import cone_of
-from mlmshrink.engine.optimiser.minimise import Descent, Report, minimise
+from mlmshrink.engine.optimiser.minimise import Descent, Pace, Report, minimise
 from mlmshrink.engine.optimiser.paths import NEAR, Paths, Step
 from mlmshrink.engine.optimiser.quadratic import minimise_quadratic
 
@@ -44,8 +44,8 @@ class MarginalObjective:
         The working linear model at each member's best point, from which the next modes start.
     """
 
-    def __init__(self, point: Point) -> None:
-        self._model, self._integral, self.pace = point.model, point.integral, point.integral.pace
+    def __init__(self, point: Point, pace: Pace) -> None:
+        self._model, self._integral, self.pace = point.model, point.integral, pace
         cone, count = point.model.layout.cone, len(point.lambdas)
         self.paths = Paths(cone, point.lambdas, point.auxiliary)
         self.one_response, self.linear = len(point.model.outcome.data) == 1, point.linear
@@ -75,7 +75,8 @@ class MarginalObjective:
         # A value is only as exact as its modes, so one that no short step beats may be too low.
         doubt = _MARGIN * self._exactness * (paths.length < _SHORT_STEP)
         if slack := self._integral.slack:
-            doubt += self._exactness + slack * paths.length * np.sqrt(paths.step.gain.clip(0, 100))
+            reach = paths.length * np.sqrt(paths.step.gain.clip(0, 100))
+            doubt += np.sqrt(self._exactness) + slack * reach
         step = Step(local.basis, origin, change, local.value, np.vecdot(gradient, change), gain)
         return step, point.rounding + doubt[members] + point.solver.slack(paths.step.gain[members])
 
@@ -135,8 +136,12 @@ class MarginalObjective:
                 paths.aim(member, exact[0][None] * ~zero, exact[1][None])
 
 
-def descend(point: Point, report: Report | None = None, *, to_beat: float = np.inf) -> Ends:
+def descend(
+    point: Point, report: Report | None = None, *, to_beat: float = np.inf, pace: Pace | None = None
+) -> Ends:
     """Minimise from each member of ``point``. If all share one response, they compete."""
-    descent = minimise(objective := MarginalObjective(point), report, to_beat)
+    descent = minimise(
+        objective := MarginalObjective(point, pace or point.integral.pace), report, to_beat
+    )
     descent.auxiliary[:] = objective.auxiliary()
     return Ends(descent, objective.linear)

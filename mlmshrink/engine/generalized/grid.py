@@ -1,13 +1,13 @@
 """Gauss-Hermite sums over each block of rows, and within those over each cell."""
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.families.outcome import Outcome
 from mlmshrink.engine.generalized.cells import Cells
 from mlmshrink.engine.rows.refill import sums_by_code
@@ -25,7 +25,7 @@ class Grid(NamedTuple):
     basis, squares
         Each node's (1, w), and the outer product of that with itself, flattened.
     outer, inner
-        The logarithms of the weights of the blocks' nodes, and of the cells'.
+        The weights of the blocks' nodes, and of the cells'.
     """
 
     basis: Floats
@@ -39,9 +39,9 @@ def grid_of(nodes: int, n_shared: int, cell_nodes: int = 1, n_others: int = 0) -
     """The product of so many nodes for each shared channel, and for each of the others."""
     rules = [special.roots_hermitenorm(n) for n in [nodes] * n_shared + [cell_nodes] * n_others]
     basis = np.array(list(product([1.0], *(points for points, _ in rules))))
-    logs = [np.log(weights / weights.sum()) for _, weights in rules]
+    each = [weights / weights.sum() for _, weights in rules]
     outer, inner = (
-        np.array([sum(c) for c in product(*p)]) for p in (logs[:n_shared], logs[n_shared:])
+        reduce(np.kron, part, np.ones(1)) for part in (each[:n_shared], each[n_shared:])
     )
     return Grid(basis, (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1), outer, inner)
 
@@ -91,39 +91,47 @@ def tilt(
         logs = (sums_by_code(logs, cell_of, size) if merged else logs).reshape(batch, count, size)
         logs -= grid.squares @ quadratics[..., own].reshape(flat)
         block_of = (cells.block_of[own] - cells.block_of[own.start]).astype(np.uint32)
-        total, mass = _masses(np.fmax(logs, _NO_MASS, out=logs), block_of, grid)
+        total, mass = _masses(logs, block_of, grid)
         log_mass += total
         moments.reshape(flat)[..., own] = grid.squares.T @ mass
 
         score = score.reshape(batch, count, n_fixed, -1)
-        score *= (mass.take(cell_of, axis=2) if merged else mass)[:, :, None]
-        means = grid.basis.T[:n_moments] @ score.reshape(batch, count, -1)
-        if not np.isfinite(means).all():
-            # A node at which the mean overflows has no mass.
-            means = grid.basis.T[:n_moments] @ np.nan_to_num(score).reshape(batch, count, -1)
-        scores[..., order] = means.reshape(batch, n_moments, n_fixed, -1)
-    return Tilted(log_mass, moments, scores)
+        mass = mass.take(cell_of, axis=2) if merged else mass
+        for k, factors in enumerate(grid.basis.T[:n_moments]):
+            weights = mass * factors[:, None] if k else mass
+            means = np.einsum("bqn,bqjn->bjn", weights, score)
+            if not np.isfinite(means).all():
+                # A node at which the mean overflows has no mass.
+                counted = (mass > 0)[:, :, None]
+                means = np.einsum("bqn,bqjn->bjn", weights, np.where(counted, score, 0))
+            scores[:, k, :, rows] = means
+    return Tilted(log_mass, moments, scores.take(cells.places, axis=3))
 
 
-def _masses(logs: Floats, block_of: np.ndarray, grid: Grid) -> tuple[Floats, Floats]:
+def _masses(logs: Floats, block_of: Ints, grid: Grid) -> tuple[Floats, Floats]:
     """From batch × nodes × cells of the integrand: the blocks' log integrals, and nodes' shares."""
-    shape, n_blocks = logs.shape, int(block_of[-1]) + 1
-    logs = logs.reshape(len(logs), len(grid.outer), len(grid.inner), -1)
-    of_cells, mass = _softmax(logs, grid.inner, 2)
+    shape, n_blocks, of_cells = logs.shape, int(block_of[-1]) + 1, logs
+    if within := len(grid.inner) > 1:
+        mass = logs.reshape(len(logs), len(grid.outer), len(grid.inner), -1)
+        of_cells, sums = _log_sum(mass, grid.inner)
     several = n_blocks < len(block_of)
-    of_blocks = sums_by_code(of_cells, block_of, n_blocks) if several else of_cells
-    total, shares = _softmax(of_blocks, grid.outer, 1)
+    shares = sums_by_code(of_cells, block_of, n_blocks) if several else of_cells
+    total, of_blocks = _log_sum(shares, grid.outer)
+    shares *= grid.outer[:, None] / of_blocks[:, None]
     shares = shares.take(block_of, axis=2) if several else shares
-    mass = mass * shares[:, :, None] if len(grid.inner) > 1 else shares
+    if not within:
+        return total.sum(axis=1), shares
+    mass *= (shares / sums)[:, :, None]
+    mass *= grid.inner[:, None]
     return total.sum(axis=1), mass.reshape(shape)
 
 
-def _softmax(logs: Floats, weights: Floats, axis: int) -> tuple[Floats, Floats]:
-    """The log of a weighted sum of exponentials along the last axis but one, and its shares."""
-    if len(weights) == 1:
-        return logs.squeeze(axis), np.ones(logs.shape)
-    logs += weights[:, None]
-    logs -= (largest := logs.max(axis=axis, keepdims=True))
-    shares = np.exp(logs, out=logs)
-    shares /= (total := shares.sum(axis=axis, keepdims=True))
-    return (largest + np.log(total)).squeeze(axis), shares
+def _log_sum(logs: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """The log of a weighted sum of exponentials along the last axis but one.
+
+    ``logs`` become the exponentials over their largest, and the second result is the sum of those.
+    """
+    largest = np.fmax(np.fmax.reduce(logs, axis=-2), _NO_MASS)
+    logs -= largest[..., None, :]
+    sums = weights @ np.exp(np.fmax(logs, -np.inf, out=logs), out=logs) + 1e-300
+    return largest + np.log(sums), sums

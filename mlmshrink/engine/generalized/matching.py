@@ -55,7 +55,8 @@ def match_moments(
         sds = np.sqrt(covariance.diagonal(0, 1, 2).swapaxes(1, 2))
         if sweep and not (np.abs(offset + change - linear.eta) > _SETTLED * sds).any():
             return
-        _, sites, _ = rows.sweep(model, fixed, linear, offset, change, covariance, _DAMPING)
+        found = rows.sweep(model, fixed, linear, offset, change, covariance)
+        sites = rows.corrected(linear, found, _DAMPING)
         sound = np.isfinite(sites.weight.sum(axis=(1, 2))) & (model.outcome.weights > 0)
         # Where the rows curve the right way, no sweep takes away all of one's weight.
         sound &= ~((sites.weight < linear.weight / 10) & (linear.weight > 0)).all(axis=(1, 2))

@@ -11,6 +11,7 @@ and that in the auxiliary parameters is the mean of the scores.
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,20 +26,35 @@ from mlmshrink.engine.generalized.point import Integral, Point, Rule
 from mlmshrink.engine.optimiser.minimise import Pace
 from mlmshrink.limits import MAX_GRID
 
-_MAX_SWEEPS = 30
+_MAX_SWEEPS = 20
 # A sweep's *change* is the sum of the squared moves of the standardised moments. Its root bounds
 # the gradient's error in standard errors. It may be this many times the modes' decrement.
-_LOOSER, _SETTLED = 100, 1e-9
+_LOOSER, _SETTLED = 1000, 1e-8
 # For differences, the error allowed as a share of the step.
-_SHARE_OF_STEP = 0.01
-# All sites move at once. Where that overshoots, they go this much less far from then on.
-_DAMPING, _OVERSHOT = 0.7, 0.7
+_SHARE_OF_STEP = 0.05
+# Sweeps that stop short of their tolerance still count, if their change is below this.
+_UNSETTLED = 1e-3
+_SHARES = 0.2, 1.5
 # A cell that changes this much had its nodes in the wrong place, and the modes are a better start.
 _OFF_THE_GRID = 1.0
 
 
 class Sites(Linearised):
     """The linear model of the cells' channels, which include their share of the fixed part."""
+
+
+class Sweep(NamedTuple):
+    """The integrals, the sites' slopes at the centre, and what to add to those and to their weights.
+
+    ``misfit`` has the errors of the channels' standardised moments, with the cells last.
+    """
+
+    tilted: Tilted
+    centre: Floats
+    score: Floats
+    more_score: Floats
+    more_weight: Floats
+    misfit: Floats
 
 
 class Propagation(Integral):
@@ -75,12 +91,35 @@ class Propagation(Integral):
         blocks = self.cells.refill.blocks(self.cells.columns, weight)
         return Sites(centre, weight, weighted(weight, centre) + score, blocks)
 
+    def _roots(self, covariance: Floats) -> tuple[Floats, Floats]:
+        """Each cell's root and its inverse, in which t follows s.
+
+        The nodes of s lie along its principal axes, the longest first. So they do not depend on
+        origins, and the error along a long axis is not put down to one of next to no variance.
+        """
+        if (d := self._sizes[0]) < 2:
+            return (root := _cholesky(covariance)), _inverse(root)
+        mean = np.nan_to_num(covariance[:, :d, :d].mean(axis=3))
+        turn = np.eye(covariance.shape[1])[None].repeat(len(mean), axis=0)
+        axes = np.linalg.eigh(self._metric @ mean @ self._metric.T)[1]
+        turn[:, :d, :d] = transposed(axes)[:, ::-1] @ self._metric
+        root = _cholesky(_times(turn, _times(turn, covariance).swapaxes(1, 2)))
+        unroot = _times(transposed(turn), _inverse(root).swapaxes(1, 2)).swapaxes(1, 2)
+        return _times(np.linalg.inv(turn), root), unroot
+
+    @cached_property
+    def _metric(self) -> Floats:
+        """R, where |Rs|² is the mean square of what s adds to the predictors."""
+        loads = self.cells.loads[: self._sizes[0]].reshape(self._sizes[0], -1)
+        gram = loads @ loads.T / loads.shape[1]
+        return np.linalg.cholesky(gram + 1e-9 * np.diag(gram.diagonal())).T
+
     def sweep(
         self, model: Model, fixed: Floats, sites: Linearised, offset: Floats, mean: Floats,
-        covariance: Floats, damping: Floats,
-    ) -> tuple[Tilted, Sites, Floats]:  # fmt: skip
-        """The integrals, the next sites and each cell's change, for channels ``offset + mean``."""
-        root, centre = _cholesky(covariance), offset + mean
+        covariance: Floats,
+    ) -> Sweep:  # fmt: skip
+        """The integrals and the sites' correction, for the channels ``offset + mean``."""
+        (root, unroot), centre = self._roots(covariance), offset + mean
         score = sites.weighted_response - weighted(sites.weight, centre)
         quadratics = np.zeros((len(root), 1 + root.shape[1], 1 + root.shape[1], root.shape[3]))
         quadratics[:, 0, 1:] = weighted(root.swapaxes(1, 2), score)
@@ -88,15 +127,23 @@ class Propagation(Integral):
         tilted = tilt(self.cells, model.outcome, fixed, mean, root, quadratics, self.grid)
 
         # Row by row, an inverse root has each channel's regression on the ones before it.
-        shift, unroot = tilted.moments[:, 0, 1:], _inverse(root)
+        shift = tilted.moments[:, 0, 1:]
         whiten = _inverse(_cholesky(tilted.moments[:, 1:, 1:] - shift[:, None] * shift[:, :, None]))
         moved, new = weighted(whiten, shift), _product(whiten, unroot)
-        stretched = ((whiten - np.eye(len(self._parts))[:, :, None]) ** 2).sum(axis=2)
-        change = (self._parts * (moved**2 + 2 * stretched)).sum(axis=1)
-        parts = self._parts[:, None] * damping[:, None, None, None]
-        of_new, of_old = (parts * new).swapaxes(1, 2), (parts * unroot).swapaxes(1, 2)
-        weight = sites.weight + _product(of_new, new) - _product(of_old, unroot)
-        return tilted, self.sites(centre, weight, score + weighted(of_new, moved)), change
+        stretched = 2**0.5 * (whiten - np.eye(len(self._parts))[:, :, None])
+        misfit = (
+            np.concatenate([moved[:, :, None], stretched], axis=2) * self._parts[:, None] ** 0.5
+        )
+        of_new, of_old = ((self._parts[:, None] * root).swapaxes(1, 2) for root in (new, unroot))
+        weight = _product(of_new, new) - _product(of_old, unroot)
+        return Sweep(tilted, centre, score, weighted(of_new, moved), weight, misfit)
+
+    def corrected(self, sites: Linearised, sweep: Sweep, share: Floats) -> Sites:
+        """The sites after each member's share of a sweep's correction."""
+        weight = sites.weight + share[:, None, None, None] * sweep.more_weight
+        return self.sites(
+            sweep.centre, weight, sweep.score + share[:, None, None] * sweep.more_score
+        )
 
 
 class PropagatedPoint(Point):
@@ -109,27 +156,36 @@ class PropagatedPoint(Point):
         near: Linearised | Floats, tolerance: Floats | float,
     ) -> None:  # fmt: skip
         super().__init__(integral, model, lambdas, auxiliary, tolerance)
-        self.tolerance = np.maximum(_LOOSER * self.tolerance, _SETTLED)
+        self.tolerance = wanted = np.maximum(_LOOSER * self.tolerance, _SETTLED)
         layout, cells, batch = model.layout, integral.cells, len(lambdas)
         offset = cells.project(self.fixed[:, : model.n_random].take(cells.order, axis=2))
         sites = near if isinstance(near, Sites) else self._at_modes(near, offset)
-        damping, change = np.ones(batch), np.full(batch, np.inf)
-        for sweep in range(_MAX_SWEEPS):
-            mean, covariance = self._marginals(sites, offset)
-            arguments = model, self.fixed, sites, offset, mean, covariance, damping
-            tilted, sites, changes = integral.sweep(*arguments)
-            if not sweep and isinstance(near, Sites) and not changes.max() < _OFF_THE_GRID:
-                sites = self._at_modes(np.zeros_like(self.modes), offset)
+        share, misfit, warm = np.ones(batch), np.zeros((batch, 0)), isinstance(near, Sites)
+        for _ in range(_MAX_SWEEPS):
+            sweep = integral.sweep(
+                model, self.fixed, sites, offset, *self._marginals(sites, offset)
+            )
+            if warm and not np.abs(sweep.misfit).max() < _OFF_THE_GRID:
+                sites, warm = self._at_modes(np.zeros_like(self.modes), offset), False
                 continue
-            before, change = change, changes.sum(axis=1)
-            damping[change > _OVERSHOT * before] *= _DAMPING
+            before, misfit, warm = misfit, sweep.misfit.reshape(batch, -1), False
+            if before.size:
+                # All sites move at once, which may overshoot. Aitken's rule finds the best share.
+                ratio = np.vecdot(before, before - misfit) / np.vecdot(*[before - misfit] * 2)
+                share = np.clip(share * np.nan_to_num(ratio, nan=1), *_SHARES)
+            sites, change = integral.corrected(sites, sweep, share), np.vecdot(misfit, misfit)
             if not (change > self.tolerance).any():
                 break
-        self.linear, u, constant = sites, self.modes, model.outcome.constant(self.fixed)
+        self.linear, u, tilted = sites, self.modes, sweep.tilted
+        constant, self.tolerance = model.outcome.constant(self.fixed), np.fmax(change, _SETTLED)
         self.value = np.vecdot(u, u) + self.solver.log_determinant - 2 * tilted.log_mass
         self.rounding = ROUNDING * (np.abs(self.value) + model.outcome.magnitude)
-        self.value += np.where(change <= self.tolerance, -2 * constant.loglik, np.nan)
-        moments = layout.moments(self.solver.inverse_squares, u[:, None], 0)
+        self.value += np.where(
+            change <= np.maximum(wanted, _UNSETTLED), -2 * constant.loglik, np.nan
+        )
+        # The value is stationary in the last sweep's change, but the moments gain from it.
+        self._solve(sites, offset)
+        moments = layout.moments(self.solver.inverse_squares, self.modes[:, None], 0)
         self.gradient_in_e = moments[0] - moments[1]
         self.moments = self._steadied(moments)
         self.slopes = tilted.scores[:, 0] + constant.score
@@ -150,14 +206,19 @@ class PropagatedPoint(Point):
             cells.sums(np.einsum("drn,brn->bdn", cells.loads, score)),
         )
 
+    def _solve(self, sites: Sites, offset: Floats) -> None:
+        """Find the mean of u in the sites' linear model."""
+        cells, left = self.integral.cells, sites.weighted_response - weighted(sites.weight, offset)
+        sums = cells.refill.transposed_times(cells.columns, cells.refill.ones, left)[:, 0]
+        self.solver = self.model.plan.solver(sites.blocks, self.lambdas)
+        right_side = self.model.layout.multiply(self.lambdas, sums, transpose=True)
+        self.modes = self.solver.inverse_times(right_side)
+
     def _marginals(self, sites: Sites, offset: Floats) -> tuple[Floats, Floats]:
-        """Solve the sites' linear model, for the channels' means and covariances."""
+        """The channels' means and covariances in the sites' linear model."""
         layout, cells, lambdas = self.model.layout, self.integral.cells, self.lambdas
         refill, columns = cells.refill, cells.columns
-        self.solver = self.model.plan.solver(sites.blocks, lambdas)
-        left = sites.weighted_response - weighted(sites.weight, offset)
-        sums = refill.transposed_times(columns, refill.ones, left)[:, 0]
-        self.modes = self.solver.inverse_times(layout.multiply(lambdas, sums, transpose=True))
+        self._solve(sites, offset)
         mean = refill.add_times(
             np.zeros_like(offset), columns, layout.multiply(lambdas, self.modes)
         )
@@ -184,6 +245,10 @@ class PropagatedPoint(Point):
 # These take batch × D × D × cells, where LAPACK would take longer to call than to run.
 def _product(left: Floats, right: Floats) -> Floats:
     return np.einsum("bijc,bjkc->bikc", left, right)
+
+
+def _times(matrix: Floats, right: Floats) -> Floats:
+    return (matrix @ right.reshape(*right.shape[:2], -1)).reshape(right.shape)
 
 
 def _cholesky(matrices: Floats) -> Floats:

@@ -33,8 +33,7 @@ class Quadrature(Laplace):
         roots = _roots(lambdas, modes.solver.inverse_blocks[0])
         # Batch × k × (1 + k) × levels, which takes (1, w) to u.
         to_u = np.concatenate([layout.of_factor(trial.u, 0)[:, :, None], roots], axis=2)
-        # The cells have the columns in reverse.
-        to_b = np.einsum("bac,bckl->bakl", lambdas[:, ::-1], to_u)
+        to_b = np.einsum("bac,bckl->bakl", lambdas, to_u)
         prior = np.einsum("bakl,baml->bkml", to_u, to_u) - np.diag([0] + [1] * width)[:, :, None]
         grid = grid_of(self.rule.nodes, width)
         log_mass, moments, scores = tilt(

@@ -23,12 +23,12 @@ _IDLE = 1e-6
 class Found(NamedTuple):
     """An optimum, and the criterion evaluated there with stand-ins for the zero variances.
 
-    It is ``like_laplace`` if a finer integral moved it so little that Laplace's Hessian will do.
+    ``for_errors`` is a cheaper integral, if one is accurate enough for the Hessian.
     """
 
     optimum: Optimum
     point: Point
-    like_laplace: bool = False
+    for_errors: Integral | None = None
 
     @property
     def value(self) -> float:

@@ -121,13 +121,16 @@ class GeneralizedSolution(Solution):
         cls, problem: Problem, model: Model, found: Found, separation: Separation | None
     ) -> "GeneralizedSolution":
         """Find the standard errors at the optimum of a model, or of its `limiting_model`."""
-        (optimum, point, like_laplace), parameters = found, model.parameters
+        (optimum, point, cheaper), parameters = found, model.parameters
         arguments, modal = (point.model, point.lambdas, point.auxiliary), point
         if point.integral is not LAPLACE:
-            modal = LAPLACE.at(*arguments, point.modes, POLISHED)
-            # Quadrature's own Hessian is cheap enough for a lone effect.
-            like_laplace &= model.layout.n_columns > 1
-            point = modal if like_laplace else point.integral.at(*arguments, point.linear, POLISHED)
+            modal, integral = (
+                LAPLACE.at(*arguments, point.modes, POLISHED),
+                cheaper or point.integral,
+            )
+            point = (
+                modal if integral is LAPLACE else integral.at(*arguments, point.linear, POLISHED)
+            )
         observed, (flat, cone) = Observed(point, optimum.zero), flat_directions(modal)
         auxiliary, precision, mean = (
             point.auxiliary[0],
