@@ -59,20 +59,26 @@ def fit(data: pd.DataFrame, terms: Terms, nagq: int | str) -> mlm.GeneralizedMix
 
 @numba.njit
 def mean_scores(
-    y: np.ndarray, x: np.ndarray, codes: np.ndarray, z: np.ndarray, point: np.ndarray, sweeps: int
+    y: np.ndarray,
+    x: np.ndarray,
+    codes: np.ndarray,
+    z: np.ndarray,
+    rng: np.random.Generator,
+    point: np.ndarray,
+    sweeps: int,
 ) -> np.ndarray:
     """The posterior mean of the scores of β and of the sds, by Metropolis steps in each effect."""
-    np.random.seed(sweeps)  # noqa: NPY002
     eta, u = point[0] + point[1] * x, np.zeros((len(z), codes.max() + 1))
     total, now = np.zeros(len(point)), y * eta - np.logaddexp(0, eta)
+    levels = [row.max() + 1 for row in codes]
     for sweep in range(-sweeps // 20, sweeps):
         for k in range(len(z)):
-            step = np.random.normal(0, 1.6, u.shape[1])  # noqa: NPY002
+            step = rng.normal(0, 1.6, levels[k])
             moved = eta + point[2 + k] * z[k] * step[codes[k]]
-            new = y * moved - np.logaddexp(0, moved)
-            gain = np.bincount(codes[k], new - now, u.shape[1]) - step * (u[k] + step / 2)
-            taken = gain > -np.random.exponential(1, len(gain))  # noqa: NPY002
-            u[k] += step * taken
+            new = y * moved - np.log(1 + np.exp(moved))
+            gain = np.bincount(codes[k], new - now) - step * (u[k, : levels[k]] + step / 2)
+            taken = gain > -rng.exponential(1, levels[k])
+            u[k, : levels[k]] += step * taken
             eta, now = np.where(taken[codes[k]], moved, eta), np.where(taken[codes[k]], new, now)
         score = (y - np.exp(now + (1 - y) * eta)) * (sweep >= 0) / sweeps
         total[0], total[1] = total[0] + score.sum(), total[1] + (score * x).sum()
@@ -87,7 +93,7 @@ def errors(data: pd.DataFrame, terms: Terms, sweeps: int) -> list[str]:
     y, x = data[["y", "x"]].to_numpy(float).T.copy()
     codes, z = (np.array([data[effect[i]] for effect in effects]) for i in (0, 1))
     found = [np.r_[f.params, f.variance_components()["sd"]] for f in (rough, default)]
-    point, scores = found[1], partial(mean_scores, y, x, codes, z)
+    point, scores = found[1], partial(mean_scores, y, x, codes, z, np.random.default_rng(0))
 
     # One Newton step from the default's estimates, with long differences to beat the noise.
     steps = np.diag(np.r_[default.bse, 0.15 * point[2:] + 0.05])
@@ -95,7 +101,7 @@ def errors(data: pd.DataFrame, terms: Terms, sweeps: int) -> list[str]:
     hessian /= 2 * steps.diagonal()[:, None]
     exact = point - np.linalg.solve((hessian + hessian.T) / 2, scores(point, 20 * sweeps))
     shares, weights = np.polynomial.legendre.leggauss(8)
-    path = [scores(np.r_[point[:2], point[2:] * (s + 1) / 2], 3 * sweeps)[2:] for s in shares]
+    path = [scores(np.r_[point[:2], point[2:] * (s + 1) / 2], 10 * sweeps)[2:] for s in shares]
     eta = point[0] + point[1] * x
     deviance = -2 * (y @ eta - np.logaddexp(0, eta).sum()) - weights @ path @ point[2:]
 

@@ -162,8 +162,8 @@ def test_separation(family):
     data.loc[data["f"] == "top", "y"] = 0
     formula = f"{left(family)} ~ f + x + (1 | a) + (1 | b)"
     with pytest.warns(UserWarning, match=r"'f\[T.top\]' have no finite estimates"):
-        fit = mlm.glmer(formula, data, family)
-    rest = mlm.glmer(formula, data[data["f"] != "top"], family)
+        fit = mlm.glmer(formula, data, family, nagq=1)
+    rest = mlm.glmer(formula, data[data["f"] != "top"], family, nagq=1)
     np.testing.assert_allclose(fit.coef_table().drop("f[T.top]"), rest.coef_table(), rtol=2e-3)
     assert fit.params["f[T.top]"] == -np.inf
     assert np.isnan([fit.bse["f[T.top]"], fit.anova().loc["f", "p"]]).all()
@@ -174,6 +174,7 @@ def test_separation(family):
         formula.replace("~ f", "~ I(f == 'mid') + offset(top)"),
         data.assign(top=upper * (data["f"] == "top")),
         family,
+        nagq=1,
     )
     assert 2 * (fit.llf - held.llf) == pytest.approx(3.841, abs=0.01)
 

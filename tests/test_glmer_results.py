@@ -16,7 +16,8 @@ import mlmshrink as mlm
 
 @pytest.fixture(scope="module")
 def binomial():
-    return mlm.glmer("cbind(y, n - y) ~ f + x + (x | a) + (1 | b)", counted("binomial"), "binomial")
+    formula = "cbind(y, n - y) ~ f + x + (x | a) + (1 | b)"
+    return mlm.glmer(formula, counted("binomial"), "binomial", nagq=1)
 
 
 @pytest.fixture(scope="module")

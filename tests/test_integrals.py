@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
-from dense_glmm import DenseGlmm, derivatives
+from dense_glmm import derivatives
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -41,7 +41,7 @@ def assert_is_exact(fit, rough, deviance, pack):
     assert_allclose(point[:2], exact[:2], atol=0.05 * fit.bse.min())
     assert_allclose(point[2:], exact[2:], rtol=0.02, atol=0.005)
     assert_allclose(fit.bse, np.sqrt(cov.diagonal()[:2]), rtol=0.02)
-    assert deviance(pack(rough)) > deviance(exact) + 0.5
+    assert abs(-2 * rough.llf - deviance(exact)) > 1
 
 
 def sds(fit):
@@ -52,7 +52,9 @@ def sds(fit):
 def test_nested(pairs, outer_sd):
     row = np.arange(360)
     data = binary(1, 360, a=(row // 2, 2), b=(row // (2 * pairs), outer_sd))
-    fit, rough = (mlm.glmer("y ~ x + (1 | a) + (1 | b)", data, "binomial", nagq=n) for n in ("auto", 1))
+    fit, rough = (
+        mlm.glmer("y ~ x + (1 | a) + (1 | b)", data, "binomial", nagq=n) for n in ("auto", 1)
+    )
 
     def deviance(point):
         logs = by_pairs(data, point, point[3] * AXIS[:, None]).reshape(len(AXIS), -1, pairs)
@@ -66,7 +68,9 @@ def test_crossed():
     """Ten sets of people each answer their own two items, so the exact integral is small."""
     row = np.arange(300)
     data = binary(2, 300, a=(row // 2, 2), b=(row // 20 * 2 + row % 2, 1.3))
-    fit, rough = (mlm.glmer("y ~ x + (1 | a) + (1 | b)", data, "binomial", nagq=n) for n in ("auto", 1))
+    fit, rough = (
+        mlm.glmer("y ~ x + (1 | a) + (1 | b)", data, "binomial", nagq=n) for n in ("auto", 1)
+    )
     nodes, weights = special.roots_hermitenorm(15)
     items = np.array(list(product(nodes, repeat=2)))[:, row % 2]
     logs = np.log(np.outer(weights, weights).reshape(-1, 1) / weights.sum() ** 2)
@@ -79,21 +83,31 @@ def test_crossed():
 
 
 def sloped():
-    data, rng = binary(3, 300, a=(np.arange(300) // 5, 0)), np.random.default_rng(3)
+    data, rng = binary(3, 240, a=(np.arange(240) // 4, 0)), np.random.default_rng(3)
     effects = rng.normal(size=(2, 60))[:, data["a"]]
-    eta = 2.5 * effects[0] + (0.5 + effects[0] + 1.5 * effects[1]) * data["x"]
-    return data.assign(y=1 * (rng.logistic(size=300) < eta))
+    eta = 2 * effects[0] + (0.5 + effects[0] + 1.5 * effects[1]) * data["x"]
+    return data.assign(y=1 * (rng.logistic(size=240) < eta))
 
 
 def test_a_slope():
     data = sloped()
     fit, rough = (mlm.glmer("y ~ x + (x | a)", data, "binomial", nagq=n) for n in ("auto", 1))
-    dense = DenseGlmm(data, "x", {"a": "x"}, "binomial", "logit")
-    assert_is_exact(fit, rough, dense.exact, dense.pack)
+    signs, x = 2 * data["y"].to_numpy() - 1, data["x"].to_numpy()
+    u, v = (grid.reshape(-1, 1) for grid in np.meshgrid(AXIS, AXIS))
+    weights = np.add.outer(LOG_WEIGHTS, LOG_WEIGHTS).reshape(-1, 1)
+
+    def deviance(p):
+        logs = special.log_expit(signs * (p[0] + p[2] * u + (p[1] + p[3] * u + p[4] * v) * x))
+        return -2 * special.logsumexp(logs.reshape(-1, 60, 4).sum(axis=2) + weights, axis=0).sum()
+
+    def pack(fit):
+        return np.r_[fit.params, np.linalg.cholesky(fit.cov_re["a"])[np.tril_indices(2)]]
+
+    assert_is_exact(fit, rough, deviance, pack)
 
 
 def test_units_origins_labels_and_order_do_not_matter():
-    data = sloped().assign(b=np.arange(300) % 7)
+    data = sloped().assign(b=np.arange(240) % 7)
     moved = data.assign(x=1e3 * data["x"] + 1e5, a=-data["a"]).sample(frac=1, random_state=0)
     fit, other = (mlm.glmer("y ~ x + (x | a) + (1 | b)", d, "binomial") for d in (data, moved))
     assert fit.nagq == other.nagq > 1
@@ -118,3 +132,14 @@ def test_profiles_and_the_bootstrap_use_the_same_likelihood():
     draws = fit.bootstrap(3, seed=1).draws
     for number, y in fit.simulate(3, seed=1).items():
         assert_allclose(draws.loc[number], sds(fit.refit(y)), rtol=0.02, atol=0.01)
+
+
+def test_separated_rows_drop_out():
+    row = np.arange(360)
+    data = binary(1, 360, a=(row // 2, 2), b=(row // 12, 1)).assign(never=row % 9 == 0)
+    data.loc[data["never"], "y"] = 0
+    with pytest.warns(UserWarning, match="no finite estimates"):
+        fit = mlm.glmer("y ~ x + never + (1 | a) + (1 | b)", data, "binomial")
+    rest = mlm.glmer("y ~ x + (1 | a) + (1 | b)", data[~data["never"]], "binomial")
+    assert fit.llf == pytest.approx(rest.llf, abs=0.1)
+    assert_allclose(fit.params[rest.params.index], rest.params, atol=0.05 * rest.bse.min())

@@ -14,7 +14,7 @@ X, Y = symbol("x"), symbol("y")
 
 def evaluated(expression, x, y=0.0):
     x = np.asarray(x, float)[None, None]
-    return Program([["x"], ["y"]], [[expression]])(x, np.full(x.shape, y))[0][0, 0]
+    return Program([["x"], ["y"]], [[expression]])(x, np.full(x.shape, float(y)))[0][0, 0]
 
 
 def test_exp_and_log_have_their_digits_and_their_edges():
@@ -24,7 +24,9 @@ def test_exp_and_log_have_their_digits_and_their_edges():
     assert_allclose(evaluated(log(X), np.exp(x)), x, rtol=1e-15, atol=1e-15)
     edges = [-np.inf, -800, 800, np.inf, np.nan]
     assert_array_equal(evaluated(exp(X), edges), [0, 0, np.inf, np.inf, np.nan])
-    assert_array_equal(evaluated(log(X), [0, -1, np.inf, np.nan]), [-np.inf, np.nan, np.inf, np.nan])
+    assert_array_equal(
+        evaluated(log(X), [0, -1, np.inf, np.nan]), [-np.inf, np.nan, np.inf, np.nan]
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
+from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.generalized.cells import Cells
 from mlmshrink.engine.generalized.descent import descend
 from mlmshrink.engine.generalized.laplace import LAPLACE, ModalPoint
@@ -26,8 +27,9 @@ from mlmshrink.limits import MAX_GRID
 
 # The changes of the deviance that do not matter: with a lone random effect, and with more.
 _LONE_TOLERANCE, _TOLERANCE = 0.01, 0.15
-# In standard errors, the same for the estimates.
-_SHIFT = 0.04
+# The same for an sd with all else held: as a share of it, but within these standard errors. With
+# the coefficients free it moves up to four times as far.
+_SHARE, _SHIFTS = 0.001, (0.01, 0.04)
 # Three nodes miss half of what a quartic term does to a variance, so blocks start with four.
 _LONE_NODES, _NODES = (7, 15, 31, 63, 127, 255), (3, 4, 6, 9, 13, 18, 25, 35, 50, 70)
 # Laplace's approximation has false peaks beyond this multiple of a large start.
@@ -91,7 +93,7 @@ def _for_errors(laplace: Point, point: Point) -> Integral | None:
 
 
 def _from_afar(model: Model, integral: Integral, starts: Starts, report: Report) -> Point:
-    """Near the optimum from a fresh start. Few nodes are cheap, so each count has a rough search."""
+    """Near the optimum from a fresh start. Each count of nodes has a rough search."""
     for _ in range(2 * (model.layout.n_columns == 2)):
         integral = next(integral.finer(_NODES), integral)
     point: Point | None = first_points(model, integral, starts.scaled(SIZES[:1]))
@@ -179,22 +181,30 @@ def refined(point: Point) -> Point:
 
 
 def _finer(point: Point, regardless: bool = False) -> Point | None:
-    """The point under a finer rule that disagrees with its own, if there is one."""
-    first, levels = None, point.model.layout.column_levels
-    # The sd of the gradient in the logarithm of each variance, unless the variance is about zero.
-    reliabilities = point.moments[0, 0].diagonal() / levels
-    errors = np.where(reliabilities > NEGLIGIBLE, reliabilities * np.sqrt(2 * levels), np.inf)
-    if regardless and len(levels) > 1 and isinstance(point.integral, Quadrature):
-        return _again(point, integral_of(point.model, Rule(point.integral.rule.nodes, 3, 0)))
+    """The point under a finer rule that disagrees with its own, or ``regardless`` under any."""
+    model, first = point.model, None
+    if regardless and model.layout.n_columns > 1 and isinstance(point.integral, Quadrature):
+        return _again(point, integral_of(model, Rule(point.integral.rule.nodes, 3, 0)))
     for integral in _finer_rules(point):
-        finer = _again(point, integral)
-        shift = np.abs(finer.gradient_in_e - point.gradient_in_e)[0].diagonal() / errors
-        gap = abs(finer.value[0] - point.value[0]) - point.rounding[0]
-        if np.isfinite(finer.value[0]):
-            if not (gap < _tolerance(point.model) and shift.max() < _SHIFT):
+        if np.isfinite((finer := _again(point, integral)).value[0]):
+            if not _agree(point, finer):
                 return finer
             first = first or finer
     return first if regardless else None
+
+
+def _agree(point: Point, other: Point) -> bool:
+    """Whether two rules give the same deviance, and would give the same estimates."""
+    if not abs(other.value[0] - point.value[0]) < _tolerance(point.model) + point.rounding[0]:
+        return False
+    levels = point.model.layout.column_levels
+    # The sd of the gradient in the logarithm of each variance, unless the variance is about zero.
+    reliabilities = point.moments[0, 0].diagonal() / levels
+    errors = np.where(reliabilities > NEGLIGIBLE, reliabilities * np.sqrt(2 * levels), np.inf)
+    shifts = np.abs(other.gradient_in_e - point.gradient_in_e)[0].diagonal() / errors
+    moves = inverse_cholesky(point.information.matrix)[0] @ (other.gradient - point.gradient)[0] / 2
+    settled = (shifts < np.clip(_SHARE * errors, *_SHIFTS)).all()
+    return bool(settled and not np.abs(moves).max(initial=0) > _SHIFTS[1] / 2)
 
 
 def _finer_rules(point: Point) -> Iterator[Integral]:

@@ -41,7 +41,7 @@ def flat_directions(point: Point) -> tuple[Floats, Floats]:
             found.append(np.bincount(own, direction, size))
     if not found:
         return nothing
-    directions = np.transpose(found)
+    directions = np.array(found, float).T
 
     travelled = directions.T @ gram @ point.auxiliary[0]
     loads = np.hstack([directions[place].T @ matrix for place, (matrix, _) in model.predictors])

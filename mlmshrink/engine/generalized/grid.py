@@ -1,6 +1,7 @@
 """Gauss-Hermite sums over each block of rows, and within those over each cell."""
 
-from functools import lru_cache, reduce
+import math
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -40,9 +41,8 @@ def grid_of(nodes: int, n_shared: int, cell_nodes: int = 1, n_others: int = 0) -
     rules = [special.roots_hermitenorm(n) for n in [nodes] * n_shared + [cell_nodes] * n_others]
     basis = np.array(list(product([1.0], *(points for points, _ in rules))))
     each = [weights / weights.sum() for _, weights in rules]
-    outer, inner = (
-        reduce(np.kron, part, np.ones(1)) for part in (each[:n_shared], each[n_shared:])
-    )
+    parts = each[:n_shared], each[n_shared:]
+    outer, inner = (np.array([math.prod(node) for node in product(*p)], float) for p in parts)
     return Grid(basis, (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1), outer, inner)
 
 

@@ -16,7 +16,6 @@ from mlmshrink.engine.optimiser.coordinates import Local, local_coordinates
 from mlmshrink.engine.optimiser.minimise import Pace
 from mlmshrink.engine.solver import Solver
 
-
 # What a level is taken to weigh at least, where a predictor may have no information.
 _LEAST_WEIGHT = 1e-3
 

@@ -44,7 +44,7 @@ class Sites(Linearised):
 
 
 class Sweep(NamedTuple):
-    """The integrals, the sites' slopes at the centre, and what to add to those and to their weights.
+    """The integrals, the sites' slopes at the centre, and what to add to those and the weights.
 
     ``misfit`` has the errors of the channels' standardised moments, with the cells last.
     """
@@ -160,7 +160,8 @@ class PropagatedPoint(Point):
         layout, cells, batch = model.layout, integral.cells, len(lambdas)
         offset = cells.project(self.fixed[:, : model.n_random].take(cells.order, axis=2))
         sites = near if isinstance(near, Sites) else self._at_modes(near, offset)
-        share, misfit, warm = np.ones(batch), np.zeros((batch, 0)), isinstance(near, Sites)
+        misfit: Floats = np.zeros((batch, 0))
+        share, warm = np.ones(batch), isinstance(near, Sites)
         for _ in range(_MAX_SWEEPS):
             sweep = integral.sweep(
                 model, self.fixed, sites, offset, *self._marginals(sites, offset)
