@@ -304,6 +304,19 @@ def test_other_coefficients_match_the_jackknife(formula, options):
     assert_allclose(robust.coef_table()["se"], jackknife, rtol=0.1)
 
 
+def test_a_shape_has_robust_errors_in_a_prediction():
+    def sd(rows, kind="nonrobust"):
+        fit = mlm.glmer("y ~ x + (1 | g)", rows, family="gaussian")
+        return fit.get_robustcov_results(None, kind).get_prediction(
+            rows[:1], random=False, which="dispersion"
+        )
+
+    data = study(4, 24, 40)
+    without = np.array([sd(data[data.g != g]).predicted_mean.item() for g in range(24)])
+    assert_allclose(sd(data, "CR3").se_mean, without.std() * 24**0.5, rtol=0.1)
+    assert sd(data, "CR3").se_mean.item() > 1.5 * sd(data).se_mean.item()
+
+
 def test_separation_leaves_the_other_coefficients_alone():
     data = DATA.assign(yes=DATA.yes * (DATA.f != "c"))
     with pytest.warns(UserWarning, match="Separation"):

@@ -43,6 +43,13 @@ class Denominator(ABC):
         """The degrees of freedom of each row of a matrix of contrasts."""
         return degrees_of_freedom(contrasts @ self._estimated_root.T, self.slopes)
 
+    def spread(self, rows: Floats, others: Floats) -> tuple[Floats, Floats]:
+        """A root of the covariance, and the df, of contrasts plus loadings on known unit errors."""
+        spread = rows @ self.cov_root.T
+        added = np.nan_to_num((others**2).sum(axis=1) / (spread**2).sum(axis=1), posinf=np.inf)
+        df = np.where(np.isinf(added), np.inf, self.df(rows) * (1 + added) ** 2)
+        return np.c_[spread, others], df
+
     @abstractmethod
     def joint(self, contrasts: Floats) -> tuple[float, float]:
         """For a test of independent rows, the denominator df and a multiplier of F."""

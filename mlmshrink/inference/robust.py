@@ -39,6 +39,11 @@ class Robust(Denominator):
         """Bell and McCaffrey's, for each row."""
         return self._each_df(contrasts @ self._estimated_root.T)
 
+    def spread(self, rows: Floats, others: Floats) -> tuple[Floats, Floats]:
+        """The other errors are those of the family's shapes, which the sandwich covers too."""
+        spreads = rows @ self._estimated_root.T + (others if others.size else 0)
+        return spreads @ self._sandwich.root.T, self._each_df(spreads)
+
     def of_errors(self, spreads: Floats) -> tuple[Floats, Floats]:
         """The variances and df of estimates, given as their loadings on the model's errors of β."""
         spreads = np.pad(spreads, ((0, 0), (len(self._shares.unseen) - spreads.shape[1], 0)))

@@ -48,10 +48,7 @@ def spread_of(gradients: Floats, denominator: Denominator) -> tuple[Floats, Floa
     """
     tests = denominator.listed
     rows, others = np.split(gradients, [tests.cov_root.shape[1]], axis=1)
-    spread = rows @ tests.cov_root.T
-    added = np.nan_to_num((others**2).sum(axis=1) / (spread**2).sum(axis=1), posinf=np.inf)
-    df = np.where(np.isinf(added), np.inf, tests.df(rows) * (1 + added) ** 2)
-    return np.c_[spread, others], df
+    return tests.spread(rows, others)
 
 
 def hypothesis(design: Design, names: Sequence[str], stated: Any) -> tuple[Floats, Floats]:
