@@ -177,6 +177,8 @@ def test_intervals_of_groups_and_of_iccs(kind):
     table, iccs = fit.shrinkage("b"), fit.icc(0.05)
     assert ((table["lower"] < table["shrunk"]) & (table["shrunk"] < table["upper"])).all()
     assert (table["se"] ** 2 > fit.ranef_cov()["b"][:, 0, 0]).all()
+    alone = fit_to(DATA, kind, "crossed", variance_by=None) if kind == "known" else fit
+    assert np.isfinite(alone.shrinkage("site")["upper"]).all()
     assert ((iccs["lower"] < iccs["icc"]) & (iccs["icc"] < iccs["upper"])).all()
 
 
@@ -276,6 +278,21 @@ def test_a_known_matrix_follows_the_rows():
 def test_compare(small, large, test):
     first = fitted(small)[0] if small else fit_to(DATA, large, correlation=None)
     assert mlm.compare(first, fitted(large)[0])["test"].iloc[1] == test
+
+
+@pytest.mark.parametrize(
+    ("bars", "large", "test"),
+    [
+        ("(t | s) + (1 | b)", "unstructured", "chi2"),
+        ("(1 | s)", "toeplitz", "mixture"),
+        ("(t | s) + (1 | b)", "toeplitz", "not nested"),
+        ("(x | s) + (1 | b)", "unstructured", "not nested"),
+    ],
+)
+def test_a_subjects_effects_are_a_special_case_of_a_structure(bars, large, test):
+    larger = mlm.lmer("y ~ t + x + (1 | b)", DATA, correlation=structure(large, DATA))
+    table = mlm.compare(mlm.lmer(f"y ~ t + x + {bars}", DATA), larger)
+    assert table["test"].iloc[1] == test
 
 
 def test_variances_that_the_larger_model_lacks_are_not_nested():

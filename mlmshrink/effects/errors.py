@@ -1,7 +1,7 @@
 """Estimates that combine fixed and random effects, and their errors at given variances."""
 
 from collections.abc import Sequence
-from itertools import combinations, product
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Rows
+
+_FEW_PARTS = 3
 
 
 class RandomPart(NamedTuple):
@@ -53,11 +55,27 @@ class Combination(NamedTuple):
             working.fixed_columns(fit, rows, chunk) * weights[chunk] for rows, weights in parts
         ]
         random = []
-        for f, (rows, weights) in product(factors, parts):
-            codes = rows.codes[fit.design.groups[f].name][chunk]
-            columns = working.random_columns(fit, rows, chunk, f) * ((codes >= 0) * weights[chunk])
-            random.append(RandomPart(f, np.where(columns.any(axis=0), codes, -1), columns))
+        for f in factors:
+            codes = np.array([rows.codes[fit.design.groups[f].name][chunk] for rows, _ in parts])
+            each = [working.random_columns(fit, rows, chunk, f) * by[chunk] for rows, by in parts]
+            columns: Floats = np.array(each) * (codes >= 0)[:, None]
+            if len(parts) > _FEW_PARTS:
+                codes, columns = _by_level(codes, columns)
+            codes = np.where(columns.any(axis=1), codes, -1)
+            random += [RandomPart(f, *part) for part in zip(codes, columns, strict=True)]
         return cls(sum(fixed[1:], fixed[0]), random)
+
+
+def _by_level(codes: Ints, columns: Floats) -> tuple[Ints, Floats]:
+    """Add up each estimate's parts that have one level, since every pair of parts costs a form."""
+    order, estimates = codes.argsort(axis=0), np.arange(codes.shape[1])
+    codes = np.take_along_axis(codes, order, 0)
+    ranks = np.cumsum(np.diff(codes, axis=0, prepend=codes[:1]) > 0, axis=0)
+    levels = np.full((ranks.max(initial=0) + 1, len(estimates)), -1)
+    sums = np.zeros((*levels.shape, columns.shape[1]))
+    levels[ranks, estimates] = codes
+    np.add.at(sums, (ranks, estimates), columns[order, :, estimates])
+    return levels, transposed(sums)
 
 
 class Errors(NamedTuple):

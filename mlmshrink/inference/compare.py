@@ -139,11 +139,9 @@ def _same_fixed_effects(a: Fitted, b: Fitted) -> bool:
 
 def _on_boundary(small: Fitted, large: Fitted) -> int | None:
     """The parameters that the smaller model puts at zero, or None if it is not nested."""
-    residual = nesting.residual_zeros(small, large)
-    if residual is None or not nesting.spans_mean(large, nesting.random_mean(small)):
+    if not nesting.spans_mean(large, nesting.random_mean(small)):
         return None
-    zeros = nesting.zero_variances(small, large)
-    return None if zeros is None else zeros + residual
+    return nesting.zeros(small, large)
 
 
 def _test(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from scipy import optimize
 
-from mlmshrink.arrays import Floats, Ints, probe_generator, scattered, series_order
+from mlmshrink.arrays import Flags, Floats, Ints, probe_generator, scattered, series_order
 from mlmshrink.engine.dense import inverse_cholesky, stacked_root
 from mlmshrink.engine.families import FAMILIES
 from mlmshrink.fitting import working
@@ -54,7 +54,31 @@ def random_mean(fit: Fitted, role: str = "mean") -> Floats:
     return offset + np.concatenate(parts)
 
 
-def residual_zeros(small: Fitted, large: Fitted) -> int | None:
+def zeros(small: Fitted, large: Fitted) -> int | None:
+    """How many of the larger model's variance parameters are at a bound in the smaller one.
+
+    It is None if the smaller one's covariance is no special case. Its random effects within a
+    series may be part of the larger one's residuals, as a subject's intercept is of Toeplitz.
+    """
+    codes, none = small.rows.codes, np.zeros(len(small.design.groups), bool)
+    moved = none.copy()
+    if large.residual_cov.correlated and large.n_parameters > small.n_parameters:
+        series = large.residual_cov.series(large.rows)
+        for f, group in enumerate(small.design.groups):
+            moved[f] = group.name not in large.rows.codes and not len(
+                varies_within(series, codes[group.name])
+            )
+    for in_residuals in [none, moved][: 1 + moved.any()]:
+        residual = _row_zeros(small, large, in_residuals)
+        if (
+            residual is not None
+            and (random := _zero_variances(small, large, in_residuals)) is not None
+        ):
+            return residual + random
+    return None
+
+
+def _row_zeros(small: Fitted, large: Fitted, moved: Flags) -> int | None:
     """The parameters of the larger model's rows that are at a bound in the smaller, or None.
 
     They are those of the residuals, the family, the extra zeros and the dispersion.
@@ -65,7 +89,7 @@ def residual_zeros(small: Fitted, large: Fitted) -> int | None:
     if not large.family.latent:
         if inner is not outer or "zero" in small.family.formulas:
             return None
-        return _correlation_zeros(small, large) if _spans_variances(small, large) else None
+        return _residual_zeros(small, large, moved)
     if small.residual_cov.correlated or (inner is not outer and outer.limit != small.family.name):
         return None
     zeros = int(inner is not outer)
@@ -99,35 +123,63 @@ def _log_dispersions(fit: Fitted) -> Floats:
     return np.log(variances / fit.rows.precisions) / 2
 
 
-def _spans_variances(small: Fitted, large: Fitted) -> bool:
-    """Whether a linear model can give the rows some arbitrary variances of the smaller."""
-    outer, strata = structure_of(large.design.residuals), positions_of(large.rows).strata
-    logs = 2 * _log_dispersions(small) + np.log(large.rows.precisions / (large.known_scale or 1))
-    free = np.delete(outer.log_sds, [outer.main.start] * (large.known_scale is not None), axis=1)
-    of_strata = np.empty(len(free))
+class _Arbitrary:
+    """A covariance that a model can give its residuals plus the effects of some factors."""
+
+    def __init__(self, fit: Fitted, factors: Flags) -> None:
+        generator, rows, structure = probe_generator(), fit.rows, structure_of(fit.design.residuals)
+        self._places, self.series, strata = positions_of(rows)
+        self._correlation = structure.correlation
+        self._x = self._correlation.bounded(
+            generator.uniform(0.2, 0.3, (1, self._correlation.size))
+        )
+        psi = generator.normal(0, 0.3, structure.size)
+        psi[structure.main.start] *= fit.known_scale is None
+        self._variances = structure.ratios(psi)[strata] * (fit.known_scale or 1) / rows.precisions
+        self._effects = []
+        for f in np.flatnonzero(factors).tolist():
+            root = (
+                fit.problem.layout.corner(_arbitrary_root(fit), f) * self._variances.mean() ** 0.5
+            )
+            loads = root.T @ working.random_columns(fit, rows, slice(0, len(rows)), f)
+            self._effects.append((rows.codes[fit.design.groups[f].name], loads))
+        self.variances = self._variances + sum((loads**2).sum(axis=0) for _, loads in self._effects)
+
+    def correlations(self, a: Ints, b: Ints) -> Floats:
+        """Those of some pairs of different rows."""
+        total = self._correlation.between(self._x, self._places[:, a], self._places[:, b])[0]
+        total *= (self.series[a] == self.series[b]) * np.sqrt(
+            self._variances[a] * self._variances[b]
+        )
+        for codes, loads in self._effects:
+            total += (codes[a] == codes[b]) * (loads[:, a] * loads[:, b]).sum(axis=0)
+        return total / np.sqrt(self.variances[a] * self.variances[b])
+
+
+def _arbitrary_root(fit: Fitted) -> Floats:
+    """That of a covariance of the working columns, in which each has about the same part."""
+    in_block = fit.problem.layout.in_block
+    root = (np.eye(len(in_block)) + 0.3 * probe_generator().random(in_block.shape)) * in_block
+    return inverse_cholesky(fit.problem.mean_squares[None])[0].T @ root
+
+
+def _residual_zeros(small: Fitted, large: Fitted, moved: Flags) -> int | None:
+    """The same for the residuals alone, with the smaller model's ``moved`` factors among them."""
+    inner, structure = _Arbitrary(small, moved), structure_of(large.design.residuals)
+    (places, series, strata), outer = positions_of(large.rows), structure.correlation
+    logs = np.log(inner.variances * large.rows.precisions / (large.known_scale or 1))
+    held = [structure.main.start] * (large.known_scale is not None)
+    free, of_strata = np.delete(structure.log_sds, held, axis=1), np.empty(len(structure.log_sds))
     of_strata[strata] = logs
-    return np.allclose(
-        (free @ np.linalg.lstsq(free, of_strata)[0])[strata], logs, rtol=0, atol=1e-9
-    )
-
-
-def _correlation_zeros(small: Fitted, large: Fitted) -> int | None:
-    """The same for an arbitrary correlation. It counts the parameters that must be at a bound."""
-    inner, outer = (structure_of(fit.design.residuals).correlation for fit in (small, large))
-    (places, series, _), (own_places, own_series, _) = map(positions_of, (large.rows, small.rows))
-    if len(varies_within(series, own_series)):
+    nearest = (free @ np.linalg.lstsq(free, of_strata)[0])[strata]
+    if np.abs(nearest - logs).max() > 1e-9 or len(varies_within(series, inner.series)):
         return None
     if not large.residual_cov.correlated:
         return 0
+
     a, b = _pairs(places[0], series, 2 if outer.markov else MAX_VISITS)
-    x = inner.bounded(probe_generator().uniform(0.2, 0.3, (1, inner.size)))
-    wanted = inner.between(x, own_places[:, a], own_places[:, b])[0] * (
-        own_series[a] == own_series[b]
-    )
-    chosen = np.unique(np.vstack([places[:, a], places[:, b], wanted]), axis=1, return_index=True)[
-        1
-    ]
-    ends, wanted = (places[:, a[chosen]], places[:, b[chosen]]), wanted[chosen]
+    distinct = np.unique(np.vstack([places[:, a], places[:, b], inner.correlations(a, b)]), axis=1)
+    ends, wanted = np.split(distinct[:-1], 2), distinct[-1]
 
     def misses(x: Floats) -> Floats:
         return outer.between(x[None], *ends)[0] - wanted
@@ -138,11 +190,8 @@ def _correlation_zeros(small: Fitted, large: Fitted) -> int | None:
         found = optimize.least_squares(
             misses, start, lambda x: outer.slopes(x, *ends).T, tuple(outer.bounds), gtol=1e-14
         ).x
-    return (
-        int((found == outer.bounds[0]).sum())
-        if np.abs(misses(found)).max(initial=0) < 1e-5
-        else None
-    )
+    nested = np.abs(misses(found)).max(initial=0) < 1e-5
+    return int((found == outer.bounds[0]).sum()) if nested else None
 
 
 def _pairs(times: Floats, series: Ints, lags: int) -> tuple[Ints, Ints]:
@@ -155,19 +204,20 @@ def _pairs(times: Floats, series: Ints, lags: int) -> tuple[Ints, Ints]:
     return first, second
 
 
-def zero_variances(small: Fitted, large: Fitted) -> int | None:
+def _zero_variances(small: Fitted, large: Fitted, moved: Flags) -> int | None:
     """The rank that the larger model's covariances lose in the smaller, or None if not nested.
 
     One arbitrary covariance of the smaller model is expressed in the larger one's parameters.
     The n × n matrices are compared through their products with a few random vectors.
     """
     generator, inner, layout = probe_generator(), small.problem.layout, large.problem.layout
-    if not inner.factors or not layout.factors:
-        return None if inner.factors else layout.n_columns
-    root = (np.eye(inner.n_columns) + 0.3 * generator.random(inner.in_block.shape)) * inner.in_block
+    if moved.all() or not layout.factors:
+        return layout.n_columns if moved.all() else None
+    root, unit = _arbitrary_root(small), inverse_cholesky(large.problem.mean_squares[None])[0]
+    root *= ~np.repeat(moved, inner.widths)
     roles = list(dict.fromkeys(group.role for fit in (small, large) for group in fit.design.groups))
     theirs = _products(small, (root @ root.T)[None], roles)
-    ours = _products(large, layout.cone.directions, roles)
+    ours = _products(large, unit.T @ layout.cone.directions @ unit, roles)
     probes = generator.normal(size=(max(*inner.widths, *layout.widths) + 1, len(large.rows)))
     weights = _in_span(np.vstack([ours(probe), theirs(probe)]) for probe in probes)
     if weights is None:
@@ -179,11 +229,10 @@ def zero_variances(small: Fitted, large: Fitted) -> int | None:
 
 
 def _products(fit: Fitted, covariances: Floats, roles: list[str]) -> Callable[[Floats], Floats]:
-    """A function for ZΣZ'v with each Σ, given for standardised columns, in each formula in turn."""
+    """A function for ZΣZ'v with each Σ, given for the working columns, in each formula in turn."""
     layout, z = fit.problem.layout, working.random_matrix(fit)
-    unit = inverse_cholesky(fit.problem.mean_squares[None])[0]
     owners = np.repeat([group.role for group in fit.design.groups], layout.widths)
-    parts = [unit.T @ covariances @ unit * (owners == role) for role in roles]
+    parts = [covariances * (owners == role) for role in roles]
     return lambda vector: np.hstack(
         [(z @ layout.multiply(part, (z.T @ vector)[None]).T).T for part in parts]
     )

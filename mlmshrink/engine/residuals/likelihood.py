@@ -67,7 +67,9 @@ class StructuredLikelihood(Likelihood):
         return replace(criterion, constant=criterion.constant + self._penalty(residual[None])[0])
 
     def gradient(self, residual: Floats, point: Evaluation) -> Floats:
-        """Its gradient in those parameters, at a batch of one."""
+        """Its gradient in those parameters, at a batch of one if there are any."""
+        if not len(residual):
+            return super().gradient(residual, point)
         in_psi = self._structured.rows.at(self._free.psi(residual[None])[0]).gradient(point)
         steps = _DIFFERENCE * np.eye(len(residual))
         prior = (self._penalty(residual + steps) - self._penalty(residual - steps)) / (

@@ -25,6 +25,8 @@ from mlmshrink.engine.residuals.whitened import StructuredRows, Whitened
 # The entries of ψ are like logarithms, and a quadratic model holds for about this change.
 _REACH = 1.0
 _MOST_BOUNDS_MET = 6
+# A row that is fitted ever more exactly gives ψ a slope of one or two.
+STEEP = 0.5
 # With more values in the directions × rows, the strata are taken to be apart from all else.
 _MOST_VALUES = 3e7
 _RIDGE, _FLATTEST, _DIFFERENCE = 1e-10, 1e-6, 1e-6
@@ -124,7 +126,7 @@ class StructuredObjective:
         self._layout = criterion.rows.problem.layout
         self.paths = Paths(self._layout.cone, lambdas[None], psi[None])
         self._reference = self._structure.reference(psi, criterion.known)
-        self._secants = self._new_secants()
+        self._secants, self._unbounded = self._new_secants(), False
         # The observed Hessian costs a gradient for each parameter.
         self.pace = Pace(small_gain=1e-4, leftover=1e-9, patience=10 + len(psi) // 4, slow=0.3)
 
@@ -160,6 +162,10 @@ class StructuredObjective:
             return Step(local.basis, origin, 0 * origin, *[local.value] * 3), doubt
         terms = white.terms(point)
         gradient = np.r_[local.gradient[0], white.whitening.gradient(terms)]
+        # Next to a singular matrix, the way to no maximum is a long and narrow valley.
+        outward = np.where(gradient[m:] > 0, psi - bounds[0], bounds[1] - psi) < 1e-9
+        falling = (outward & (np.abs(gradient[m:]) > STEEP))[: structure.main.start]
+        self._unbounded = len(falling) > 1 and bool(falling.any())
         hessian = exact = _observed(white, point, bounds[0] < bounds[1])
         if hessian is None:
             maps = layout.mapped(local.left, layout.multiply(local.left, point.modes))
@@ -178,8 +184,10 @@ class StructuredObjective:
         return step, doubt
 
     def accept(self, members: Ints, better: Flags) -> None:
-        """Keep the gradient of a trial that the search has moved to."""
+        """Keep the gradient of a trial that the search has moved to, or give up there."""
         self._secants.keep(members[better])
+        if better[0] and self._unbounded:
+            self.paths.length[:] = 0
 
     def observed_steps(self, members: Ints) -> None:
         """Aim along Newton's direction for ψ by the observed Hessian, with Λ at its best."""

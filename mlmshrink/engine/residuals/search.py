@@ -11,7 +11,7 @@ from mlmshrink.engine.linear import search as linear
 from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.linear.starts import Starts
 from mlmshrink.engine.optimiser.minimise import SAME_CRITERION, Report
-from mlmshrink.engine.residuals.newton import Estimate, StructuredCriterion
+from mlmshrink.engine.residuals.newton import STEEP, Estimate, StructuredCriterion
 
 _FEW_ROWS = 5000
 # With fewer rows than this for each of its parameters, a correlation may have several peaks.
@@ -19,8 +19,6 @@ _ROWS_A_PARAMETER = 10
 # Within the first of these of a bound another peak is likely, and within the second the criterion
 # may be too flat to lead there.
 _NEAR_BOUND, _NEXT_TO_BOUND = 1e-2, 1e-4
-# A row that is fitted ever more exactly gives ψ a slope of one or two.
-_STEEP = 0.5
 
 
 @np.errstate(all="ignore")
@@ -79,7 +77,7 @@ def past_limit(criterion: StructuredCriterion, end: Estimate) -> Flags:
     past = structure.extreme(end.psi, _NEXT_TO_BOUND if end.optimum.converged else _NEAR_BOUND)
     past[: structure.correlation.size == 1] = False
     past &= structure.at_bounds(end.psi, criterion.known) | (not end.optimum.converged)
-    return past & ~(np.abs(end.white.gradient(end.final)) < _STEEP) if past.any() else past
+    return past & ~(np.abs(end.white.gradient(end.final)) < STEEP) if past.any() else past
 
 
 def _rank(end: Estimate) -> tuple[bool, float]:
