@@ -35,7 +35,9 @@ def fit(name: str, data: pd.DataFrame, ddf: str) -> float:
 
 def copied(bcva: pd.DataFrame, times: int) -> pd.DataFrame:
     """So many times the subjects, each with responses of their own."""
-    data = pd.concat([bcva.assign(USUBJID=bcva["USUBJID"] + f"-{n}") for n in range(times)])
+    data = pd.concat(
+        [bcva.assign(USUBJID=bcva["USUBJID"].astype(str) + f"-{n}") for n in range(times)]
+    )
     data["BCVA_CHG"] += np.random.default_rng(0).normal(0, 0.5, len(data))
     return data
 
