@@ -97,6 +97,7 @@ def test_bad_requests_are_refused(fit):
         fit.simulate(10**12)
 
 
+@pytest.mark.filterwarnings("ignore:.*draws new groups")
 def test_a_statistic_is_matched_by_its_labels(fit):
     def effects(again):
         return again.ranef()["a"]["x"]
@@ -108,3 +109,22 @@ def test_a_statistic_is_matched_by_its_labels(fit):
     pd.testing.assert_frame_equal(ranked[plain.columns], plain)
     with pytest.warns(UserWarning, match="labels differ"):
         fit.bootstrap(10, lambda r: effects(r).nlargest(1), seed=0)
+
+
+def test_a_statistic_of_a_known_group_is_sent_to_the_posterior(sleep, recwarn):
+    fit, new = mlm.lmer("Reaction ~ Days + (1 | Subject)", sleep), sleep[:1]
+    for statistic in (
+        lambda f: f.ranef()["Subject"].iloc[3, 0],
+        lambda f: f.predict(new),
+        lambda f: f.shrinkage("Subject")["shrunk"],
+    ):
+        with pytest.warns(UserWarning, match=r"draws new groups.*sample\(\)"):
+            fit.bootstrap(2, statistic, seed=1)
+    for statistic in (
+        lambda f: f.predict(new, random=False),
+        lambda f: f.predict(new.assign(Subject=0)),
+        lambda f: f.ranef()["Subject"].std(),
+        lambda f: f.resid.abs().max(),
+    ):
+        fit.bootstrap(2, statistic, seed=1)
+    assert not recwarn

@@ -164,3 +164,30 @@ def test_changing_the_table_of_draws_leaves_the_posterior(data):
     before, draws = posterior.summary(), posterior.draws
     draws["x"] = 0.0
     pd.testing.assert_frame_equal(posterior.summary(), before)
+
+
+def test_poststratified_means_are_those_of_the_draws(posterior):
+    cells = pd.DataFrame({"a": [1, 2, 2, 3], "b": 0, "x": [0, 1, 2, np.nan], "n": [1, 2, 6, 0]})
+    a, b = posterior.ranef_draws("a"), posterior.ranef_draws("b")["Intercept", 0]
+    second = posterior.draws.eval("Intercept + 1.75 * x") + a["Intercept", 2] + 1.75 * a["x", 2] + b
+    table = posterior.poststratify(cells, "n", ["a", "b"])
+    expected = [second.mean(), second.std(), *second.quantile([0.025, 0.975])]
+    np.testing.assert_allclose(table.loc[2, 0], expected)
+    assert table.loc[3, 0].isna().all()
+
+
+@pytest.mark.parametrize("correlated", [False, True])
+def test_the_log_likelihood_is_a_rows_given_the_others(sleep, correlated):
+    sleep = sleep.assign(w=1.0 + sleep["Days"] % 3)
+    options = {"correlation": mlm.AR1(time="Days", within="Subject")} if correlated else {}
+    fit = mlm.lmer("Reaction ~ Days + (1 | Subject)", sleep, weights="w", **options)
+    posterior, rows = fit.sample(2, 1, seed=1), sleep[:10]
+    draw, effect = posterior.draws.iloc[1], posterior.ranef_draws().iloc[1, 0]
+    sds, lags = draw["sigma"] / rows["w"] ** 0.5, abs(np.subtract.outer(range(10), range(10)))
+    cov = np.outer(sds, sds) * draw.get("rho", 0) ** lags
+    residuals = (rows["Reaction"] - draw["Intercept"] - draw["Days"] * rows["Days"] - effect).values
+    others = np.arange(10) != 4
+    expected = stats.multivariate_normal(cov=cov).logpdf(residuals)
+    expected -= stats.multivariate_normal(cov=cov[others][:, others]).logpdf(residuals[others])
+    found = posterior.to_datatree(log_likelihood=True)["log_likelihood"]["Reaction"][0, 1, 4]
+    assert float(found) == pytest.approx(expected)

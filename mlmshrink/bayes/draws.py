@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mlmshrink.arrays import Flags
 from mlmshrink.confidence import percentiles
 from mlmshrink.display import Tabular
 from mlmshrink.effects.parameters import positions_of
@@ -15,6 +16,8 @@ from mlmshrink.plots import posterior
 
 # The limits that Vehtari et al. (2021) recommend.
 _MOST_RHAT, _LEAST_ESS_PER_CHAIN = 1.01, 100
+# With fewer, what the chains can have missed is too little to move a 95% interval.
+_MOST_DIVERGENT = 0.005
 _MOST_PANELS = 8
 
 
@@ -26,8 +29,9 @@ def tree_name(name: str) -> str:
 class Draws(Tabular):
     """A sample from a posterior."""
 
-    def __init__(self, table: pd.DataFrame, chains: int) -> None:
+    def __init__(self, table: pd.DataFrame, chains: int, diverged: Flags | None = None) -> None:
         self._shape = chains, len(table) // chains
+        self._diverged = np.zeros(len(table), bool) if diverged is None else diverged
         index = pd.MultiIndex.from_product(map(range, self._shape), names=["chain", "draw"])
         self._table = table.set_axis(index)
 
@@ -35,6 +39,14 @@ class Draws(Tabular):
     def draws(self) -> pd.DataFrame:
         """A row for each ``chain`` and ``draw``, and a column for each parameter."""
         return self._table.copy()
+
+    @property
+    def divergences(self) -> int:
+        """The number of Hamiltonian trajectories after the warm-up whose energy ran away.
+
+        Each was rejected, so the target is intact, but many are a sign of a part that is missed.
+        """
+        return int(self._diverged.sum())
 
     def summary(self, alpha: float = 0.05) -> pd.DataFrame:
         """Each parameter's posterior, with a warning if the chains have not mixed.
@@ -45,7 +57,8 @@ class Draws(Tabular):
             ``mean, sd``, the `conf_int`, and ArviZ's ``r_hat, ess_bulk, ess_tail``.
         """
         moments = pd.DataFrame({"mean": self._table.mean(), "sd": self._table.std()})
-        return pd.concat([moments, self.conf_int(alpha), self._diagnostics], axis=1)
+        table = pd.concat([moments, self.conf_int(alpha), self._diagnostics], axis=1)
+        return table.rename_axis(columns=f"{n:,} divergent" if (n := self.divergences) else None)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Equal-tailed credible intervals of the level ``1 - alpha``, as ``lower, upper``."""
@@ -83,6 +96,11 @@ class Draws(Tabular):
                 f"{table['r_hat'].max():.3f}, and the effective sample size as low as "
                 f"{ess.min():.0f}. Take more draws, or give tighter priors."
             )
+        if self._diverged.mean() > _MOST_DIVERGENT:
+            warn(
+                f"{self.divergences:,} of {len(self._table):,} trajectories diverged, so the "
+                "chains may have missed a narrow part of the posterior. Give tighter priors."
+            )
 
     def to_datatree(self) -> Any:
         """The draws as an ``xarray.DataTree`` for ArviZ. Needs xarray."""
@@ -104,7 +122,11 @@ class Draws(Tabular):
                 name += "_"
             variables[name] = variable
         dataset = xarray.Dataset(variables, dimensions | (coordinates or {}))
-        return xarray.DataTree.from_dict({"posterior": dataset.copy(deep=True)})
+        flags = {"diverging": (tuple(dimensions), self._diverged.reshape(self._shape).copy())}
+        groups = {"posterior": dataset.copy(deep=True)}
+        return xarray.DataTree.from_dict(
+            groups | {"sample_stats": xarray.Dataset(flags, dimensions)}
+        )
 
     def plot_trace(self, parameters: str | Sequence[str] | None = None, fig: Any = None) -> Any:
         """Draw each chain's histogram and path, and return the figure.

@@ -6,49 +6,56 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
-from mlmshrink.bayes.effects import Batch, EffectDraws
+from mlmshrink.bayes.sample import Batch, Sample
 from mlmshrink.bayes.tally import Tally
-from mlmshrink.effects import shrinkage as at_estimates
 from mlmshrink.effects.group_level import pooled_contrasts
+from mlmshrink.effects.shrinkage import own_effects
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.limits import require_memory
 
 
 @single_threaded_blas()
-def shrinkage(
-    draws: EffectDraws, beta: Floats, factor: str, term: str, alpha: float
-) -> pd.DataFrame:
+def shrinkage(draws: Sample, factor: str, term: str, alpha: float) -> pd.DataFrame:
     """The fit's table, with posterior means, standard deviations and quantiles in it."""
     fit, layout = draws.fit, draws.fit.problem.layout
     f, column = fit.design.effect_position(factor, term)
-    contrasts = pooled_contrasts(fit, f, column)
+    contrasts, beta = (
+        pooled_contrasts(fit, f, column),
+        draws.coefficients[fit.design.groups[f].role],
+    )
     tally, reliability = Tally(len(draws), layout.levels[f], alpha), np.zeros(layout.levels[f])
     for batch in draws.batches():
         tally.add(layout.of_factor(batch.effects, f)[:, column] + beta[batch.numbers] @ contrasts)
-        reliability += _reliabilities(batch, f, column).sum(axis=0) / len(draws)
+        reliability += (
+            _reliabilities(batch, f, column).mean(axis=0) * len(batch.numbers) / len(draws)
+        )
     (shrunk, se), (lower, upper) = tally.moments(), tally.interval()
     pooled = np.broadcast_to(beta.mean(axis=0) @ contrasts, len(shrunk))
-    return at_estimates.shrinkage(fit, factor, term, alpha).assign(
-        unpooled=pooled + at_estimates.own_effects(fit, f, column, beta.mean(axis=0)),
-        pooled=pooled,
-        shrunk=shrunk,
-        reliability=reliability,
-        se=se,
-        lower=lower,
-        upper=upper,
-    )
+    # Separated rows have no weight, and leave a level without an estimate of its own.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        own = own_effects(fit, f, column, draws.coefficients["mean"].mean(axis=0))
+    columns = {
+        "n": fit.problem.counts[f],
+        "unpooled": pooled + own,
+        "pooled": pooled,
+        "shrunk": shrunk,
+        "reliability": reliability,
+    }
+    columns |= {"se": se, "lower": lower, "upper": upper}
+    return pd.DataFrame(columns, fit.design.groups[f].levels.copy())
 
 
 def _reliabilities(batch: Batch, f: int, column: int) -> Floats:
     """For each draw and level, one less an effect's conditional variance over its whole one."""
-    root = batch.point.criterion.layout.corner(batch.lambdas, f)[:, column]
+    blocks = (solver := batch.solver()).inverse_blocks[f]
+    root = solver.layout.corner(batch.roots[: len(blocks)], f)[:, column]
     unit = root / np.linalg.norm(root, axis=1, keepdims=True)
-    return 1 - np.einsum("da,dabl,db->dl", unit, batch.point.solver.inverse_blocks[f], unit)
+    return 1 - np.einsum("da,dabl,db->dl", unit, blocks, unit)
 
 
 @single_threaded_blas()
 def ranks(
-    draws: EffectDraws, factor: str, term: str, top: int, ascending: bool, alpha: float
+    draws: Sample, factor: str, term: str, top: int, ascending: bool, alpha: float
 ) -> pd.DataFrame:
     """A row for each level, from the best mean rank to the worst."""
     layout = draws.fit.problem.layout
@@ -74,7 +81,7 @@ def ranks(
 
 
 @single_threaded_blas()
-def effect_draws(draws: EffectDraws, f: int, levels: pd.Index) -> Floats:
+def effect_draws(draws: Sample, f: int, levels: pd.Index) -> Floats:
     """Draws × columns × some levels of one factor."""
     layout = draws.fit.problem.layout
     chosen = draws.fit.design.groups[f].levels.get_indexer(levels)

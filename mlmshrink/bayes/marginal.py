@@ -87,6 +87,10 @@ class Marginal:
         spread = np.sqrt(target.inverse_weights(self._fitted, weights))
         return lambda _, normal: normal * spread
 
+    def precisions(self, positions: Floats, residuals: Floats) -> tuple[Floats, Floats]:
+        """With σ²R the covariance of the fitted rows' residuals r: R⁻¹r, and R⁻¹'s diagonal."""
+        return residuals * self._fitted.rows.precisions, self._fitted.rows.precisions
+
     def _criterion_at(self, positions: Floats) -> Criterion:
         return self._criterion
 

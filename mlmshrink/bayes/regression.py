@@ -168,6 +168,7 @@ def regression(
             f"The response {design.response_name!r} is constant or fitted perfectly, so σ has no "
             "posterior. Give it with sigma=."
         )
-    positions, beta = run_chains(_Sigma(spectrum, y.std(ddof=1)), draws, chains, generator)
+    density = _Sigma(spectrum, y.std(ddof=1))
+    positions, beta, diverged = run_chains(density, draws, chains, generator)
     columns = [*names, apart_from(names, "sigma")]
-    return Draws(pd.DataFrame(np.c_[beta, np.exp(positions)], columns=columns), chains)
+    return Draws(pd.DataFrame(np.c_[beta, np.exp(positions)], columns=columns), chains, diverged)

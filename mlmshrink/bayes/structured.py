@@ -79,6 +79,15 @@ class StructuredMarginal(Marginal):
 
         return errors
 
+    def precisions(self, positions: Floats, residuals: Floats) -> tuple[Floats, Floats]:  # noqa: D102
+        fit, pull, diagonal = self._fitted, np.empty(residuals.shape), np.zeros(residuals.shape)
+        for member, psi in enumerate(self._psi(positions)):
+            root = fit.residual_cov.root(fit.rows, psi)
+            pull[member] = root.transposed(root.whiten(residuals[member, None]))[0]
+            for rows, by in root.entries():
+                diagonal[member] += np.bincount(rows, by**2, len(rows))
+        return pull, diagonal
+
     def at(self, positions: Floats, generator: np.random.Generator, *, gradient: bool) -> State:
         """The gradient in ψ is found for one member at a time."""
         if gradient and len(positions) > 1:

@@ -35,21 +35,25 @@ def mean_shrinkage(fit: GeneralizedFit, factor: str, term: str, alpha: float) ->
     f, _ = fit.design.effect_position(factor, term)
     if term == "Intercept":
         return _rate_shrinkage(fit, f, alpha)
+    return as_ratios(fit, f, shrinkage(fit, factor, term, alpha))
+
+
+def as_ratios(fit: GeneralizedFit, f: int, table: pd.DataFrame) -> pd.DataFrame:
+    """The shrinkage table of one of a factor's slopes, on the response's scale."""
     link = fit.family.link if fit.design.groups[f].role == "mean" else LINKS["log"]
     if link is LINKS["probit"]:
         raise ValueError("A difference of probits is no ratio of anything. Use which='linear'.")
     link = IDENTITY if link is IDENTITY else LINKS["log"]
-    return back_transformed(
-        shrinkage(fit, factor, term, alpha), link, "shrunk", ["unpooled", "pooled"]
-    )
+    return back_transformed(table, link, "shrunk", ["unpooled", "pooled"])
 
 
-class _Levels:
+class LevelRows:
     """A quantity's averages over each level's rows: for each trial, or each unit of exposure."""
 
     def __init__(self, fit: GeneralizedFit, f: int) -> None:
         group, outcome = fit.design.groups[f], fit.outcome
         self.fit, self.role, self.codes = fit, group.role, fit.rows.codes[group.name]
+        self.factors = fit.design.same_levels(f) if group.role == "mean" else [f]
         self.quantity: Quantity
         weights: Floats
         if self.role == "mean":
@@ -96,16 +100,11 @@ class _Levels:
         return raw + moved * (np.abs(shifts) <= _FAR * unit)
 
 
-@single_threaded_blas()
 @np.errstate(all="ignore")
-def _rate_shrinkage(fit: GeneralizedFit, f: int, alpha: float) -> pd.DataFrame:
-    """Each level's mean, with its own effects, none, or its BLUPs in every formula.
-
-    The interval is that of the linear predictor, averaged with the weights that the mean gives it.
-    """
-    rows, levels, group = fit.rows, _Levels(fit, f), fit.design.groups[f]
-    factors = fit.design.same_levels(f) if group.role == "mean" else [f]
-    own = fit.predictors(rows, factors)
+def unpooled_means(fit: GeneralizedFit, f: int, levels: LevelRows) -> Floats:
+    """What each level's own rows say of its mean."""
+    rows, group = fit.rows, fit.design.groups[f]
+    own = fit.predictors(rows, factors := levels.factors)
     # The effects of the groups inside a level are part of its own, and the others are not.
     with_others = fit.predictors(
         rows, factors + np.flatnonzero(~fit.problem.nesting[:, f]).tolist()
@@ -120,10 +119,22 @@ def _rate_shrinkage(fit: GeneralizedFit, f: int, alpha: float) -> pd.DataFrame:
         column = group.columns.index("Intercept")
         shifts = own_effects(fit, f, column, fit.solution.beta) - fit.solution.effects[f][column]
         unpooled = levels.rates(own, shifts)
+    return unpooled
+
+
+@single_threaded_blas()
+@np.errstate(all="ignore")
+def _rate_shrinkage(fit: GeneralizedFit, f: int, alpha: float) -> pd.DataFrame:
+    """Each level's mean, with its own effects, none, or its BLUPs in every formula.
+
+    The interval is that of the linear predictor, averaged with the weights that the mean gives it.
+    """
+    rows, levels, group = fit.rows, LevelRows(fit, f), fit.design.groups[f]
+    own = fit.predictors(rows, factors := levels.factors)
     reliability, se, lower, upper = _errors(fit, levels, own, f, factors, alpha)
     columns = {
         "n": fit.problem.counts[f],
-        "unpooled": unpooled,
+        "unpooled": unpooled_means(fit, f, levels),
         "pooled": levels.rates(fit.predictors(rows, [])),
         "shrunk": levels.rates(own),
         "reliability": reliability,
@@ -132,7 +143,7 @@ def _rate_shrinkage(fit: GeneralizedFit, f: int, alpha: float) -> pd.DataFrame:
 
 
 def _errors(
-    fit: GeneralizedFit, levels: _Levels, own: Predictors, f: int, factors: list[int], alpha: float
+    fit: GeneralizedFit, levels: LevelRows, own: Predictors, f: int, factors: list[int], alpha: float
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """The reliability, the standard error and the interval's ends."""
     rows, whole, quantity, role = fit.rows, slice(0, len(fit.rows)), levels.quantity, levels.role

@@ -49,11 +49,7 @@ class GeneralizedSimulator(Simulator):
                 "between 1 and 2, and cut points must rise."
             )
         self._auxiliary = self.model.parameters.feasible(values[None])
-        if (self.model.outcome.weights != 1).any():
-            raise ValueError(
-                "Weights other than whole numbers of binomial trials define no distribution to "
-                "draw from. Fit again with the rows repeated, or with an exposure as an offset."
-            )
+        self.model.outcome.require_distribution()
 
     @cached_property
     def _integral(self) -> Integral:

@@ -39,7 +39,7 @@ def study_of_table(design: Design, table: Table, weights: Any) -> tuple[Design, 
         for code, v in design.variables.items()
     }
     rows, _ = new_rows(replace(design, variables=variables), whole, design.groups, fixed=True)
-    values = rows.values | {design.response: _blank_response(design, table, kept)}
+    values = rows.values | {design.response: blank_response(design, table, kept)}
     levels = {group.name: codes_in_table(design, group, whole) for group in design.groups}
     learnt, positions = _placed(design.residuals, whole, len(kept))
     rows = Rows(frame.index, values, levels, frame.weights, positions)
@@ -51,7 +51,7 @@ def _residual_columns(learnt: Residuals) -> list[str]:
     return [*learnt.axes, *series, *learnt.strata_columns]
 
 
-def _blank_response(design: Design, table: Table, kept: Ints) -> Floats:
+def blank_response(design: Design, table: Table, kept: Ints) -> Floats:
     """Zeros, and for ``cbind`` the trials as failures."""
     variable, zeros = design.variables[design.response], np.zeros(len(kept))
     if "cbind(" not in variable.expression.code:

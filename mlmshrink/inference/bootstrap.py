@@ -1,8 +1,8 @@
 """The parametric bootstrap."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import dataclass
+from copy import copy, deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.replicates import Batch, Simulator
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.simulation import report_failures
+from mlmshrink.notices import examples, warn
 from mlmshrink.progress import in_parallel
 
 _PART = 25
@@ -87,6 +88,12 @@ def bootstrap(
     simulator = fit.simulator()
     batches = simulator.batches(count, seed)
     estimate = parameters.estimates(fit) if statistic is None else _as_series(statistic(fit))
+    if statistic is not None and len(named := _of_known_groups(fit, statistic, estimate.index)):
+        warn(
+            f"The statistic depends on the predicted effects of particular groups, in its values "
+            f"{examples(named)}. Each replicate draws new groups, so those intervals are about "
+            "none of yours. Use sample(), with shrinkage() or poststratify(), or get_prediction()."
+        )
     task = partial(_run, simulator, statistic, estimate.index)
     # A user's statistic may be slow, so its batches are shared out in parts.
     size = count if statistic is None else _PART
@@ -107,6 +114,29 @@ def bootstrap(
     )
     icc_draws = pd.DataFrame(np.vstack([outcome.icc for outcome in outcomes]), columns=icc.index)
     return Bootstrap(draws[good], estimate, reasons[~good], icc_draws[good], icc)
+
+
+def _of_known_groups(fit: Fitted, statistic: Statistic, names: pd.Index) -> pd.Index:
+    """The values that change when the levels swap BLUPs, but for those made of residuals."""
+
+    def probe(swap: int, shuffle: int) -> Floats:
+        solution, rows, response = copy(fit.solution), fit.rows, fit.design.response
+        # The ramp tells the levels apart where a variance is zero.
+        vars(solution)["effects"] = [
+            np.roll(b + np.linspace(0, b.std() or 0.01, b.shape[1]), swap, axis=1)
+            for b in fit.solution.effects
+        ]
+        values = rows.values | {response: np.roll(rows.values[response], shuffle, axis=-1)}
+        changed = replace(fit, solution=solution, kept_rows=replace(rows, values=values))
+        return _aligned(_as_series(statistic(changed)), names).to_numpy()
+
+    try:
+        plain, swapped, shuffled = probe(0, 0), probe(1, 0), probe(0, 1)
+    except Exception:
+        # A statistic may fail on other fits, and its replicates then say so.
+        return names[:0]
+    same = partial(np.isclose, plain, rtol=1e-9, atol=0, equal_nan=True)
+    return names[~same(swapped) & same(shuffled)]
 
 
 def _as_series(value: Any) -> pd.Series:

@@ -27,13 +27,13 @@ def simulate(
     if new is None:
         if weights is not None:
             raise ValueError("weights= is for the rows of new=. The fitted rows have their own.")
-        return _table(fit, _responses(fit, truth, count, seed), fit.rows.index)
+        return response_table(fit, _responses(fit, truth, count, seed), fit.rows.index)
     study, kept = on_table(fit, table := Table(new), weights, truth)
-    drawn = _table(fit, _responses(study, truth, count, seed), kept)
+    drawn = response_table(fit, _responses(study, truth, count, seed), kept)
     return drawn.reindex(range(len(table))).set_axis(table.index)
 
 
-def _table(fit: Fitted, responses: Floats, index: Any) -> pd.DataFrame:
+def response_table(fit: Fitted, responses: Floats, index: Any) -> pd.DataFrame:
     """Ordered categories get their labels or their numbers back."""
     levels = fit.design.variables[fit.design.response].levels
     if levels is None or not fit.family.categories:

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import special
 
 from mlmshrink.arrays import Floats
+from mlmshrink.bayes.generalized.sample import GeneralizedSample
 from mlmshrink.effects import lines, response_scale
 from mlmshrink.effects.predict import Random, Target, chosen_factors
 from mlmshrink.effects.quantities import mean_response, quantity_of
@@ -39,6 +40,7 @@ class GeneralizedMixedResults(MixedResults):
     """
 
     _fit: GeneralizedFit
+    _sampler = GeneralizedSample
     _lines_of = staticmethod(lines.mean_curves)
 
     @property

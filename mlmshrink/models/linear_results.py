@@ -1,12 +1,11 @@
 """The results of a linear mixed model."""
 
-from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
 
-from mlmshrink.bayes.posterior import Posterior
+from mlmshrink.bayes.linear import LinearSample
 from mlmshrink.effects import predict
 from mlmshrink.effects.predict import Random
 from mlmshrink.inference.denominator import Denominator
@@ -24,6 +23,8 @@ class LinearMixedResults(Diagnostics, MixedResults):
     Tests of the fixed effects have Satterthwaite's degrees of freedom, unless ``ddf`` asks for
     Kenward and Roger's.
     """
+
+    _sampler = LinearSample
 
     @cached_property
     def _usual(self) -> Satterthwaite:
@@ -96,35 +97,3 @@ class LinearMixedResults(Diagnostics, MixedResults):
         """
         new = new_table(new, exog)
         return get_prediction(self._fit, new, random, weights, self._usual, forecast)
-
-    def sample(
-        self,
-        draws: int = 1000,
-        chains: int = 4,
-        prior: Mapping[str, Any] | None = None,
-        *,
-        seed: Any = None,
-    ) -> Posterior:
-        """Sample the joint posterior of all parameters and random effects.
-
-        Parameters
-        ----------
-        draws, chains : int
-            Each chain keeps ``draws`` draws after its warm-up.
-        prior : dict, optional
-            By a parameter's name, or by "fixed", "sd" or "cor" for all of that kind: a frozen
-            ``scipy.stats.norm`` for a fixed effect, any frozen continuous distribution for an sd
-            or "sigma", and `mlmshrink.bayes.LKJ` for a term's correlations. The defaults are flat,
-            half-Student-t(3) on the scale of the data, and LKJ(1). With a residual structure, each
-            stratum's sd has the prior of "sigma", and "rho" or "range" takes any distribution.
-        seed : optional
-            Anything that ``numpy.random.default_rng`` takes.
-
-        Returns
-        -------
-        Posterior
-            With ``draws``, ``summary()``, ``conf_int()``, ``icc()``, ``shrinkage()``, ``ranks()``,
-            ``ranef_draws()``, ``simulate()``, ``to_datatree()`` and plots.
-        """
-        self._fit.require_nonrobust("The posterior")
-        return Posterior(self._fit, draws, chains, prior, seed)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, ClassVar, Self, TypeVar
 
 import pandas as pd
 
 from mlmshrink.arrays import Floats
+from mlmshrink.bayes.posterior import Posterior
+from mlmshrink.bayes.sample import Sample
 from mlmshrink.effects import blups, shrinkage, variance
 from mlmshrink.fitting.clusters import Clusters
 from mlmshrink.fitting.lasting import without_rows
@@ -34,6 +36,8 @@ class MixedResults(TermTests, RobustErrors, Pictures):
 
     It is read-only, and what it returns is a copy.
     """
+
+    _sampler: ClassVar[type[Sample]]
 
     @property
     def fittedvalues(self) -> pd.Series:
@@ -191,7 +195,8 @@ class MixedResults(TermTests, RobustErrors, Pictures):
             The number of replicates.
         statistic : callable, optional
             Takes a replicate's results and returns a number, a sequence, a dict or a Series.
-            By default, all parameters are kept.
+            By default, all parameters are kept. Each replicate has new groups, so for the interval
+            of a particular group use `sample`.
         seed : optional
             Anything that ``numpy.random.default_rng`` takes. The draws do not depend on ``n_jobs``.
         n_jobs : int
@@ -207,6 +212,40 @@ class MixedResults(TermTests, RobustErrors, Pictures):
             return bootstrap(self._fit, n, None, seed, n_jobs)
         wrap = partial(results_of, type(self), type(self.model))
         return bootstrap(self._fit, n, lambda fit: statistic(wrap(fit)), seed, n_jobs)
+
+    def sample(
+        self,
+        draws: int = 1000,
+        chains: int = 4,
+        prior: Mapping[str, Any] | None = None,
+        *,
+        seed: Any = None,
+    ) -> Posterior:
+        """Sample the joint posterior of all parameters and random effects.
+
+        Parameters
+        ----------
+        draws, chains : int
+            Each chain keeps ``draws`` draws after its warm-up.
+        prior : dict, optional
+            By a parameter's name, or by "fixed", "sd" or "cor" for all of that kind: a frozen
+            ``scipy.stats.norm`` for a fixed effect, any frozen continuous distribution for an sd
+            or "sigma", and `mlmshrink.bayes.LKJ` for a term's correlations. The defaults are flat,
+            half-Student-t(3) on the scale of the data, and LKJ(1). With a residual structure, each
+            stratum's sd has the prior of "sigma", and "rho" or "range" takes any distribution.
+            A generalized model's coefficients have wide normal defaults on the scale of the link,
+            and a parameter of its family, such as "theta", takes any distribution.
+        seed : optional
+            Anything that ``numpy.random.default_rng`` takes.
+
+        Returns
+        -------
+        Posterior
+            With ``draws``, ``summary()``, ``conf_int()``, ``icc()``, ``shrinkage()``, ``ranks()``,
+            ``ranef_draws()``, ``simulate()``, ``poststratify()``, ``to_datatree()`` and plots.
+        """
+        self._fit.require_nonrobust("The posterior")
+        return Posterior(self._sampler, self._fit, draws, chains, prior, seed)
 
     def summary(self, alpha: float | None = None) -> Summary:
         """The fit in lmer's layout, with ``as_text()``, ``as_html()`` and ``as_latex()``.

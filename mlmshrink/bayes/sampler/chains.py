@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Flags, Floats
 from mlmshrink.bayes.sampler import hamiltonian, independent
 from mlmshrink.bayes.sampler.peaks import find_peaks
 from mlmshrink.bayes.sampler.state import Density
@@ -16,8 +16,8 @@ _WARM_UP = 30
 @np.errstate(all="ignore")
 def run_chains(
     density: Density, draws: int, chains: int, generator: np.random.Generator
-) -> tuple[Floats, Floats]:
-    """The positions and what they carry, with a row for each draw, chain after chain."""
+) -> tuple[Floats, Floats, Flags]:
+    """The positions, what they carry and any divergences, for each draw, chain after chain."""
     peaks = find_peaks(density, generator)
     proposal, tries = independent.adapt(density, peaks, generator)
     length = draws + (_WARM_UP if tries else hamiltonian.WARM_UP)
@@ -33,8 +33,9 @@ def run_chains(
                 field.reshape(chains, length, field.shape[1])[:, _WARM_UP:]
                 for field in (whole.position, whole.carried)
             )
+            diverged = np.zeros((chains, draws), bool)
         else:
-            positions, _, _, carried = hamiltonian.run(
+            (positions, _, _, carried), diverged = hamiltonian.run(
                 density, peaks, chains, draws, generator, advance
             )
-    return np.concatenate(positions), np.concatenate(carried)
+    return np.concatenate(positions), np.concatenate(carried), diverged.ravel()

@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mlmshrink.arrays import Floats
+from mlmshrink.arrays import Flags, Floats
 from mlmshrink.bayes.sampler.mixture import Mixture
 from mlmshrink.bayes.sampler.state import Density, State, evaluate
 
 # The iterations of the warm-up after which the metric is estimated again, and its end.
 _WINDOWS, WARM_UP = (50, 130, 300), 380
 _ACCEPTANCE = 0.85
+# An error of the energy beyond this is a divergence, as in Stan.
+_DIVERGED = 1000.0
 # A quarter of an orbit makes a normal draw independent. Longer ones reach further into a tail.
 _DURATIONS, _MOST_STEPS = (1.0, 3.5), 200
 
@@ -22,14 +24,15 @@ def run(
     length: int,
     generator: np.random.Generator,
     advance: Callable[[int], None],
-) -> State:
-    """Warm up, and return chains × length states. The step size is shared, and then fixed."""
+) -> tuple[State, Flags]:
+    """Warm up, and return chains × length states, and which of their trajectories diverged."""
     root = peaks.roots[0]
     starts = peaks.centres[np.arange(chains) % len(peaks.centres)]
     state = evaluate(density, starts, generator, gradient=True)
-    size, tuned, visited = 0.5 * len(root) ** -0.25, 0, []
+    size, tuned, visited, diverged = 0.5 * len(root) ** -0.25, 0, [], []
     for iteration in range(1, WARM_UP + length + 1):
-        state, accepted = _transition(density, state, root, size, generator)
+        state, accepted, flags = _transition(density, state, root, size, generator)
+        diverged.append(flags)
         if len(peaks.centres) > 1:
             state = _jump(density, state, peaks, generator)
         visited.append(state)
@@ -39,7 +42,8 @@ def run(
             size *= np.exp(2 * (accepted - _ACCEPTANCE) / (tuned + 3) ** 0.6)
         if iteration in _WINDOWS:
             root, tuned = _metric(np.stack([s.position for s in visited[-tuned:]]), root), 0
-    return State(*(np.stack(field, axis=1) for field in zip(*visited[WARM_UP:], strict=True)))
+    fields = (np.stack(field, axis=1) for field in zip(*visited[WARM_UP:], strict=True))
+    return State(*fields), np.stack(diverged[WARM_UP:], axis=1)
 
 
 def _metric(positions: Floats, root: Floats) -> Floats:
@@ -53,8 +57,8 @@ def _metric(positions: Floats, root: Floats) -> Floats:
 
 def _transition(
     density: Density, start: State, root: Floats, size: float, generator: np.random.Generator
-) -> tuple[State, float]:
-    """The next state, and the mean probability of accepting it."""
+) -> tuple[State, float, Flags]:
+    """The next state, the mean probability of accepting it, and where it diverged."""
     steps = min(int(generator.uniform(*_DURATIONS) / size) + 1, _MOST_STEPS)
     # Now and then a short step gets a chain out of a narrow part of the density.
     sizes = size * generator.uniform(0.3, 1.7, (len(start.position), 1)) ** 0.5
@@ -66,8 +70,15 @@ def _transition(
         end = evaluate(density, moved, generator, gradient=True)
         momentum += sizes / 2 * (end.gradient @ root)
     gain = end.log_density - start.log_density + (first**2 - momentum**2).sum(axis=1) / 2
-    chances = np.nan_to_num(np.exp(np.minimum(gain, 0)))
-    return end.where(generator.random(len(gain)) < chances, start), float(chances.mean())
+    chances, diverged = acceptance(gain)
+    moved_to = end.where(generator.random(len(gain)) < chances, start)
+    return moved_to, float(chances.mean()), diverged
+
+
+def acceptance(gain: Floats) -> tuple[Floats, Flags]:
+    """From the falls in energy, the chances of accepting some trajectories, and which diverged."""
+    diverged = ~np.isfinite(gain) | (gain < -_DIVERGED)
+    return np.where(diverged, 0, np.exp(np.minimum(gain, 0))), diverged
 
 
 def _jump(density: Density, start: State, peaks: Mixture, generator: np.random.Generator) -> State:

@@ -50,6 +50,13 @@ def _program(response: Response, wanted: str) -> Program:
             ]
         case "scores":
             outputs = [[loglik], _derivatives(loglik, roles)]
+        case "joint" | "joint_weights":
+            whole, _ = split(loglik + constant, frozenset(roles))
+            outputs = [[whole], _derivatives(whole, roles)]
+            if wanted == "joint_weights":
+                outputs = [outputs[1], _derivatives(-whole, roles, roles)]
+        case "log_likelihood":
+            outputs = [[loglik + constant]]
         case "constant":
             outputs = [[constant], _derivatives(constant, roles)]
             outputs.append(_derivatives(-constant, roles, roles))
@@ -129,6 +136,28 @@ class Outcome:
         """ℓ and its scores in all J. ``eta`` may have a run of members for each of ``fixed``."""
         loglik, score = _program(self.response, "scores")(eta, fixed, self.data)
         return loglik[:, 0], score
+
+    def joint(self, eta: Floats, fixed: Floats) -> tuple[Floats, Floats]:
+        """The same with the terms that depend on any of the J."""
+        loglik, score = _program(self.response, "joint")(eta, fixed, self.data)
+        return loglik[:, 0], score
+
+    def joint_weights(self, eta: Floats, fixed: Floats) -> tuple[Floats, Floats]:
+        """The scores of that, and its weights in all J."""
+        score, weight = _program(self.response, "joint_weights")(eta, fixed, self.data)
+        return score, _square(weight, score)
+
+    def log_likelihood(self, predictors: Floats) -> Floats:
+        """Each row's, with all its constants, from all J predictors with their random effects."""
+        return _program(self.response, "log_likelihood")(predictors, predictors, self.data)[0][:, 0]
+
+    def require_distribution(self) -> None:
+        """Refuse to draw responses for rows whose log-likelihoods have multipliers."""
+        if (self.weights != 1).any():
+            raise ValueError(
+                "Weights other than whole numbers of binomial trials define no distribution to "
+                "draw from. Fit again with the rows repeated, or with an exposure as an offset."
+            )
 
     def constant(self, fixed: Floats) -> Terms:
         """What ℓ leaves out, summed over the rows, and each row's derivatives of it in all J."""

@@ -192,9 +192,10 @@ class GeneralizedSolution(Solution):
         """The mean's, the cut points, and those of the other formulas."""
         listed, to_user = self.parameters.listed, self.parameters.to_user
         values, root = listed @ to_user @ self.auxiliary, self.estimates.cov_root @ to_user.T
-        return Coefficients(
-            values, root @ listed.T, lambda rows, found: self.limits.applied(rows @ listed, found)
-        )
+        return Coefficients(values, root @ listed.T, self._listed_in_the_limit)
+
+    def _listed_in_the_limit(self, contrasts: Floats, estimates: Floats) -> Floats:
+        return self.limits.applied(contrasts @ self.parameters.listed, estimates)
 
     @cached_property
     def other_loadings(self) -> Floats:

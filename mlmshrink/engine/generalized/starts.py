@@ -31,7 +31,9 @@ def variance_starts(problem: Problem, model: Model) -> Starts:
 def first_points(model: Model, integral: Integral, lambdas: Floats) -> Point:
     """Each start takes the β of the linear model at the rows' own values."""
     outcome, (_, offset) = model.outcome, model.formulas["mean"]
-    guess = outcome.response.distribution.first_guess(_informative(model, True), outcome.trials)
+    guess = outcome.response.distribution.first_guess(
+        informative_responses(model, True), outcome.trials
+    )
     auxiliary, place = _other_parameters(model)[:1], model.parameters.places["mean"]
     fixed = model.fixed_part(auxiliary)
     near = _upright(model, guess, fixed)
@@ -47,7 +49,7 @@ def first_points(model: Model, integral: Integral, lambdas: Floats) -> Point:
     return integral.at(model, lambdas, auxiliary, near, 1e-4 * model.n_rows / integral.rule.cost**4)
 
 
-def _informative(model: Model, filled: bool = False) -> Floats:
+def informative_responses(model: Model, filled: bool = False) -> Floats:
     """The responses beyond any hurdle. ``filled`` puts their mean in the place of the others."""
     y = model.outcome.y[0]
     if not model.outcome.response.hurdle:
@@ -77,7 +79,7 @@ def _other_parameters(model: Model) -> Floats:
     """A row of all but the mean's coefficients for each of the family's starts."""
     response, places, y = model.outcome.response, model.parameters.places, model.outcome.y[0]
     distribution = response.distribution
-    shown = distribution.starts(_informative(model))
+    shown = distribution.starts(informative_responses(model))
     found = np.zeros((len(shown), model.parameters.size))
     for shape, values in zip(distribution.shapes, np.transpose(shown), strict=True):
         if shape in response.shapes:

@@ -1,0 +1,193 @@
+"""Warming the walkers up, and collecting their draws."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmshrink.arrays import Flags, Floats
+from mlmshrink.bayes.generalized.approximation import Approximation
+from mlmshrink.bayes.generalized.coordinates import Coordinates
+from mlmshrink.bayes.sampler.hamiltonian import acceptance
+from mlmshrink.engine.generalized.model import Model
+from mlmshrink.engine.rows.crossproducts import Blocks
+from mlmshrink.progress import progress
+
+# The iterations between two fits of the approximation. The last ones tune only the step.
+_WINDOWS, _LAST_WINDOW, _MOST_REPEATS = (8, 12, 25), 20, 12
+# Points for the mean weights, and what a call costs in rows.
+_POINTS, _ROWS_PER_CALL = 60, 12_000
+# A step's three stages, which keep a normal density's energy far better than three leapfrogs do
+# (Blanes, Casas and Sanz-Serna 2014). The last kick is shared with the next step.
+_DRIFTS, _KICKS = (0.296195, 0.40761, 0.296195), (0.38112, 0.38112, 0.23776)
+# A quarter of an orbit makes a normal draw independent, and tails need a little more.
+_TURN, _PENALTY = 1.8, 40
+_ACCEPTANCE, _MOST_STEPS, _LONGEST_STRIDE = 0.8, 40, 8
+
+
+class Walked(NamedTuple):
+    """Draws, chain after chain: the coordinates, the effects, and which followed a divergence."""
+
+    positions: Floats
+    effects: Floats
+    diverged: Flags
+    blocks: Blocks
+
+
+class _Walk:
+    """The walkers, and what they have in common: the approximation, the step and the duration."""
+
+    def __init__(
+        self, model: Model, coordinates: Coordinates, start: tuple[Floats, Floats], count: int,
+        generator: np.random.Generator,
+    ) -> None:  # fmt: skip
+        self._model, self._coordinates, self._generator = model, coordinates, generator
+        self.normal = Approximation(model, coordinates, [start])
+        centre = self.normal.joint.start(*(part.repeat(count, axis=0) for part in start))
+        if not np.isfinite(centre.log_density).all():
+            raise ValueError("The posterior is zero wherever it was tried. Widen the priors.")
+        # They start apart, but not beyond a cliff that the approximation does not know of.
+        self.state, moves, waiting = (
+            centre,
+            self.normal.draw(count, generator),
+            np.ones(count, bool),
+        )
+        lowest = centre.log_density - moves.shape[1] - 10
+        for share in (1, 0.3, 0.1):
+            moved = self.normal.joint.at(centre.position + share * moves)
+            self.state = moved.where(waiting & (moved.log_density > lowest), self.state)
+            waiting &= moved.log_density <= lowest
+        self.stride = 1
+        self.step, self.duration = min(6 * moves.shape[1] ** -0.25, _TURN), _TURN
+
+    def advance(self) -> tuple[Floats, Flags]:
+        """One transition. Returns the chances of accepting it, and where it diverged."""
+        start, normal, generator = self.state, self.normal, self._generator
+        count, duration = len(start.position), self.duration * generator.uniform(0.7, 1.3)
+        steps = min(math.ceil(duration / self.step), _MOST_STEPS)
+        # Now and then a short step gets a walker out of a narrow part of the density.
+        sizes = (
+            min(self.step, duration / steps * 1.1) * generator.uniform(0.1, 1.7, (count, 1)) ** 0.4
+        )
+        drifts, kicks = np.tile(_DRIFTS, steps), np.tile(_KICKS, steps)
+        kicks = np.r_[kicks[-1] / 2, kicks[:-1], kicks[-1] / 2]
+        end, velocity, kinetic = start, normal.draw(count, generator), np.zeros(count)
+        for stage, share in enumerate(kicks):
+            if stage:
+                moved = end.position + sizes * drifts[stage - 1] * velocity
+                end = normal.joint.at(moved, density=stage == len(drifts))
+            # The work of each kick adds up to the change of energy, with no need of the mass.
+            kick = end.gradient * (sizes * share)
+            kinetic += np.vecdot(kick, velocity) / 2
+            velocity += normal.times(kick)
+            kinetic += np.vecdot(kick, velocity) / 2
+        chances, diverged = acceptance(end.log_density - start.log_density - kinetic)
+        self.state = end.where(generator.random(count) < chances, start)
+        return chances, diverged
+
+    def tune(self, iterations: int, *, last: bool = False) -> bool:
+        """Adapt the step, and then the approximation. Returns whether the walkers had settled."""
+        size, count, logs = self._coordinates.size, len(self.state.position), []
+        positions, gradients, moved = [], [], np.zeros(count)
+        points: list[tuple[Floats, Floats]] = []
+        for iteration in range(iterations):
+            chances, diverged = self.advance()
+            # Divergences shorten the step, as long as the other trajectories gain from that too.
+            penalty = _PENALTY * diverged.mean() * (chances + diverged < 0.98).any()
+            error = max(chances.mean() - _ACCEPTANCE - penalty, -0.7)
+            self.step *= math.exp(2 * error / (iteration + 2) ** 0.6)
+            self.step = min(self.step, 1.3 * self.duration)
+            logs.append(math.log(self.step))
+            positions.append(self.state.position[:, :size].copy())
+            gradients.append(self.normal.in_parameters(self.state.gradient))
+            points = [*points, (positions[-1], self.state.effects)][-math.ceil(_POINTS / count) :]
+            moved += chances
+        self.step = math.exp(np.mean(logs[iterations // 2 :]))
+        if last:
+            self.stride = _stride(np.array(positions))
+            return True
+
+        root = self.normal.root
+        visited = np.array(positions[iterations // 4 :]) @ np.linalg.inv(root).T
+        gaps = (visited - visited.mean(axis=(0, 1))).reshape(-1, size)
+        slopes = np.concatenate(gradients[iterations // 4 :]) @ root
+        stretch = _balanced(gaps, slopes - slopes.mean(axis=0))
+        spread = np.linalg.solve(stretch, gaps.T).std(axis=1)
+        self.duration = _TURN * max(spread.max(), 1)
+
+        # A walker that is stuck far out would stay there, since the step suits the others.
+        stuck = moved < 0.1 * moved.max()
+        chosen = np.where(
+            stuck, self._generator.choice(np.flatnonzero(~stuck), count), range(count)
+        )
+        points = [(parameters[chosen], effects[chosen]) for parameters, effects in points]
+        self.normal = Approximation(self._model, self._coordinates, points)
+        self.normal.root, self.state = root @ stretch, self.normal.joint.start(*points[-1])
+        scales = np.linalg.svdvals(stretch)
+        early, late = (half.mean(axis=(0, 1)) for half in np.array_split(visited, 2))
+        drift = np.abs(late - early) / (gaps.std(axis=0) + 1e-100)
+        return bool(drift.max() < 1 and scales.min() > 0.5 and scales.max() < 2)
+
+
+def _stride(positions: Floats) -> int:
+    """The transitions that a draw needs to be worth a third of an independent one."""
+    gaps = positions - positions.mean(axis=(0, 1))
+    jumps = (np.diff(positions, axis=0) ** 2).mean(axis=(0, 1))
+    correlation = np.nan_to_num(1 - jumps / (2 * (gaps**2).mean(axis=(0, 1))), nan=1).max()
+    return min(
+        math.ceil(math.log(0.5) / math.log(np.clip(correlation, 0.1, 0.99))), _LONGEST_STRIDE
+    )
+
+
+def _balanced(gaps: Floats, slopes: Floats) -> Floats:
+    """A root of the geometric mean of the positions' covariance and the gradients' inverse one.
+
+    For a normal density, the errors of the two cancel (Seyboldt, Carlson and Carpenter 2026).
+    """
+    steady = np.eye(gaps.shape[1]) * (gaps.shape[1] / 2 + 5)
+    half = np.linalg.cholesky(gaps.T @ gaps + steady)
+    values, vectors = np.linalg.eigh(half.T @ (slopes.T @ slopes + steady) @ half)
+    return half @ vectors * np.maximum(values, 1e-12 * values.max()) ** -0.25
+
+
+def walk(
+    model: Model, coordinates: Coordinates, start: tuple[Floats, Floats], draws: int, chains: int,
+    generator: np.random.Generator,
+) -> Walked:  # fmt: skip
+    """Each chain is the runs of some walkers, end to end. ``start`` is a position and effects."""
+    # More walkers share the cost of a call, and each needs a warm-up.
+    rows = model.n_rows * len(model.predictors) + 3 * model.layout.n_squares + coordinates.size
+    best = math.sqrt(draws * chains / (sum(_WINDOWS) + _LAST_WINDOW) * _ROWS_PER_CALL / rows)
+    each = min(math.ceil(min(max(best, 4), 64) / chains), draws)
+    count, length = each * chains, math.ceil(draws / each)
+    longer = max(math.sqrt(16 / count), 1)
+
+    walkers, repeats = _Walk(model, coordinates, start, count, generator), 0
+    with progress("Warming up", len(_WINDOWS) + 1) as report:
+        for window in _WINDOWS:
+            while not walkers.tune(round(longer * window)) and repeats < _MOST_REPEATS:
+                repeats += 1
+                if window != _WINDOWS[-1]:
+                    break
+            report(1, "")
+        walkers.tune(round(longer * _LAST_WINDOW), last=True)
+        # Walkers that move slowly need longer to forget where they began.
+        for _ in range(_LAST_WINDOW * (walkers.stride - 1)):
+            walkers.advance()
+        report(1, "")
+
+    positions = np.empty((chains, draws, coordinates.size))
+    effects = np.empty((chains, draws, model.layout.n_effects))
+    diverged, firsts = np.empty((chains, draws), bool), np.arange(each + 1) * draws // each
+    with progress("Sampling", length) as report:
+        for iteration in range(length):
+            flags = np.any([walkers.advance()[1] for _ in range(walkers.stride)], axis=0)
+            going = firsts[:-1] + iteration < firsts[1:]
+            new = walkers.state.position[:, : coordinates.size], walkers.state.effects, flags
+            for kept, values in zip((positions, effects, diverged), new, strict=True):
+                values = values.reshape(chains, each, *values.shape[1:])
+                kept[:, firsts[:-1][going] + iteration] = values[:, going]
+            report(1, "")
+    total = chains * draws
+    flat = positions.reshape(total, -1), effects.reshape(total, effects.shape[2])
+    return Walked(*flat, diverged.ravel(), walkers.normal.blocks)
