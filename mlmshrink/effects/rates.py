@@ -143,7 +143,12 @@ def _rate_shrinkage(fit: GeneralizedFit, f: int, alpha: float) -> pd.DataFrame:
 
 
 def _errors(
-    fit: GeneralizedFit, levels: LevelRows, own: Predictors, f: int, factors: list[int], alpha: float
+    fit: GeneralizedFit,
+    levels: LevelRows,
+    own: Predictors,
+    f: int,
+    factors: list[int],
+    alpha: float,
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """The reliability, the standard error and the interval's ends."""
     rows, whole, quantity, role = fit.rows, slice(0, len(fit.rows)), levels.quantity, levels.role

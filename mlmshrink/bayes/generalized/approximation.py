@@ -34,9 +34,7 @@ class Approximation:
         Z'WZ.
     """
 
-    def __init__(
-        self, model: Model, coordinates: Coordinates, points: Points
-    ) -> None:
+    def __init__(self, model: Model, coordinates: Coordinates, points: Points) -> None:
         layout, r, self._size = model.layout, model.n_random, coordinates.size
         centre = np.mean([parameters for parameters, _ in points], axis=(0, 1))
         values, (score, weight) = coordinates.at(centre[None]), _means(model, coordinates, points)
@@ -74,7 +72,9 @@ class Approximation:
                 own = weighted(share * within, layout.of_factor(effects, f))
                 linear = layout.of_factor(pull, f) + own
                 maps.append(Standardised(share * within, linear, layout.corner(lambdas, f)))
-            shear, variances = self._along_sds(Joint(model, coordinates, maps), points, len(lambdas))
+            shear, variances = self._along_sds(
+                Joint(model, coordinates, maps), points, len(lambdas)
+            )
             for f, columns in enumerate(layout.columns):
                 score = float(np.log(variances[columns]).mean())
                 if f not in chosen or score < chosen[f][0] - _CLEARLY:
@@ -82,7 +82,7 @@ class Approximation:
         return Joint(model, coordinates, [best for _, best in chosen.values()])
 
     def _along_sds(self, joint: Joint, points: Points, count: int) -> tuple[Floats, Floats]:
-        """How the positions' mean still moves with each sd, and the gradient's variance that way."""
+        """How the positions' mean still moves with each sd, and the variance of that slope."""
         pulls, gradients = np.zeros((1, count, self._shear.shape[1])), []
         for point in points:
             gradients.append((start := joint.start(*point)).gradient)
@@ -114,9 +114,7 @@ class Approximation:
         return np.concatenate([parameters, effects], axis=1)
 
 
-def _means(
-    model: Model, coordinates: Coordinates, points: Points
-) -> tuple[Floats, Floats]:
+def _means(model: Model, coordinates: Coordinates, points: Points) -> tuple[Floats, Floats]:
     """The rows' mean scores and weights in all J predictors, as a batch of one."""
     sums = []
     for parameters, effects in points:
