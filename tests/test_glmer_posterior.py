@@ -99,7 +99,7 @@ def test_the_gradient_is_that_of_the_density(family, options):
     )
     joint = Approximation(model, coordinates, [point]).joint
     start = joint.start(*point)
-    assert_allclose(start.effects, point[1], atol=1e-10)
+    assert_allclose(start.carried, point[1], atol=1e-10)
     steps = 1e-5 * np.eye(start.position.shape[1])
     ahead, behind = (joint.at(start.position[0] + s).log_density for s in (steps, -steps))
     assert_allclose(start.gradient[0], (ahead - behind) / 2e-5, rtol=1e-5, atol=1e-5)

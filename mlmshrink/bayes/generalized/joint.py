@@ -1,36 +1,25 @@
 """The exact joint density of a generalized model's parameters and random effects."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from mlmshrink.arrays import Flags, Floats, transposed
+from mlmshrink.arrays import Floats, transposed
 from mlmshrink.bayes.generalized.coordinates import Coordinates
 from mlmshrink.bayes.generalized.standardised import Standardised
+from mlmshrink.bayes.sampler.state import State
 from mlmshrink.engine.generalized.model import Model
 
 
-class Walkers(NamedTuple):
-    """A batch of points. A position has the `Coordinates`, and then the standardised effects."""
-
-    position: Floats
-    gradient: Floats
-    log_density: Floats
-    effects: Floats
-
-    def where(self, chosen: Flags, other: "Walkers") -> "Walkers":
-        """The chosen members, with the other batch's in place of the rest."""
-        return Walkers(*(np.where(chosen, a.T, b.T).T for a, b in zip(self, other, strict=True)))
-
-
 class Joint:
-    """The density in the coordinates that some maps of the factors' effects give."""
+    """A position has the `Coordinates`, and then the effects as some maps standardise them.
+
+    Each point carries the effects of the working columns.
+    """
 
     def __init__(self, model: Model, coordinates: Coordinates, maps: list[Standardised]) -> None:
         self._model, self._coordinates, self._maps = model, coordinates, maps
         self._levels = np.diag(model.layout.column_levels)
 
-    def start(self, parameters: Floats, effects: Floats) -> Walkers:
+    def start(self, parameters: Floats, effects: Floats) -> State:
         """The points that have these coordinates, and these effects of the working columns."""
         layout, inverses = self._model.layout, self._coordinates.at(parameters).inverses
         precision, positions = transposed(inverses) @ inverses, np.empty(effects.shape)
@@ -40,8 +29,8 @@ class Joint:
             )
         return self.at(np.hstack([parameters, positions]))
 
-    def at(self, positions: Floats, *, density: bool = True) -> Walkers:
-        """Evaluate a batch. Along a trajectory the gradient is enough."""
+    def at(self, positions: Floats, *, density: bool = True) -> State:
+        """Evaluate a batch. Without ``density``, which a trajectory does not need, that is NaN."""
         model, layout, size = self._model, self._model.layout, self._coordinates.size
         values, standard = self._coordinates.at(positions[:, :size]), positions[:, size:]
         inverses, effects, placed = values.inverses, np.empty(standard.shape), []
@@ -66,7 +55,7 @@ class Joint:
         growth = -2 * inverses @ in_precision @ transposed(inverses) - self._levels
         gradient[:, :size] = values.gradient(growth, model.pulled_back(scores))
         if not density:
-            return Walkers(positions, gradient, positions[:, 0], effects)
+            return State(positions, np.full(len(positions), np.nan), gradient, effects)
 
         standard = layout.multiply(inverses, effects)
         total = loglik.sum(axis=1) + values.log_prior() - np.vecdot(standard, standard) / 2
@@ -75,4 +64,4 @@ class Joint:
                 placed[f].log_jacobian + levels * np.linalg.slogdet(layout.corner(inverses, f))[1]
             )
         sound = np.isfinite(total + gradient.sum(axis=1))
-        return Walkers(positions, gradient, np.where(sound, total, -np.inf), effects)
+        return State(positions, np.where(sound, total, -np.inf), gradient, effects)

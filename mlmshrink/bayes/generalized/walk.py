@@ -100,7 +100,7 @@ class _Walk:
             logs.append(math.log(self.step))
             positions.append(self.state.position[:, :size].copy())
             gradients.append(self.normal.in_parameters(self.state.gradient))
-            points = [*points, (positions[-1], self.state.effects)][-math.ceil(_POINTS / count) :]
+            points = [*points, (positions[-1], self.state.carried)][-math.ceil(_POINTS / count) :]
             moved += chances
         self.step = math.exp(np.mean(logs[iterations // 2 :]))
         if last:
@@ -183,7 +183,7 @@ def walk(
         for iteration in range(length):
             flags = np.any([walkers.advance()[1] for _ in range(walkers.stride)], axis=0)
             going = firsts[:-1] + iteration < firsts[1:]
-            new = walkers.state.position[:, : coordinates.size], walkers.state.effects, flags
+            new = walkers.state.position[:, : coordinates.size], walkers.state.carried, flags
             for kept, values in zip((positions, effects, diverged), new, strict=True):
                 values = values.reshape(chains, each, *values.shape[1:])
                 kept[:, firsts[:-1][going] + iteration] = values[:, going]

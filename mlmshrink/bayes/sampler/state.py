@@ -8,7 +8,7 @@ from mlmshrink.arrays import Flags, Floats
 
 
 class State(NamedTuple):
-    """A batch of points. ``carried`` is an exact draw of what was integrated out."""
+    """A batch of points. ``carried`` goes with each, such as a draw of what was integrated out."""
 
     position: Floats
     log_density: Floats
