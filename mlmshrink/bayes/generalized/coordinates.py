@@ -11,6 +11,7 @@ from mlmshrink.engine.variances.correlations import Correlations
 
 # A gap's prior is among the normal ones.
 _FLAT = SdPrior(np.zeros_like)
+_STEP = 1e-5
 
 
 class Coordinates:
@@ -75,12 +76,13 @@ class Values:
         values[:, positive], self.slopes[:, positive] = coordinates.ranges.values(
             positions[:, positive]
         )
-        for place, shape in coordinates.shapes.items():
-            # A complex step gives the derivative to all digits.
-            step = 1e-20 * values[:, place]
-            moved = shape.coordinate(values[:, place] + 1j * step)
-            values[:, place] = moved.real
-            self.slopes[:, place] *= moved.imag / step
+        if coordinates.shapes:
+            ends, steps = np.empty((2, *positions.shape)), np.array([[[_STEP]], [[-_STEP]]])
+            ends[:, :, positive] = coordinates.ranges.values(positions[:, positive] + steps)[0]
+            for place, shape in coordinates.shapes.items():
+                ahead, behind = shape.coordinate(ends[:, :, place])
+                values[:, place] = shape.coordinate(values[:, place])
+                self.slopes[:, place] = (ahead - behind) / (2 * _STEP)
         self.auxiliary, self._sds = values[:, coordinates.auxiliary], values[:, coordinates.sds]
 
         self.lambdas = coordinates.to_working * self._sds[:, None]

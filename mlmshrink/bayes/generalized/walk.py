@@ -130,12 +130,12 @@ class _Walk:
 
 
 def _stride(positions: Floats) -> int:
-    """The transitions that a draw needs to be worth a third of an independent one."""
+    """The transitions that a draw needs to be worth half of an independent one."""
     gaps = positions - positions.mean(axis=(0, 1))
     jumps = (np.diff(positions, axis=0) ** 2).mean(axis=(0, 1))
     correlation = np.nan_to_num(1 - jumps / (2 * (gaps**2).mean(axis=(0, 1))), nan=1).max()
     return min(
-        math.ceil(math.log(0.5) / math.log(np.clip(correlation, 0.1, 0.99))), _LONGEST_STRIDE
+        math.ceil(math.log(1 / 3) / math.log(np.clip(correlation, 0.1, 0.99))), _LONGEST_STRIDE
     )
 
 
