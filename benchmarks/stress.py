@@ -72,6 +72,10 @@ def criteria(printed: str) -> pd.Series:
     return pd.Series({int(seed): float(value.replace("NA", "nan")) for _, seed, value in lines})
 
 
+def _with_total(counts: pd.DataFrame) -> str:
+    return pd.concat([counts, counts.sum().to_frame("all").T]).to_string()
+
+
 def main() -> None:
     """Print the counts by family, and the designs that fail."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stress", description=__doc__)
@@ -103,9 +107,7 @@ def main() -> None:
     flags = flags.assign(
         compared=gap.notna(), better=gap < -BETTER, worse=(gap > WORSE) & ~flags["not converged"]
     )
-    print(
-        flags.assign(designs=1).groupby(table["family"]).sum().T.assign(all=lambda t: t.sum(axis=1))
-    )
+    print(flags.assign(designs=1).groupby(table["family"]).sum().pipe(_with_total))
     if (failed := flags[faults].any(axis=1)).any():
         print(
             table.assign(gap=gap)
