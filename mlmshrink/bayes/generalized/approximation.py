@@ -45,8 +45,7 @@ class Approximation:
         self._shear = np.zeros((self._size, layout.n_effects))
         self.joint = self._best_joint(model, coordinates, points, pull, values.lambdas[0])
 
-        sizes = np.sqrt(np.einsum("bjjn->bjn", weight) * model.outcome.weights)
-        information = Information(model, values.lambdas, self._solver, sizes, weight)
+        information = Information(model, values.lambdas, self._solver, weight)
         own, slopes = coordinates.auxiliary, values.slopes[0, coordinates.auxiliary, None]
         self._shear[own] = -slopes * self._solver.solved(information.border.copy())[0]
 

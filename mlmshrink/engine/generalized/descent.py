@@ -13,11 +13,11 @@ from mlmshrink.engine.generalized.hessian import Observed
 from mlmshrink.engine.generalized.model import Linearised
 from mlmshrink.engine.generalized.modes import EXACT, POLISHED
 from mlmshrink.engine.generalized.point import Point
-from mlmshrink.engine.generalized.secants import Secants
 from mlmshrink.engine.optimiser.cone import cone_of
 from mlmshrink.engine.optimiser.minimise import Descent, Pace, Report, minimise
 from mlmshrink.engine.optimiser.paths import NEAR, Paths, Step
 from mlmshrink.engine.optimiser.quadratic import minimise_quadratic
+from mlmshrink.engine.optimiser.secants import Secants
 
 # The modes need to be no more exact than this share of the gain that led to them.
 _FORCING = 1e-4

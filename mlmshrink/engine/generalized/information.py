@@ -8,7 +8,6 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, diagonals, transposed
 from mlmshrink.engine.dense import inverse_cholesky
-from mlmshrink.engine.families.response import CUT_ROLES
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.optimiser.differences import principal_axes
 from mlmshrink.engine.solver import Solver
@@ -19,12 +18,11 @@ _LEAST = 0.01
 
 @dataclass(frozen=True)
 class Information:
-    """From the rows' scores and weights in all J predictors, for a batch."""
+    """From the rows' weights in all J predictors, for a batch."""
 
     model: Model
     lambdas: Floats
     solver: Solver
-    score: Floats
     weight: Floats
 
     @cached_property
@@ -44,15 +42,10 @@ class Information:
     def matrix(self) -> Floats:
         """X'V⁻¹X of the working linear model, made positive definite."""
         predictors, size = self.model.predictors, self.model.parameters.size
-        whole, roles = np.zeros((len(self.weight), size, size)), self.model.outcome.response.roles
+        whole = np.zeros((len(self.weight), size, size))
         for a, b in combinations_with_replacement(range(len(predictors)), 2):
             (rows, (left, _)), (columns, (right, _)) = predictors[a], predictors[b]
-            weight = self.weight[:, a, b]
-            if 0 < a == b and roles[a] not in CUT_ROLES:
-                # Far from its best, a dispersion curves too little. Both of these estimate its
-                # information, and their mean keeps the steps short.
-                weight = (weight + self.score[:, a] ** 2 * self._per_weight) / 2
-            product = left * weight[:, None] @ transposed(right)
+            product = left * self.weight[:, a, b, None] @ transposed(right)
             whole[:, rows, columns] += product
             if a != b:
                 whole[:, columns, rows] += transposed(product)
@@ -65,7 +58,3 @@ class Information:
             back = transposed(axes) * np.abs(diagonals(found[bent]))[:, None]
             found[bent] = transposed(back) * np.maximum(np.abs(curvatures), _LEAST)[:, None] @ back
         return found
-
-    @cached_property
-    def _per_weight(self) -> Floats:
-        return 1 / np.maximum(self.model.outcome.weights, 1e-300)

@@ -108,9 +108,9 @@ class ModalPoint(Point):
         slopes += score if around.score is None else around.score
         if len(model.predictors) > r:
             slopes += constant.score
-            score, weight = score + constant.score, weight + constant.weight
+            weight += constant.weight
         self.slopes, self.gradient = slopes, -2 * model.pulled_back(slopes)
-        self._information = Information(model, lambdas, self.solver, score, weight)
+        self._information = Information(model, lambdas, self.solver, weight)
 
     @property
     def information(self) -> Information:

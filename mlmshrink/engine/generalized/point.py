@@ -61,7 +61,7 @@ class Integral(ABC):
         In standard errors, how far the gradient may be from the value's slope.
     """
 
-    pace: ClassVar[Pace] = Pace(small_gain=1e-5, leftover=1e-9, patience=12, slow=0.3)
+    pace: ClassVar[Pace] = Pace(small_gain=1e-5, leftover=1e-9, patience=20, slow=0.3)
     step: ClassVar[float] = 2e-5
     slack: ClassVar[float] = 0.0
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.dense import inverse_cholesky
-from mlmshrink.engine.generalized.secants import Secants
 from mlmshrink.engine.linear import newton as linear
 from mlmshrink.engine.linear.criterion import Criterion, Evaluation
 from mlmshrink.engine.linear.curvature import LENGTHS
@@ -17,6 +16,7 @@ from mlmshrink.engine.optimiser.coordinates import local_coordinates
 from mlmshrink.engine.optimiser.minimise import Optimum, Pace, Report, minimise
 from mlmshrink.engine.optimiser.paths import Paths, Step
 from mlmshrink.engine.optimiser.quadratic import minimise_quadratic
+from mlmshrink.engine.optimiser.secants import Secants
 from mlmshrink.engine.residuals.curvature import residual_curvature
 from mlmshrink.engine.residuals.structure import WIDEST
 from mlmshrink.engine.residuals.visits import second_order
