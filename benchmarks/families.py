@@ -30,9 +30,24 @@ SMALL: list[Case] = [
     ("Salamanders", "count ~ mined + (1 | site)", "poisson", {"zero": "~ mined"}),
     ("Salamanders", SITES, "negative_binomial", {"zero": "~ DOY"}),
     ("Salamanders", SITES, "truncated_negative_binomial", {"zero": "~ spp + mined"}),
-    ("Salamanders", "count ~ mined + (1 | site)", "negative_binomial", {"dispersion": "~ mined + DOY"}),
-    ("Owls", f"SiblingNegotiation ~ FoodTreatment + {NESTS}", "poisson", {"zero": "~ FoodTreatment + (1 | Nest)"}),
-    ("Owls", f"SiblingNegotiation ~ FoodTreatment * SexParent + {NESTS}", "negative_binomial1", {"zero": "~ 1"}),
+    (
+        "Salamanders",
+        "count ~ mined + (1 | site)",
+        "negative_binomial",
+        {"dispersion": "~ mined + DOY"},
+    ),
+    (
+        "Owls",
+        f"SiblingNegotiation ~ FoodTreatment + {NESTS}",
+        "poisson",
+        {"zero": "~ FoodTreatment + (1 | Nest)"},
+    ),
+    (
+        "Owls",
+        f"SiblingNegotiation ~ FoodTreatment * SexParent + {NESTS}",
+        "negative_binomial1",
+        {"zero": "~ 1"},
+    ),
     ("lme4/cbpp", "cbind(incidence, size - incidence) ~ period + (1 | herd)", "beta_binomial", {}),
     ("lme4/sleepstudy", "Reaction ~ Days + (Days | Subject)", "gamma", {}),
     ("simulated", f"amount * (noise > -0.6) ~ {CROSSED}", "gamma", {"zero": "~ x"}),
@@ -41,11 +56,16 @@ SMALL: list[Case] = [
     ("simulated", f"cost ~ {CROSSED}", "tweedie", {}),
     ("simulated", f"heavy ~ {CROSSED}", "student_t", {}),
     ("simulated", f"mood ~ {CROSSED}", "gaussian", {"dispersion": "~ x + (1 | g)"}),
-]  # fmt: skip
+]
 RATINGS: list[Case] = [
     ("ordinal/wine", "rating ~ temp + contact + (1 | judge)", "ordinal", {}),
-    ("ordinal/soup", "SURENESS ~ PROD + (1 | RESP) + (1 | RESP:PROD)", "ordinal", {"link": "probit"}),
-]  # fmt: skip
+    (
+        "ordinal/soup",
+        "SURENESS ~ PROD + (1 | RESP) + (1 | RESP:PROD)",
+        "ordinal",
+        {"link": "probit"},
+    ),
+]
 LARGE: Case = ("large", f"count ~ {CROSSED}", "negative_binomial", {"zero": "~ 1"})
 
 
