@@ -2,6 +2,7 @@
 
 from mlmshrink import bayes
 from mlmshrink.bayes.regression import ExactPosterior
+from mlmshrink.formula.pedigree import Pedigree
 from mlmshrink.formula.structures import (
     AR1,
     CompoundSymmetry,
@@ -43,6 +44,7 @@ __all__ = [
     "LinearMixedResults",
     "ManyResults",
     "MixedResults",
+    "Pedigree",
     "Toeplitz",
     "Unstructured",
     "bayes",
@@ -59,7 +61,7 @@ __all__ = [
 ]
 
 explain_methods(
-    AR1, CompoundSymmetry, Exponential, KnownCovariance, Toeplitz, Unstructured,
+    AR1, CompoundSymmetry, Exponential, KnownCovariance, Pedigree, Toeplitz, Unstructured,
     LinearMixedModel, GeneralizedMixedModel, LinearMixedResults, GeneralizedMixedResults,
     ManyResults, Summary, ModelTable, Profile, Bootstrap, Prediction, MeanPrediction,
     bayes.LKJ, bayes.ConjugateResults, bayes.Posterior, ExactPosterior,

@@ -50,7 +50,7 @@ def _reliabilities(batch: Batch, f: int, column: int) -> Floats:
     blocks = (solver := batch.solver()).inverse_blocks[f]
     root = solver.layout.corner(batch.roots[: len(blocks)], f)[:, column]
     unit = root / np.linalg.norm(root, axis=1, keepdims=True)
-    return 1 - np.einsum("da,dabl,db->dl", unit, blocks, unit)
+    return 1 - np.einsum("da,dabl,db->dl", unit, blocks, unit) / solver.layout.level_variances(f)
 
 
 @single_threaded_blas()

@@ -49,7 +49,8 @@ class LinearSample(Sample):
         standard += point.modes
         standard -= (self._errors[numbers, None] @ point.loadings[:, :-1])[:, 0]
         roots = problem.random_map @ self.roots[numbers]
-        return Batch(numbers, roots, problem.layout.multiply(roots, standard), lambda: point.solver)
+        effects = problem.layout.to_levels(problem.layout.multiply(roots, standard))
+        return Batch(numbers, roots, effects, lambda: point.solver)
 
     def _normal(self, numbers: Ints) -> Floats:
         """Each draw has its own stretch of one stream, so a subset repeats what the whole has."""

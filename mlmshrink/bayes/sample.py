@@ -106,7 +106,7 @@ class Sample(ABC):
             offsets["mean"] += sum(0 * target.predictor(fit, role) for role in designs)
             target.report_unknown(fit, offsets["mean"])
         terms = {
-            f: (rows.build(fit.design.groups[f], whole), target.all_codes(fit, f)) for f in factors
+            f: (rows.build(fit.design.groups[f], whole), target.all_touches(fit, f)) for f in factors
         }
         for batch in self.batches(chosen, len(rows)):
             values = {role: np.tile(o, (len(batch.numbers), 1)) for role, o in offsets.items()}
@@ -114,11 +114,13 @@ class Sample(ABC):
                 beta, kept = self.coefficients[role][batch.numbers], fit.basis(role).kept
                 for chunk in rows.chunks(len(kept)):
                     values[role][:, chunk] += beta @ rows.build(design.fixed, chunk)[kept]
-            for f, (columns, codes) in terms.items():
-                unseen = max(codes.max(initial=0) + 1 - layout.levels[f], 0)
+            for f, (columns, each) in terms.items():
+                last = max(codes.max(initial=0) for codes, _ in each)
+                unseen = max(last + 1 - layout.levels[f], 0)
                 normal = generator.standard_normal((len(batch.numbers), layout.widths[f], unseen))
                 fresh = layout.corner(batch.roots, f) @ normal
                 effects = np.dstack([layout.of_factor(batch.effects, f), fresh])
                 for effect, column in zip(effects.swapaxes(0, 1), columns, strict=True):
-                    values[fit.design.groups[f].role] += effect[:, codes] * column
+                    for codes, shares in each:
+                        values[fit.design.groups[f].role] += effect[:, codes] * (column * shares)
             yield batch.numbers, values

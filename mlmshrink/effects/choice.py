@@ -7,6 +7,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints, series_order
 from mlmshrink.effects.group_level import pooled_contrasts
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.fitting.residual_cov import positions_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Group, Variable
@@ -73,6 +74,8 @@ def columns_behind(fit: Fitted, code: str) -> list[Variable]:
 def level_values(fit: Fitted, f: int, variable: Variable) -> Floats | None:
     """Each level's numbers or code of a predictor, unless it varies within some level."""
     values, group = np.atleast_2d(fit.rows.values[variable.expression.code]), fit.design.groups[f]
+    if group.linked:
+        return None
     by_level = np.empty((len(values), len(group.levels)), values.dtype)
     by_level[:, fit.rows.codes[group.name]] = values
     gaps = np.abs(by_level[:, fit.rows.codes[group.name]] - values).max(axis=1)
@@ -145,9 +148,8 @@ def telling_rows(fit: Fitted) -> Ints:
     order, by_time = coarse_to_fine(fit), series_order(places[0], series)
     if not order:
         return by_time[: _SOME_ROWS if len(by_time) > _ALL_ROWS else None]
-    table = pd.DataFrame({f: fit.rows.codes[fit.design.groups[f].name] for f in order}).iloc[
-        by_time
-    ]
+    codes = {f: touches(fit.rows.codes[fit.design.groups[f].name])[0][0] for f in order}
+    table = pd.DataFrame(codes).iloc[by_time]
     if len(table) > _ALL_ROWS:
         each = max(round(_SOME_ROWS ** (1 / (len(order) + 1))), 2)
         for number, f in enumerate(order):

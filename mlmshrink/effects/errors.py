@@ -8,6 +8,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, transposed
 from mlmshrink.engine.linear.criterion import Evaluation
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.fitting import working
 from mlmshrink.fitting.state import Fitted
@@ -56,9 +57,13 @@ class Combination(NamedTuple):
         ]
         random = []
         for f in factors:
-            codes = np.array([rows.codes[fit.design.groups[f].name][chunk] for rows, _ in parts])
-            each = [working.random_columns(fit, rows, chunk, f) * by[chunk] for rows, by in parts]
-            columns: Floats = np.array(each) * (codes >= 0)[:, None]
+            each = [
+                (levels, working.random_columns(fit, rows, chunk, f) * (by[chunk] * shares))
+                for rows, by in parts
+                for levels, shares in touches(rows.codes[fit.design.groups[f].name][chunk])
+            ]
+            codes, columns = map(np.array, zip(*each, strict=True))
+            columns *= (codes >= 0)[:, None]
             if len(parts) > _FEW_PARTS:
                 codes, columns = _by_level(codes, columns)
             codes = np.where(columns.any(axis=1), codes, -1)
@@ -107,9 +112,10 @@ def errors_at(problem: Problem, point: Evaluation, estimates: Combination) -> Er
     means, through_fixed = point.beta @ estimates.fixed, point.cov_root @ estimates.fixed
     loads = [transposed(layout.corner(roots, p.factor)) @ p.columns for p in estimates.random]
     conditional: Floats = np.zeros_like(means)
+    all_modes, all_loadings = map(layout.to_levels, (point.modes, point.loadings[:, :-1]))
     for part, load in zip(estimates.random, loads, strict=True):
-        modes = part.of_levels(layout.of_factor(point.modes, part.factor))
-        loadings = part.of_levels(layout.of_factor(point.loadings[:, :-1], part.factor))
+        modes = part.of_levels(layout.of_factor(all_modes, part.factor))
+        loadings = part.of_levels(layout.of_factor(all_loadings, part.factor))
         means = means + np.einsum("bkr,bkr->br", modes, load)
         through_fixed = through_fixed - np.einsum("bpkr,bkr->bpr", loadings, load)
         blocks = part.of_levels(point.solver.refined.inverse_blocks[part.factor])
@@ -130,6 +136,10 @@ def _between(problem: Problem, point: Evaluation, first: RandomPart, second: Ran
     assert right is not None
     if f == g:
         blocks, missing = solver.inverse_blocks[f][..., left], left != right
+        if f in problem.layout.linked and (f, f) in problem.products.edges:
+            edges = problem.edge_numbers(f, f, left, right)
+            blocks[..., edges >= 0] = solver.inverse_between[f, f][..., edges[edges >= 0]]
+            missing &= edges < 0
     else:
         edges = problem.edge_numbers(f, g, left, right)
         blocks, missing = solver.inverse_between[f, g][..., edges], edges < 0

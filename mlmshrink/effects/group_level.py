@@ -32,7 +32,7 @@ def _contrasts(fit: Fitted, f: int, column: int) -> Floats:
     group, layout = fit.design.groups[f], fit.problem.layout
     names = fit.formula_names(group.role)
     shared = np.reshape([float(name == group.columns[column]) for name in names], (-1, 1))
-    if (named := np.array([name in group.columns for name in names], bool)).all():
+    if (named := np.array([name in group.columns for name in names], bool)).all() or group.linked:
         return shared
     products, gram = level_products(fit, group.role)
     sums = Sums(products.within[f], layout.of_factor(products.random_fixed[:-1], f))

@@ -59,10 +59,10 @@ def _with_other_parameters(
     if not mean.start:
         return mixture
     errors = errors_at(fit.problem, solution.final, Combination(gradient[mean], random))
-    others = gradient[: mean.start]
+    others, other_loadings = gradient[: mean.start], layout.to_levels(solution.other_loadings)
     for part in random:
         load = layout.corner(solution.optimum.exact, part.factor).T @ part.columns
-        loadings = part.of_levels(layout.of_factor(solution.other_loadings, part.factor))
+        loadings = part.of_levels(layout.of_factor(other_loadings, part.factor))
         others = others - (loadings * load).sum(axis=1)
     spread = root[:, : mean.start] @ others
     spread[mean] += errors.through_fixed[0]

@@ -28,6 +28,7 @@ LinesOf = Callable[[Any, "_Level", Floats], dict[str, Floats]]
 
 def predictor(fit: Fitted, f: int, x: str | None) -> Variable:
     """The predictor of that name. By default, the likeliest to have a slope within the groups."""
+    fit.require_groups("A line for each level", "Use plot_shrinkage() or plot_ranef().", f)
     design, group = fit.design, fit.design.groups[f]
     slopes = [code for matrix, _ in group.terms for code in _codes(matrix)]
     others = [code for part in design.secondary.values() for code in _codes(part.fixed)]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.forecast import Neighbours, neighbours
 from mlmshrink.effects.strata import strata_of, stratum_ratios
@@ -90,6 +91,18 @@ class Target:
         if (columns := fit.design.residuals.strata_columns) and self.strata(fit) is None:
             raise ValueError(f"forecast=True needs the column {examples(columns)} too.")
         return neighbours(fit, self.table, self.complete, self.inverse_weights(fit, weights))
+
+    def all_touches(self, fit: Fitted, f: int) -> list[tuple[Ints, Floats | float]]:
+        """`all_codes` for each of a row's levels, with what multiplies that level's effects."""
+        group, sd = fit.design.groups[f], fit.design.groups[f].level_variance ** 0.5
+        if f not in self.factors:
+            fit.require_groups("Drawing new effects for all levels", "Name it in random=.", f)
+        if group.membership:
+            each = touches(self.rows.codes[group.name])
+            each = [(np.where(c < 0, len(group.levels) - 1 - c, c), shares) for c, shares in each]
+        else:
+            each = [(self.all_codes(fit, f), 1.0)]
+        return [(c, shares * np.where(c < len(group.levels), 1, sd)) for c, shares in each]
 
     def all_codes(self, fit: Fitted, f: int) -> Ints:
         """Each row's level, with those whose effects are not known numbered after the rest."""

@@ -34,6 +34,7 @@ def mean_shrinkage(fit: GeneralizedFit, factor: str, term: str, alpha: float) ->
     """The shrinkage table on the response's scale: means for an intercept, ratios for a slope."""
     f, _ = fit.design.effect_position(factor, term)
     if term == "Intercept":
+        fit.require_groups("which='mean'", "Use which='linear', or predict() for some rows.", f)
         return _rate_shrinkage(fit, f, alpha)
     return as_ratios(fit, f, shrinkage(fit, factor, term, alpha))
 

@@ -94,7 +94,7 @@ def _lacking_sds(fit: GeneralizedFit, target: Target) -> dict[str, Floats]:
     )
     for f, group in enumerate(fit.design.groups):
         root = fit.problem.layout.corner(fit.solution.root, f)
-        lacking = rows.codes[group.name] < 0 if f in target.factors else True
+        lacking = rows.unseen_sd(group, slice(None)) ** 2 if f in target.factors else group.unit
         loads = root.T @ rows.build(group, slice(0, len(rows)))
         variances[group.role] += (loads**2).sum(axis=0) * lacking
     return {role: np.sqrt(variance) for role, variance in variances.items()}

@@ -31,6 +31,7 @@ def level_errors(
     estimates = Combination(solution.fixed_map.T @ fixed, [RandomPart(f, None, working)])
     errors = errors_at(problem, solution.final, estimates)
     variances, prior = errors.variances, ((layout.corner(solution.root, f).T @ columns) ** 2).sum(0)
+    prior = prior * layout.level_variances(f)
     reliability = np.clip((prior - errors.conditional[0]) / np.where(prior, prior, 1), 0, 1)
 
     # The other factors' variances act through the error of β, and have as many df as levels.

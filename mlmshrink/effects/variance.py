@@ -9,12 +9,14 @@ import pandas as pd
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.parameters import Component, components, correlation
 from mlmshrink.effects.strata import strata_of, stratum_ratios
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.fitting.family import IDENTITY
+from mlmshrink.fitting.reduce import column_units
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.working import random_columns
 from mlmshrink.formula.apply import new_rows
-from mlmshrink.formula.design import Rows
+from mlmshrink.formula.design import Group, Rows
 from mlmshrink.formula.residuals import Residuals, level_names
 from mlmshrink.formula.table import Table
 from mlmshrink.limits import require_memory
@@ -138,7 +140,9 @@ def rows_at(fit: Fitted, at: Any) -> tuple[Floats, Ints | None]:
     if not len(rows) or not complete.all():
         raise ValueError("at= needs a value, with no gaps, for each variable of the random slopes.")
     parts = [random_columns(fit, rows, slice(0, len(rows)), f) for f in layout.factors]
-    random = np.vstack([np.zeros((0, len(rows))), *parts])
+    random = (
+        np.vstack([np.zeros((0, len(rows))), *parts]) * column_units(fit.design)[:, None] ** 0.5
+    )
     return random @ random.T / len(rows) * layout.in_block, strata_of(fit, table)
 
 
@@ -191,6 +195,19 @@ def marginal_cov(fit: Fitted, positions: Any) -> pd.DataFrame:
     sds = np.sqrt(fit.solution.scale * fit.residual_cov.variances(rows))
     covariance = fit.residual_cov.correlations(fit.rows, chosen) * sds * sds[:, None]
     for group, loads in zip(fit.design.groups, _loads(fit, rows), strict=True):
-        codes = rows.codes[group.name]
-        covariance += loads.T @ loads * (codes[:, None] == codes)
+        covariance += loads.T @ loads * _overlap(group, rows)
     return pd.DataFrame(covariance, rows.index, rows.index, copy=False)
+
+
+def _overlap(group: Group, rows: Rows) -> Floats:
+    """The covariance between rows that a factor's effects would give, with a variance of one."""
+    codes = rows.codes[group.name]
+    if not group.linked:
+        return np.asarray(codes[:, None] == codes)
+    size = 24 * len(rows) * len(group.levels)
+    require_memory(size, f"The covariance of {len(rows):,} rows", "Ask for fewer rows.")
+    loads = np.zeros((len(rows), len(group.levels)))
+    for levels, shares in touches(codes):
+        loads[np.arange(len(rows)), levels] += shares
+    root = group.relation.from_levels(loads) if group.relation else loads
+    return root @ root.T

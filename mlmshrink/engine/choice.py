@@ -6,6 +6,9 @@ from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.iterative.mixing import Mixing
 from mlmshrink.engine.iterative.solver import IterativePlan, work_of_passes
 from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.related.dense_solver import DensePlan
+from mlmshrink.engine.related.pedigree import Ancestry
+from mlmshrink.engine.related.sparse_solver import PedigreePlan
 from mlmshrink.engine.rows.crossproducts import Pair
 from mlmshrink.engine.solver import SolverPlan
 from mlmshrink.engine.sparse.graph import TooDense, dense_fits, require_factor_memory
@@ -24,6 +27,8 @@ def plan_for(layout: Layout, edges: dict[Pair, Ints], squares: Floats, solver: s
 
     ``squares`` has the mean products of each block's working columns.
     """
+    if layout.linked:
+        return _linked_plan(layout, edges, solver)
     if solver == "iterative" and layout.factors:
         return IterativePlan(layout, edges, squares, Mixing(layout, edges).clusters())
     if layout.n_effects <= _SMALL_CORE or not edges:
@@ -44,3 +49,18 @@ def plan_for(layout: Layout, edges: dict[Pair, Ints], squares: Floats, solver: s
             if small or pattern.work <= most:
                 return Plan(pattern)
     return IterativePlan(layout, edges, squares, mixing.clusters())
+
+
+def _linked_plan(layout: Layout, edges: dict[Pair, Ints], solver: str) -> SolverPlan:
+    """That for related levels or multiple membership."""
+    if solver == "iterative":
+        raise ValueError('solver="iterative" takes no level_cov= and no mm(). Leave solver= out.')
+    if not all(isinstance(relation, Ancestry) for relation in layout.relations.values()):
+        return DensePlan(layout, edges)
+    try:
+        return PedigreePlan(layout, edges) if layout.relations else Plan(analyse(layout, edges))
+    except TooDense:
+        raise TooDense(
+            "The Cholesky factor of this design does not fit in memory, since its levels are "
+            "linked too widely. Fit fewer generations or groups, or drop a crossed factor."
+        ) from None

@@ -1,6 +1,6 @@
 """The shape of a model's random effects."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from mlmshrink.arrays import Flags, Floats, Ints, transposed
 from mlmshrink.engine.jit import TILE, kernel
 from mlmshrink.engine.optimiser.cone import cone_of
+from mlmshrink.engine.related.relation import Relation
 
 
 class Layout:
@@ -26,9 +27,14 @@ class Layout:
         The number of levels of each factor.
     block_sizes
         For each factor, the number of columns in each of its blocks.
+    relations, shared
+        The known covariances between some factors' levels, and the factors of which a row may
+        have several levels.
 
     Attributes
     ----------
+    linked
+        The factors of either kind, whose levels are no independent groups of rows.
     squares
         Where each factor's k × k × levels lie in a vector of all levels' k × k blocks.
     table
@@ -36,7 +42,12 @@ class Layout:
         its levels, where its effects start, and where its row of those blocks starts.
     """
 
-    def __init__(self, levels: Sequence[int], block_sizes: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self, levels: Sequence[int], block_sizes: Sequence[Sequence[int]],
+        relations: Mapping[int, Relation] | None = None, shared: Collection[int] = (),
+    ) -> None:  # fmt: skip
+        self.relations, self.shared = relations or {}, shared
+        self.linked = sorted({*self.relations, *shared})
         self.levels, self.block_sizes = tuple(levels), tuple(map(tuple, block_sizes))
         self.widths, self.factors = tuple(map(sum, block_sizes)), range(len(self.levels))
         self.cone = cone = cone_of(tuple(chain(*block_sizes)))
@@ -71,6 +82,26 @@ class Layout:
         """A view of one factor's part of the last axis, as columns × levels."""
         shape = (*vectors.shape[:-1], self.widths[factor], self.levels[factor])
         return vectors[..., self.effects[factor]].reshape(shape)
+
+    def to_levels(self, vectors: Floats) -> Floats:
+        """The effects of the levels, from a last axis in the coordinates of u."""
+        return self._through("to_levels", vectors) if self.relations else vectors
+
+    def from_levels(self, vectors: Floats) -> Floats:
+        """Its transpose, which takes sums over the levels' rows to the coordinates of u."""
+        return self._through("from_levels", vectors) if self.relations else vectors
+
+    def _through(self, method: str, vectors: Floats) -> Floats:
+        result = np.array(vectors, order="C")
+        for f, relation in self.relations.items():
+            part = self.of_factor(result, f)
+            stacked = part.reshape(-1, self.levels[f])
+            part[:] = getattr(relation, method)(stacked).reshape(part.shape)
+        return result
+
+    def level_variances(self, factor: int) -> Floats | float:
+        """Those of a factor's levels, relative to its covariance."""
+        return self.relations[factor].variances if factor in self.relations else 1.0
 
     def level_blocks(self, squares: Floats) -> list[Floats]:
         """Views of a batch of all levels' blocks, as batch × k × k × levels for each factor."""

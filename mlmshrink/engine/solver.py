@@ -79,7 +79,10 @@ class Solver(ABC):
     @property
     @abstractmethod
     def inverse_squares(self) -> Floats:
-        """All levels' k × k blocks of C⁻¹, as the layout's ``squares`` lays them out."""
+        """All levels' k × k blocks of C⁻¹, as the layout's ``squares`` lays them out.
+
+        Of related levels only the sums count, which are in the coordinates of u.
+        """
 
     @property
     @abstractmethod
@@ -88,8 +91,14 @@ class Solver(ABC):
 
     @property
     def inverse_blocks(self) -> list[Floats]:
-        """For each factor, its levels' blocks of C⁻¹, as batch × k × k × levels."""
+        """For each factor, its levels' blocks of C⁻¹ (or TC⁻¹T'), as batch × k × k × levels."""
         return self.layout.level_blocks(self.inverse_squares)
+
+    @property
+    def inverse_sums(self) -> Floats:
+        """The K × K sums of the levels' blocks of C⁻¹, in the coordinates of u."""
+        squares = self.inverse_squares
+        return self.layout.level_sums(self.layout.level_blocks(squares), len(squares))
 
     @property
     def selected_inverse(self) -> Blocks:
@@ -109,9 +118,10 @@ class Solver(ABC):
         size = max(_VALUES_PER_SOLVE // (batch * layout.n_effects * width), 1)
         for start in range(0, len(distinct), size):
             chosen = distinct[start : start + size]
-            units = np.zeros((batch, len(chosen), width, layout.n_effects))
+            units: Floats = np.zeros((batch, len(chosen), width, layout.n_effects))
             layout.of_factor(units, f)[:, np.arange(len(chosen)), :, :, chosen] = np.eye(width)
-            self.solved(units.reshape(batch, -1, layout.n_effects))
+            stacked = layout.from_levels(units.reshape(batch, -1, layout.n_effects))
+            units = layout.to_levels(self.solved(stacked)).reshape(units.shape)
             these = (which >= start) & (which < start + size)
             found = layout.of_factor(units, g)[:, which[these] - start, :, :, right[these]]
             blocks[..., these] = found.transpose(1, 2, 3, 0)

@@ -20,6 +20,7 @@ class Clusters(NamedTuple):
 
 def clusters_of(fit: Fitted, groups: Any) -> Clusters:
     """Those that the user named or gave, or else the outermost units of the model."""
+    fit.require_groups("A cluster-robust covariance", "Use the model's errors, or bootstrap().")
     units = _units(fit)
     outermost = [name for name, codes in units.items() if not _crossing(units, codes)]
     if groups is None and not units:

@@ -167,6 +167,11 @@ class Family:
 
 def refusal_of_nodes(design: Design, nodes: int) -> str | None:
     """Why a design cannot be integrated with so many nodes, if it cannot."""
+    if nodes > 1 and (linked := [group.name for group in design.groups if group.linked]):
+        return (
+            f"nagq={nodes} needs independent groups, and the levels of {linked[0]!r} are related "
+            "or share rows. Leave nagq out for the accurate likelihood, or use nagq=1."
+        )
     if nodes > 1 and len(design.groups) != 1:
         names = examples(group.name for group in design.groups)
         return (

@@ -34,17 +34,18 @@ _READERS: dict[str, response.Reader] = {
 
 def prepare(
     formula: str, data: Any, weights: Any, caller: Mapping[str, Any], family: Family,
-    secondary: Mapping[str, str] | None = None, solver: str = "auto",
+    secondary: Mapping[str, str] | None = None, solver: str = "auto", level_cov: Any = None,
 ) -> Prepared:  # fmt: skip
     """Read the table. ``secondary`` has the formulas of "zero" and "dispersion"."""
     reader = _READERS.get(family.kind.form, response.numbers)
-    design, rows, dropped = learn(formula, data, weights, caller, reader, secondary=secondary)
+    options: dict[str, Any] = {"secondary": secondary, "level_cov": level_cov}
+    design, rows, dropped = learn(formula, data, weights, caller, reader, **options)
     if len(values := rows.values[design.response]) == 2 and not values.any(axis=0).all():
         # A row without trials is dropped as one with a weight of zero is.
         every = np.zeros(len(rows) + len(dropped.positions))
         every[dropped.others(len(every))] = rows.precisions * values.any(axis=0)
         every[dropped.missing] = np.nan
-        design, rows, dropped = learn(formula, data, every, caller, reader, secondary=secondary)
+        design, rows, dropped = learn(formula, data, every, caller, reader, **options)
     prepared = prepare_rows(design, rows, dropped, family.for_design(design), solver)
     if family.link_name == "log":
         _question_offsets(design, rows)

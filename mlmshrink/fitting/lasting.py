@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
+from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.engine.linear.identify import profiled_information
 from mlmshrink.engine.linear.solution import Nodes
 from mlmshrink.engine.rows.crossproducts import CrossProducts, Incidence, cross_products
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.engine.variances.nodes import posterior_nodes
 from mlmshrink.fitting import working
@@ -24,6 +27,8 @@ def variance_df(fit: Fitted, f: int, reliability: float) -> float:
     from the rows, or the levels of an inner factor, that there are beyond the effects.
     """
     problem, layout = fit.problem, fit.problem.layout
+    if layout.linked:
+        return _df_by_information(fit, f)
     spare: list[float] = [
         layout.levels[g] - layout.levels[f] for g in np.flatnonzero(problem.nesting[:, f])
     ]
@@ -31,6 +36,16 @@ def variance_df(fit: Fitted, f: int, reliability: float) -> float:
     spare.append(rows * fit.residual_cov.df_per_row)
     of_errors = (1 - reliability) ** 2 / min((count for count in spare if count), default=np.inf)
     return float(reliability**2 / (1 / layout.levels[f] + of_errors))
+
+
+@np.errstate(all="ignore")
+def _df_by_information(fit: Fitted, f: int) -> float:
+    """The least df of a factor's variances, where counting levels and rows says nothing of them."""
+    point, layout = fit.solution.near_final, fit.problem.layout
+    information = profiled_information(point, point.modes, point.rss / point.scale)
+    spread = (inverse_cholesky(information)[0] ** 2).sum(axis=0)
+    owners = np.repeat(layout.factors, layout.widths)[layout.cone.entries[:, 0]]
+    return float(np.nan_to_num(1 / spread[owners == f].max()))
 
 
 def uncertain_columns(fit: Fitted) -> Flags:
@@ -77,7 +92,7 @@ def level_products(fit: Fitted, role: str = "mean") -> tuple[CrossProducts, Floa
         not solution.positive_weights
         or lost
         or fit.separated
-        or any(f == g for f, g in products.edges)
+        or any(f == g and f not in solution.layout.linked for f, g in products.edges)
     )
     if unfit and solution.plain_products is None and rows is not None:
         solution.plain_products = _plain_products(fit, role)
@@ -86,7 +101,10 @@ def level_products(fit: Fitted, role: str = "mean") -> tuple[CrossProducts, Floa
 
 
 def _plain_products(fit: Fitted, role: str) -> CrossProducts:
-    incidence = Incidence([fit.rows.codes[group.name] for group in fit.design.groups], {}, {})
+    # Nothing is read of a linked factor, so any one of a row's levels will do.
+    incidence = Incidence(
+        [touches(fit.rows.codes[g.name])[0][0] for g in fit.design.groups], {}, {}
+    )
     chunks = [(slice(None), working.all_columns(fit, fit.rows, role))]
     return cross_products(chunks, incidence, fit.solution.layout, len(fit.basis(role).kept) + 1)
 

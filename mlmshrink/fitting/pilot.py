@@ -26,6 +26,7 @@ def pilot_estimate(prepared: Prepared) -> Floats | None:
         problem.nobs < _SMALLEST_RATIO * _PILOT_ROWS
         or prepared.kept_rows is None
         or not design.groups
+        or problem.layout.linked
     ):
         return None
     top = int(np.argmin(problem.layout.levels))

@@ -102,6 +102,8 @@ def require_estimable(family: Family, design: Design, rows: Rows) -> None:
             "family='binomial', or give cbind(successes, failures)."
         )
     for group in design.of_role("mean").groups if signs.all() else ():
+        if group.linked:
+            continue
         codes, highest = rows.codes[group.name], np.zeros(len(group.levels), bool)
         highest[codes[signs > 0]] = True
         if "Intercept" in group.columns and not (highest.take(codes) & (signs < 0)).any():

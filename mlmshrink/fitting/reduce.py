@@ -4,6 +4,7 @@ import numpy as np
 
 from mlmshrink.arrays import Flags, Floats
 from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.rows.linked import LinkedSource
 from mlmshrink.engine.rows.problem import Problem, reduce_rows
 from mlmshrink.engine.rows.source import RowSource
 from mlmshrink.formula.design import Design, Rows
@@ -12,7 +13,17 @@ from mlmshrink.formula.design import Design, Rows
 def layout_of(design: Design) -> Layout:
     """The shape of a design's random effects."""
     groups = design.groups
-    return Layout([len(group.levels) for group in groups], [group.block_sizes for group in groups])
+    return Layout(
+        [len(group.levels) for group in groups],
+        [group.block_sizes for group in groups],
+        {f: group.relation for f, group in enumerate(groups) if group.relation},
+        [f for f, group in enumerate(groups) if group.membership],
+    )
+
+
+def column_units(design: Design) -> Floats:
+    """The ``unit`` of each of the K random columns."""
+    return np.array([group.unit for group in design.groups for _ in group.columns])
 
 
 def constant_columns(design: Design) -> Flags:
@@ -44,4 +55,5 @@ def row_source(design: Design, rows: Rows, *, response: bool = True) -> RowSourc
         return out
 
     chunks, codes = rows.chunks(len(constant)), [rows.codes[group.name] for group in groups]
-    return RowSource(layout, chunks, build, constant, codes, rows.weights, has_response=response)
+    given = layout, chunks, build, constant, codes, rows.weights, response
+    return LinkedSource(*given, units=column_units(design)) if layout.linked else RowSource(*given)

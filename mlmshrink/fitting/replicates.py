@@ -79,8 +79,8 @@ class Simulator(ABC):
 
     def random_part(self, normal: Floats) -> Floats:
         """Zb over σ as rows × replicates, from replicates × effects of standard normal values."""
-        problem = self.fit.problem
-        return self._z @ problem.layout.multiply(self.truth.lambdas(problem), normal).T
+        problem, layout = self.fit.problem, self.fit.problem.layout
+        return self._z @ layout.to_levels(layout.multiply(self.truth.lambdas(problem), normal)).T
 
     @abstractmethod
     def draw(self, batch: Batch) -> Floats:

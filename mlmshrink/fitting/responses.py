@@ -37,7 +37,8 @@ class Responses:
         weighted = values * self.weights[:, None]
         random, squares = self.z.T @ weighted, np.einsum("ij,ij->j", weighted, values)
         fixed = self.fixed_products(weighted)
-        return self.model.criterion().with_responses(random.T, fixed.T, squares)
+        random = self.model.problem.layout.from_levels(random.T)
+        return self.model.criterion().with_responses(random, fixed.T, squares)
 
     @cached_property
     def columns(self) -> Floats:

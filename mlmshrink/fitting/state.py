@@ -19,6 +19,7 @@ from mlmshrink.engine.optimiser.minimise import Optimum, Report
 from mlmshrink.engine.profiles.surfaces import LinearSurface
 from mlmshrink.engine.residuals.solution import ResidualErrors
 from mlmshrink.engine.robust.shares import Sandwich, Shares
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.engine.rows.problem import Problem, obey
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
@@ -170,6 +171,15 @@ class Prepared:
         """What the fit minimises."""
         return self.problem.criterion(reml=self.reml, scale=self.known_scale)
 
+    def require_groups(self, what: str, instead: str, factor: int | None = None) -> None:
+        """Refuse a method that takes the levels of one factor, or of all, as groups of rows."""
+        for f, group in enumerate(self.design.groups):
+            if group.linked and factor in (None, f):
+                raise ValueError(
+                    f"{what} needs independent groups of rows, and the levels of {group.name!r} "
+                    f"are related or share rows. {instead}"
+                )
+
     def with_options(self, **changes: Any) -> "Prepared":
         """A copy with some fields changed, and without a solution."""
         return Prepared(**self.fields() | changes)
@@ -291,16 +301,17 @@ class Fitted(Prepared, ABC):
         design, groups = self.design.of_role(role), self.design.groups
         beta = np.zeros(len(design.fixed.names))
         beta[self.basis(role).kept] = self.solution.beta if coefficients is None else coefficients
-        # The code -1, of a level that was not seen, picks the column of zeros at the end.
+        # A negative code, of a level that was not seen, picks the column of zeros at the end.
         own = [f for f in factors if groups[f].role == role]
         effects = {f: np.pad(self.solution.effects[f], ((0, 0), (0, 1))) for f in own}
         result = rows.offset(design)
         for chunk in rows.chunks(len(beta) + self.solution.layout.n_columns):
             result[chunk] += beta @ rows.build(design.fixed, chunk)
             for f, padded in effects.items():
-                group = groups[f]
-                blups = padded.take(rows.codes[group.name][chunk], axis=1)
-                result[chunk] += np.einsum("kr,kr->r", blups, rows.build(group, chunk))
+                columns = rows.build(groups[f], chunk)
+                for codes, shares in touches(rows.codes[groups[f].name][chunk]):
+                    blups = padded.take(np.maximum(codes, -1), axis=1)
+                    result[chunk] += np.einsum("kr,kr->r", blups, columns) * shares
         return result
 
     @cached_property

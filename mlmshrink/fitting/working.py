@@ -4,6 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from mlmshrink.arrays import Floats
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.design import Rows
 
@@ -30,13 +31,15 @@ def all_columns(model: Prepared, rows: Rows, role: str = "mean") -> Floats:
 
 
 def random_matrix(model: Prepared) -> sparse.csr_array:
-    """Z itself, with its columns in the order of the vector of all random effects."""
+    """Z itself, with a column for each level's effects, in the order of the vector of all."""
     layout, rows = model.problem.layout, model.rows
     values: list[Floats] = [np.zeros((0, len(rows)))]
     columns = [np.zeros((0, len(rows)), int)]
     for f, group in enumerate(model.design.groups):
-        values.append(random_columns(model, rows, slice(0, len(rows)), f))
-        columns.append(layout.of_factor(np.arange(layout.n_effects), f)[:, rows.codes[group.name]])
+        own = random_columns(model, rows, slice(0, len(rows)), f)
+        for codes, shares in touches(rows.codes[group.name]):
+            values.append(own * shares)
+            columns.append(layout.of_factor(np.arange(layout.n_effects), f)[:, codes])
     entries = np.vstack(values).T.ravel(), np.vstack(columns).T.ravel()
-    starts = np.arange(len(rows) + 1) * layout.n_columns
+    starts = np.arange(len(rows) + 1) * sum(map(len, values))
     return sparse.csr_array((*entries, starts), shape=(len(rows), layout.n_effects))

@@ -57,8 +57,10 @@ def new_rows(
         code: _predictor(variable, results[i]) if results else _no_rows(variable)
         for i, (code, variable) in enumerate(zip(needed, predictors, strict=True))
     }
-    codes = {
-        group.name: _group_codes(design, group, variables, columns, len(table))[complete]
+    codes: dict[str, Any] = {
+        group.name: group.membership.read(table, complete, group.levels)[0]
+        if group.membership
+        else _group_codes(design, group, variables, columns, len(table))[complete]
         for group, variables in zip(levels, parts, strict=True)
     }
     return Rows(table.index[complete], values, codes), complete

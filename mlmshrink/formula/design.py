@@ -8,8 +8,11 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints, consecutive
+from mlmshrink.engine.related.relation import Relation
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.matrix import Matrix
+from mlmshrink.formula.membership import Membership
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.residuals import INDEPENDENT, Residuals
 from mlmshrink.formula.scope import Captured
@@ -43,6 +46,13 @@ class Group:
         Each term's columns, and whether they are correlated.
     role
         The formula that it is in: "mean", "zero" or "dispersion".
+    membership
+        For ``mm(...)``, its columns. It then has no ``parts``, and the rows' codes are `Members`.
+    relation
+        The known covariance between the levels, of which some may have no rows.
+    level_variance, squared_shares
+        The relation's variance for a typical level, and the sum of the squares of a typical row's
+        shares in its levels.
     """
 
     name: str
@@ -50,11 +60,25 @@ class Group:
     levels: pd.Index
     terms: list[tuple[Matrix, bool]]
     role: str = "mean"
+    membership: Membership | None = None
+    relation: Relation | None = None
+    level_variance: float = 1.0
+    squared_shares: float = 1.0
 
     @property
     def columns(self) -> list[str]:
         """The names of one level's random effects."""
         return [name for matrix, _ in self.terms for name in matrix.names]
+
+    @property
+    def unit(self) -> float:
+        """The variance that effects with a variance of one give a typical row."""
+        return self.level_variance * self.squared_shares
+
+    @property
+    def linked(self) -> bool:
+        """Whether its levels are related or share rows, and so are no independent groups."""
+        return self.membership is not None or self.relation is not None
 
     @property
     def block_sizes(self) -> list[int]:
@@ -208,6 +232,12 @@ class Rows:
     def offset(self, design: Design) -> Floats:
         """The sum of the offsets."""
         return sum((self.values[code][0] for code in design.offsets), np.zeros(len(self)))
+
+    def unseen_sd(self, group: Group, rows: slice) -> Floats:
+        """What multiplies a new level's effects in some rows, which is zero in the levels seen."""
+        each = touches(self.codes[group.name][rows])
+        squares = sum((codes < 0) * shares**2 for codes, shares in each)
+        return np.sqrt(squares * group.level_variance)
 
     def chunks(self, width: int) -> list[slice]:
         """Runs of rows, each of which fills a small array of this many columns."""

@@ -114,7 +114,24 @@ def combinations(parts: list[tuple[Ints, pd.Index]]) -> tuple[Ints, pd.Index]:
     return codes, pd.MultiIndex(each, part_codes, names=names, verify_integrity=False)
 
 
-def refuse_other_type(what: str, new: pd.Index, levels: pd.Index) -> None:
+def union(what: str, each: dict[str, pd.Index]) -> pd.Index:
+    """The sorted levels of several columns. A gap may have made whole numbers floats."""
+    numeric = [name for name, levels in each.items() if levels.dtype.kind in "iuf"]
+    if 0 < len(numeric) < len(each):
+        raise ValueError(
+            f"The columns of {what} must have labels of one type, but only {examples(numeric)} "
+            "has numbers. Convert them."
+        )
+    whole = [
+        levels.astype(int) if levels.dtype.kind == "f" and (levels % 1 == 0).all() else levels
+        for levels in each.values()
+    ]
+    return pd.Index(pd.factorize(whole[0].append(whole[1:]), sort=True)[1] if whole else [])
+
+
+def refuse_other_type(
+    what: str, new: pd.Index, levels: pd.Index, where: str = "in the fit"
+) -> None:
     """Ids read as text in one table and as numbers or dates in the other would all count as new."""
 
     def loosely(index: pd.Index) -> pd.Index:
@@ -126,5 +143,5 @@ def refuse_other_type(what: str, new: pd.Index, levels: pd.Index) -> None:
     if not alike and loosely(new).isin(loosely(levels)).any():
         raise ValueError(
             f"The labels of {what} have another type here ({examples(new.tolist(), 2)}) than "
-            f"in the fit ({examples(levels.tolist(), 2)}). Convert them."
+            f"{where} ({examples(levels.tolist(), 2)}). Convert them."
         )

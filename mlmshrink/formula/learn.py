@@ -12,8 +12,10 @@ from mlmshrink.formula.evaluate import Value
 from mlmshrink.formula.frame import Dropped, Frame, complete_rows
 from mlmshrink.formula.group_means import in_average_group
 from mlmshrink.formula.matrix import Matrix, code_terms
+from mlmshrink.formula.membership import Membership
 from mlmshrink.formula.parse import Expression, Formula
 from mlmshrink.formula.reading import ObservedLevels, States, read
+from mlmshrink.formula.related import with_level_cov
 from mlmshrink.formula.residual_spec import ResidualSpec
 from mlmshrink.formula.residuals import INDEPENDENT, Residuals
 from mlmshrink.formula.scope import Captured, resolve
@@ -34,12 +36,15 @@ def learn(
     reader: response.Reader = response.numbers,
     spec: ResidualSpec = _PLAIN,
     secondary: Mapping[str, str] | None = None,
+    level_cov: Any = None,
 ) -> tuple[Design, Rows, Dropped]:
     """The design, the complete rows, and the positions of the other rows."""
     table = data if isinstance(data, Table) else Table(data)
     formula, arrays, variables = resolve(text, table, caller, secondary)
     others = spec.columns(table)
-    frame = complete_rows([*formula.columns, *others], table, arrays, weights)
+    shared = {name: Membership.parse(e, table) for name, e in formula.memberships.items()}
+    gaps = {membership.name: membership.gaps(table) for membership in shared.values()}
+    frame = complete_rows([*formula.columns, *others, *gaps], table, arrays | gaps, weights)
     frame.tally.require_rows(weights)
 
     states: States = {e: [] for e in formula.expressions}
@@ -47,13 +52,25 @@ def learn(
     parts = partial_typical(formula, frame.columns, reading.factors, variables)
     typical = cast("dict[str, pd.Index]", TypicalValues(parts, reading.seen.levels))
     residuals, positions, precisions = spec.learn(table, frame)
+    codes: dict[str, Any] = reading.codes
+    for name, membership in shared.items():
+        codes[name], levels = membership.read(table, frame.dropped.others(len(table)))
+        labels.question_labels(name, reading.seen.groups.setdefault(name, levels))
     design = assemble(formula, variables, states, reading.seen, typical, residuals)
+    for name, membership in shared.items():
+        f, squares = design.group_number(name), float((codes[name].shares ** 2).sum(axis=0).mean())
+        design.groups[f] = replace(
+            design.groups[f], parts=[], membership=membership, squared_shares=squares
+        )
     values = reading.values
     for bare in _numbers_behind(formula, frame, variables):
         design.variables.setdefault(bare.code, Variable(bare, [], None, 1))
         if bare.code not in values:
             values[bare.code] = Value(frame.columns[bare.name]).numbers
-    return design, Rows(frame.index, values, reading.codes, precisions, positions), frame.dropped
+    rows = Rows(frame.index, values, codes, precisions, positions)
+    if level_cov is not None:
+        design, rows = with_level_cov(design, rows, level_cov)
+    return design, rows, frame.dropped
 
 
 def _numbers_behind(formula: Formula, frame: Frame, variables: dict[str, Any]) -> list[Expression]:

@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.rows.members import renumbered
 from mlmshrink.formula import labels
 from mlmshrink.formula.apply import codes_in_table, known_codes, new_places, new_rows
-from mlmshrink.formula.design import Design, Rows
+from mlmshrink.formula.design import Design, Group, Rows
 from mlmshrink.formula.evaluate import evaluate
 from mlmshrink.formula.frame import complete_rows
+from mlmshrink.formula.related import places_among
 from mlmshrink.formula.residuals import Residuals
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.structures import STRUCTURES
@@ -30,7 +32,8 @@ def study_of_table(design: Design, table: Table, weights: Any) -> tuple[Design, 
     names += _residual_columns(design.residuals)
     if missing := [name for name in names if name not in table]:
         raise ValueError(unknown_column(missing[0], table.names))
-    frame = complete_rows(names, table, {}, weights)
+    gaps = {g.membership.name: g.membership.gaps(table) for g in design.groups if g.membership}
+    frame = complete_rows([*names, *gaps], table, gaps, weights)
     frame.tally.require_rows(weights)
     kept = frame.dropped.others(len(table))
     whole = Table(pd.DataFrame({name: column.array for name, column in frame.columns.items()}))
@@ -40,10 +43,33 @@ def study_of_table(design: Design, table: Table, weights: Any) -> tuple[Design, 
     }
     rows, _ = new_rows(replace(design, variables=variables), whole, design.groups, fixed=True)
     values = rows.values | {design.response: blank_response(design, table, kept)}
-    levels = {group.name: codes_in_table(design, group, whole) for group in design.groups}
+    found = [_own_levels(design, group, table, whole, kept) for group in design.groups]
+    design = replace(design, groups=[group for group, _ in found])
+    levels = {group.name: codes for group, codes in found}
     learnt, positions = _placed(design.residuals, whole, len(kept))
     rows = Rows(frame.index, values, levels, frame.weights, positions)
     return *_renumbered(replace(design, residuals=learnt), rows), kept
+
+
+def _own_levels(
+    design: Design, group: Group, table: Table, whole: Table, kept: Ints
+) -> tuple[Group, Any]:
+    """A factor and its codes in the ``kept`` rows. Related levels stay as they are."""
+    codes: Any
+    if group.membership:
+        codes, levels = group.membership.read(table, kept)
+    elif group.relation:
+        variable = design.variables[group.parts[0]]
+        columns = {name: whole.column(name) for name in variable.expression.columns.values()}
+        value = evaluate(variable.expression, columns, dict(design.captured), variable.states)
+        codes, levels = value.column.encode()
+    else:
+        return group, codes_in_table(design, group, whole)
+    if not group.relation:
+        return replace(group, levels=levels), codes
+    return group, renumbered(
+        codes, places_among(group.levels, levels, f"level_cov[{group.name!r}]")
+    )
 
 
 def _residual_columns(learnt: Residuals) -> list[str]:
@@ -116,6 +142,11 @@ def resized(design: Design, rows: Rows, factor: str, count: int) -> tuple[Design
 
     What is nested in those levels is repeated with them, and what crosses them is shared.
     """
+    if linked := [group.name for group in design.groups if group.linked]:
+        raise ValueError(
+            f"groups= cannot add or remove levels beside {linked[0]!r}, whose levels are related "
+            "or share rows. Call power() with a design of each size."
+        )
     own = level_codes(design, rows, factor)
     order = _in_proportion(design, rows, own)
     members = np.split(np.argsort(own, kind="stable"), np.cumsum(np.bincount(own))[:-1])
@@ -169,9 +200,10 @@ def _in_proportion(design: Design, rows: Rows, own: Ints) -> Ints:
 
 
 def _renumbered(design: Design, rows: Rows) -> tuple[Design, Rows]:
-    """With each factor's levels numbered from zero, and none without rows."""
-    codes: dict[str, Ints] = {
-        name: np.unique(old, return_inverse=True)[1] for name, old in rows.codes.items()
-    }
-    groups = [replace(g, levels=pd.RangeIndex(codes[g.name].max() + 1)) for g in design.groups]
+    """With each factor's levels numbered from zero, and none without rows, unless it is linked."""
+    groups, codes = list(design.groups), dict(rows.codes)
+    for f, group in enumerate(groups):
+        if not group.linked:
+            used, codes[group.name] = np.unique(codes[group.name], return_inverse=True)
+            groups[f] = replace(group, levels=pd.RangeIndex(len(used)))
     return replace(design, groups=groups), replace(rows, codes=codes)

@@ -54,6 +54,11 @@ class Expression:
         """The column, if the expression is nothing more."""
         return self.columns.get(self.code)
 
+    @property
+    def is_membership(self) -> bool:
+        """Whether, to the right of a bar, it gives a row several levels."""
+        return self.code.startswith("mm(")
+
     @cached_property
     def nodes(self) -> list[ast.AST]:
         """The nodes of the code's syntax tree, the root first. They must not be changed."""
@@ -113,7 +118,13 @@ class Formula:
     @cached_property
     def groupings(self) -> list[Expression]:
         """The distinct expressions to the right of a bar."""
-        return list(dict.fromkeys(part for parts in self.factors.values() for part in parts))
+        found = (part for parts in self.factors.values() for part in parts)
+        return list(dict.fromkeys(part for part in found if not part.is_membership))
+
+    @cached_property
+    def memberships(self) -> dict[str, Expression]:
+        """By the name of its factor, each ``mm(...)``. The other properties leave them out."""
+        return {name: parts[0] for name, parts in self.factors.items() if parts[0].is_membership}
 
     @cached_property
     def factors(self) -> dict[str, Term]:
@@ -278,6 +289,9 @@ def _random_terms(text: str, tokens: list[Token]) -> Iterator[RandomTerm]:
         raise formula_error("This term has no grouping column right of its bar.", text, *whole)
     if any(part.code.startswith("offset(") for term in terms + groups for part in term):
         raise formula_error("An offset belongs with the fixed terms.", text, *whole)
+    if any(len(group) > 1 and any(part.is_membership for part in group) for group in groups):
+        message = "mm() cannot be combined with ':' or '/'. Give it columns of the combined labels."
+        raise formula_error(message, text, *whole)
     return (RandomTerm(terms, group, inner[marks[0]].code == "|") for group in groups)
 
 

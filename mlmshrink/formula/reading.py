@@ -93,6 +93,8 @@ def read(
 
     codes, groups = {}, {}
     for name, parts in formula.factors.items():
+        if name in formula.memberships:
+            continue
         named = [(encoded[e][0], encoded[e][1].copy(name=e.name)) for e in parts]
         codes[name], groups[name] = labels.combinations(named)
     text = [e for e in categorical if e.column is not None and results[e].column.kind == "text"]

@@ -163,7 +163,8 @@ class Table:
         elif is_partitioned(data):
             raise TypeError(
                 "This needs the rows in memory. A Dask DataFrame works with a plain predict(), and "
-                "with lmer without correlation= or variance_by=. Call .compute() on a sample."
+                "with lmer without correlation=, variance_by= or level_cov=. Call .compute() on a "
+                "sample."
             )
         else:
             frame = nw.from_native(data, eager_only=True, pass_through=True)

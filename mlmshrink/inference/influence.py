@@ -15,8 +15,10 @@ from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.linear.newton import descend
 from mlmshrink.engine.residuals.search import search_from
 from mlmshrink.engine.rows.crossproducts import CrossProducts, Incidence, cross_products
+from mlmshrink.engine.rows.linked import weighted_products
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting import working
+from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.structured import StructuredFit, structured_criterion
 from mlmshrink.formula.design import Group
@@ -46,7 +48,9 @@ def leverage(fit: Fitted) -> pd.Series:
 def influence(fit: Fitted, factor: str, levels: Sequence[Any] | None, n_jobs: int) -> pd.DataFrame:
     """Cook's distance and each coefficient's standardised change, for leaving out each level."""
     group, codes = _groups(fit, factor)
-    index, counts, chosen = group.levels, np.bincount(codes), group.positions(levels)
+    index, chosen = group.levels, group.positions(levels)
+    counts = np.bincount(codes, minlength=len(index))
+    chosen = chosen[counts[chosen] > 0]
     order, starts = np.argsort(codes, kind="stable"), offsets(counts)
     groups = [order[starts[level] : starts[level + 1]] for level in chosen]
     jobs = [
@@ -123,6 +127,11 @@ def _structured_beta(
 def _without(fit: Fitted, positions: Ints) -> Criterion:
     """The criterion with some rows' cross-products subtracted, on the same pattern."""
     rows, problem, whole = fit.rows.take(positions), fit.problem, fit.problem.products
+    if problem.layout.linked:
+        weights = fit.rows.precisions[None].copy()
+        weights[:, positions] = 0
+        rest = weighted_products(Responses(fit).refill, working.all_columns(fit, fit.rows), weights)
+        return replace(fit.solution.criterion, products=rest, nobs=problem.nobs - len(positions))
     codes = [rows.codes[group.name] for group in fit.design.groups]
     edges = {(f, g): problem.edge_numbers(f, g, codes[f], codes[g]) for f, g in whole.edges}
     columns = working.all_columns(fit, rows) * np.sqrt(rows.precisions)

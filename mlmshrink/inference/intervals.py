@@ -129,7 +129,7 @@ def long_runs(fit: Fitted, target: predict.Target) -> list[slice]:
 
 def unseen_columns(fit: Fitted, target: predict.Target, chunk: slice) -> dict[int, Floats]:
     """By factor, the working columns of the rows whose level the fit has not seen."""
-    new = {f: target.rows.codes[fit.design.groups[f].name][chunk] < 0 for f in target.factors}
+    new = {f: target.rows.unseen_sd(fit.design.groups[f], chunk) for f in target.factors}
     return {f: random_columns(fit, target.rows, chunk, f) * new[f] for f in new if new[f].any()}
 
 
@@ -205,7 +205,7 @@ def _errors(
 
     of_random = np.concatenate([(solution.root @ solution.root.T)[None], uncertainty.random_slopes])
     for f, group in enumerate(fit.design.groups):
-        unseen = rows.codes[group.name][chunk] < 0 if f in factors else np.True_
+        unseen = rows.unseen_sd(group, chunk) if f in factors else np.sqrt(group.unit)
         if unseen.any():
             z = rows.build(group, chunk) * unseen
             (mean if f in factors else extra)[:] += (layout.corner(of_random, f) @ z * z).sum(

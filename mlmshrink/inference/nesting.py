@@ -233,6 +233,9 @@ def _products(fit: Fitted, covariances: Floats, roles: list[str]) -> Callable[[F
     layout, z = fit.problem.layout, working.random_matrix(fit)
     owners = np.repeat([group.role for group in fit.design.groups], layout.widths)
     parts = [covariances * (owners == role) for role in roles]
-    return lambda vector: np.hstack(
-        [(z @ layout.multiply(part, (z.T @ vector)[None]).T).T for part in parts]
-    )
+
+    def products(vector: Floats) -> Floats:
+        sums = layout.from_levels((z.T @ vector)[None])
+        return np.hstack([(z @ layout.to_levels(layout.multiply(p, sums)).T).T for p in parts])
+
+    return products

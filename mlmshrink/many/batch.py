@@ -79,7 +79,7 @@ def fit_batch(responses: Responses, values: Floats) -> Numbers:
         means = problem.mean_squares, problem.mean_inverse_weight, problem.nesting
         criterion = responses.criterion(values[:, chosen])
         _put_batch(numbers, chosen, problem, criterion, shifts[chosen], means)
-    if len(chosen := np.flatnonzero(usable & ~complete)):
+    if len(chosen := np.flatnonzero(usable & ~complete)) and not problem.layout.linked:
         criterion = responses.criterion_of_some_rows(values[:, chosen], present[:, chosen])
         if len(kept := np.flatnonzero(_enough_rows(responses, criterion, present[:, chosen]))):
             criterion, chosen = criterion.members(kept), chosen[kept]

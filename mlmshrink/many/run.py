@@ -48,6 +48,7 @@ class Request:
     reml: bool
     scale: float | None
     spec: ResidualSpec
+    level_cov: Any
 
     def learnt(self, response: Any) -> tuple[Design, Rows, Dropped]:
         """The design of one response."""
@@ -55,7 +56,8 @@ class Request:
         while name in self.table or name in self.formula:
             name += "_"
         scope = ChainMap({name: response}, self.caller)  # type: ignore[arg-type]
-        return learn(f"{name} {self.formula}", self.table, self.weights, scope, spec=self.spec)
+        given = f"{name} {self.formula}", self.table, self.weights, scope
+        return learn(*given, spec=self.spec, level_cov=self.level_cov)
 
 
 @single_threaded_blas()

@@ -45,7 +45,7 @@ class PreparedModel(ReadOnly, LikelihoodModel):  # type: ignore[misc]
     _reserved = frozenset({
         "reml", "scale", "correlation", "variance_by", "family", "link", "nagq", "eval_env",
         "method", "groups", "offset", "exposure", "exog_re", "exog_vc", "subset", "zero",
-        "dispersion", "solver",
+        "dispersion", "solver", "level_cov",
     })  # fmt: skip
 
     def __init__(self, prepared: Prepared) -> None:

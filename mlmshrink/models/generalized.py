@@ -1,5 +1,6 @@
 """The generalized linear mixed model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mlmshrink.engine.threads import single_threaded_blas
@@ -30,6 +31,7 @@ class GeneralizedMixedModel(PreparedModel):
         dispersion: str | None = None,
         weights: Any = None,
         nagq: int | str = "auto",
+        level_cov: Mapping[str, Any] | None = None,
         solver: str = "auto",
         eval_env: Any = 0,
     ) -> None:
@@ -38,7 +40,9 @@ class GeneralizedMixedModel(PreparedModel):
         given = {"zero": zero, "dispersion": dispersion}
         secondary = {role: text for role, text in given.items() if text is not None}
         with single_threaded_blas():
-            super().__init__(prepare(formula, data, weights, caller, chosen, secondary, solver))
+            super().__init__(
+                prepare(formula, data, weights, caller, chosen, secondary, solver, level_cov)
+            )
         require_random_term(formula, self.prepared.design.groups, "glm")
         warn_of_aliased(self.prepared)
 
@@ -61,6 +65,7 @@ def glmer(
     dispersion: str | None = None,
     weights: Any = None,
     nagq: int | str = "auto",
+    level_cov: Mapping[str, Any] | None = None,
     solver: str = "auto",
     eval_env: Any = 0,
 ) -> GeneralizedMixedResults:
@@ -68,7 +73,7 @@ def glmer(
 
     Parameters
     ----------
-    formula, data, solver, eval_env
+    formula, data, level_cov, solver, eval_env
         As in `lmer`. A binomial response is 0 and 1, boolean, two labels of which the later is a
         success, ``cbind(successes, failures)``, or proportions with ``weights``.
     family : {"binomial", "poisson", "negative_binomial"} or a statsmodels family
@@ -100,5 +105,5 @@ def glmer(
     -1.399
     """
     options = {"link": link, "weights": weights, "nagq": nagq, "eval_env": environment(eval_env)}
-    options |= {"zero": zero, "dispersion": dispersion, "solver": solver}
+    options |= {"zero": zero, "dispersion": dispersion, "solver": solver, "level_cov": level_cov}
     return GeneralizedMixedModel(formula, data, family, **options).fit()

@@ -1,5 +1,6 @@
 """The linear mixed model."""
 
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -35,19 +36,22 @@ class LinearMixedModel(PreparedModel):
         scale: float | None = None,
         correlation: Structure | None = None,
         variance_by: str | None = None,
+        level_cov: Mapping[str, Any] | None = None,
         solver: str = "auto",
         eval_env: Any = 0,
     ) -> None:
         caller, spec = environment(eval_env).namespace, ResidualSpec.of(correlation, variance_by)
         known, reml = checked_scale(scale) or spec.structure.default_scale, checked_reml(reml)
         solver = checked_solver(solver)
-        if is_partitioned(data) and spec.plain:
+        if is_partitioned(data) and spec.plain and level_cov is None:
             from mlmshrink.partitioned import reduce
 
             super().__init__(reduce.prepare(formula, data, weights, caller, reml, known, solver))
         else:
             with single_threaded_blas():
-                design, rows, dropped = learn(formula, data, weights, caller, spec=spec)
+                design, rows, dropped = learn(
+                    formula, data, weights, caller, spec=spec, level_cov=level_cov
+                )
                 if spec.plain:
                     require_random_term(formula, design.groups, "ols")
                 super().__init__(prepare_linear(design, rows, dropped, reml, known, solver))
@@ -96,6 +100,7 @@ def lmer(
     scale: float | None = None,
     correlation: Structure | None = None,
     variance_by: str | None = None,
+    level_cov: Mapping[str, Any] | None = None,
     solver: str = "auto",
     eval_env: Any = 0,
 ) -> LinearMixedResults:
@@ -122,6 +127,9 @@ def lmer(
         random term.
     variance_by : str, optional
         A column, each of whose levels gets its own residual variance.
+    level_cov : dict, optional
+        By grouping factor, a known covariance between its levels: a `Pedigree`, or a DataFrame
+        with the levels as its index and its columns. Levels without rows get effects too.
     solver : {"auto", "direct", "iterative"}
         "direct" is a sparse Cholesky factorisation, and exact. "iterative" is for crossed factors
         with many levels each; the summary gives its numerical error. "auto" takes it where it is
@@ -149,4 +157,4 @@ def lmer(
     """
     options = {"reml": reml, "weights": weights, "scale": scale, "eval_env": environment(eval_env)}
     options |= {"correlation": correlation, "variance_by": variance_by, "solver": solver}
-    return LinearMixedModel(formula, data, **options).fit()
+    return LinearMixedModel(formula, data, level_cov=level_cov, **options).fit()

@@ -1,5 +1,6 @@
 """Fitting one design to many responses."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mlmshrink.fitting.refusals import require_random_term
@@ -27,6 +28,7 @@ def lmer_many(
     scale: float | None = None,
     correlation: Structure | None = None,
     variance_by: str | None = None,
+    level_cov: Mapping[str, Any] | None = None,
     n_jobs: int = 1,
     eval_env: Any = 0,
 ) -> ManyResults:
@@ -36,7 +38,7 @@ def lmer_many(
     ----------
     formula : str
         As in `lmer`, but with no left side: ``"~ x + (1 | g)"``.
-    data, reml, weights, scale, correlation, variance_by, eval_env
+    data, reml, weights, scale, correlation, variance_by, level_cov, eval_env
         As in `lmer`.
     responses : list of str, 2-D array or table
         Columns of the data, or a column for each response with the data's rows. One with missing
@@ -69,7 +71,9 @@ def lmer_many(
     spec = ResidualSpec.of(correlation, variance_by)
     known = checked_scale(scale) or spec.structure.default_scale
     model = shared_model(
-        request := Request(formula, table, weights, caller, checked_reml(reml), known, spec)
+        request := Request(
+            formula, table, weights, caller, checked_reml(reml), known, spec, level_cov
+        )
     )
     if spec.plain:
         require_random_term(formula, model.design.groups, "ols")

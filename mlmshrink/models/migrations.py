@@ -65,7 +65,9 @@ def _from_format_3(state: State) -> State:
 
 
 def _design_from_format_3(design: State) -> State:
-    groups = [entry | {"role": "mean"} for entry in design["groups"]]
+    plain = {"role": "mean", "membership": None, "relation": None}
+    units = dict.fromkeys(("level_variance", "squared_shares"), 1.0)
+    groups = [entry | plain | units for entry in design["groups"]]
     return design | {"groups": groups, "secondary": {}}
 
 

@@ -2,8 +2,12 @@
 
 from typing import Any
 
+from mlmshrink.engine.related.pedigree import Ancestry
+from mlmshrink.engine.related.spectrum import Spectrum
+from mlmshrink.engine.rows.members import Members
 from mlmshrink.formula.design import Design, Group, Rows, Secondary, Variable
 from mlmshrink.formula.matrix import Matrix
+from mlmshrink.formula.membership import Membership
 from mlmshrink.formula.parse import Expression
 from mlmshrink.formula.residuals import Cells, Residuals
 from mlmshrink.formula.times import Clock
@@ -19,6 +23,8 @@ _RESIDUALS = (
     "factors", "ratios",
 )  # fmt: skip
 _ROWS = ("index", "values", "codes", "weights", "positions")
+_GROUP = ("name", "parts", "levels", "role", "level_variance", "squared_shares")
+_MEMBERS = ("name", "codes", "shares")
 _CLOCK = ("origin", "kind", "zone", "counts", "unit")
 
 
@@ -40,10 +46,9 @@ def design_state(design: Design) -> State:
     ]
     groups = [
         {
-            "name": group.name,
-            "parts": group.parts,
-            "levels": group.levels,
-            "role": group.role,
+            **fields_of(group, _GROUP),
+            "membership": group.membership and tuple(group.membership),
+            "relation": group.relation and group.relation.arrays(),
             "terms": [
                 (fields_of(matrix, _MATRIX), correlated) for matrix, correlated in group.terms
             ],
@@ -74,12 +79,7 @@ def design_of(state: State) -> Design:
         )
         for v in state["variables"]
     }
-    groups = [
-        Group(
-            g["name"], g["parts"], g["levels"], [(Matrix(**m), c) for m, c in g["terms"]], g["role"]
-        )
-        for g in state["groups"]
-    ]
+    groups = list(map(_group, state["groups"]))
     # Formats 1 and 2 have no zones.
     zones = state.get("zones", {})
     return Design(
@@ -100,6 +100,16 @@ def design_of(state: State) -> Design:
     )
 
 
+def _group(state: State) -> Group:
+    relation = state["relation"]
+    return Group(
+        **{key: state[key] for key in _GROUP},
+        terms=[(Matrix(**matrix), correlated) for matrix, correlated in state["terms"]],
+        membership=state["membership"] and Membership(*state["membership"]),
+        relation=relation and (Ancestry if "parents" in relation else Spectrum)(**relation),
+    )
+
+
 def _residuals_state(learnt: Residuals) -> State:
     clock = learnt.clock and fields_of(learnt.clock, _CLOCK)
     return fields_of(learnt, _RESIDUALS) | {
@@ -116,9 +126,17 @@ def _residuals(state: State) -> Residuals:
 
 def rows_state(rows: Rows) -> State:
     """The plain form of rows."""
-    return fields_of(rows, _ROWS)
+    codes = {
+        name: fields_of(levels, _MEMBERS) if isinstance(levels, Members) else levels
+        for name, levels in rows.codes.items()
+    }
+    return fields_of(rows, _ROWS) | {"codes": codes}
 
 
 def rows_of(state: State) -> Rows:
     """The rows whose plain form this is."""
-    return Rows(**{name: state[name] for name in _ROWS})
+    codes: State = {
+        name: Members(**levels) if isinstance(levels, dict) else levels
+        for name, levels in state["codes"].items()
+    }
+    return Rows(**{name: (state | {"codes": codes})[name] for name in _ROWS})

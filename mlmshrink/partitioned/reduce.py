@@ -37,6 +37,8 @@ def prepare(
     partitions = Partitions.of(text, data, weights, caller)
     formula, variables = partitions.recipe.formula, partitions.recipe.variables
     require_random_term(text, formula.random, "ols")
+    if formula.memberships:
+        raise TypeError("mm() needs the rows in memory. Call .compute() on the Dask DataFrame.")
     states = learn_states(partitions)
     found = folded(partitions.each(survey, states), partial(merged, formula))
     found.tally.require_rows(weights)

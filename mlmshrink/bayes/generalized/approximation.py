@@ -51,7 +51,7 @@ class Approximation:
 
         # A logarithm's prior alone gives about one for a precision, and each level at most two.
         precision, rows = np.eye(self._size), coordinates.rows[:, :-1]
-        known = 1 - layout.level_sums(self._solver.inverse_blocks, 1)[0] / layout.column_levels
+        known = 1 - self._solver.inverse_sums[0] / layout.column_levels
         counts = layout.column_levels * known.diagonal() ** 2
         counts = np.r_[2 * counts, counts[np.nonzero(np.tril(layout.in_block, -1))[0]]]
         precision[: own.start, : own.start] += np.diag(counts)
@@ -70,7 +70,11 @@ class Approximation:
             for f, within in enumerate(self.blocks.within):
                 own = weighted(share * within, layout.of_factor(effects, f))
                 linear = layout.of_factor(pull, f) + own
-                maps.append(Standardised(share * within, linear, layout.corner(lambdas, f)))
+                # The rows of a related level say little of any one u, so that is only scaled.
+                given = f not in layout.relations
+                maps.append(
+                    Standardised(given * share * within, given * linear, layout.corner(lambdas, f))
+                )
             shear, variances = self._along_sds(
                 Joint(model, coordinates, maps), points, len(lambdas)
             )

@@ -64,7 +64,8 @@ class GeneralizedSample(Sample):
     def batch(self, numbers: Ints) -> Batch:
         """The equations are the working linear model's, with the rows' mean weights."""
         problem, lambdas = self.fit.problem, self.roots[numbers]
-        effects = problem.layout.multiply(problem.random_map, self._effects[numbers])
+        of_levels = problem.layout.to_levels(self._effects[numbers])
+        effects = problem.layout.multiply(problem.random_map, of_levels)
         roots = problem.random_map @ lambdas
         return Batch(
             numbers, roots, effects, lambda: problem.plan.solver(self._blocks, lambdas[:1])
@@ -119,6 +120,7 @@ class GeneralizedSample(Sample):
         fit, f = self.fit, self.fit.design.group_number(factor)
         if term != "Intercept":
             return as_ratios(fit, f, table)
+        fit.require_groups("which='mean'", "Use which='linear', or poststratify().", f)
         target, levels, columns = Target.of(fit, None, True), LevelRows(fit, f), {}
         for name, factors in (("pooled", []), ("shrunk", levels.factors)):
             tally = Tally(len(self), len(table), alpha)

@@ -141,7 +141,8 @@ def first_integral(point: ModalPoint, needed: bool = False) -> Integral:
         return LAPLACE
     widths = np.array(layout.widths)
     # Nodes around the modes reach huge variances best, but turn wildly at a singular covariance.
-    if layout.n_columns == 1 or (needed and len(widths) == 1 and 4 ** widths[0] <= MAX_GRID):
+    lone = len(widths) == 1 and not layout.linked
+    if lone and (layout.n_columns == 1 or (needed and 4 ** widths[0] <= MAX_GRID)):
         return integral_of(model, Rule(7 if layout.n_columns == 1 else 4))
     errors = np.array([_skew_error(point, f, third[0]) for f in layout.factors])
     errors *= 4.0**widths * 3 ** (model.n_random * (len(widths) > 1)) <= MAX_GRID
@@ -154,11 +155,15 @@ def first_integral(point: ModalPoint, needed: bool = False) -> Integral:
 def _skew_error(point: ModalPoint, f: int, third: Floats) -> float:
     """What propagation row by row misses in a factor's levels, if the other effects were known."""
     model, layout = point.model, point.model.layout
+    if f in layout.shared:
+        return 0.0
     codes, channel = model.refill.codes[f], model.refill.channels[layout.columns[f].start]
     root, z = layout.corner(point.lambdas[0], f), model.random[f]
     blocks = root @ point.solver.inverse_blocks[f][0].transpose(2, 0, 1) @ transposed(root)
     leverage = np.einsum("an,nab,bn->n", z, blocks.take(codes, axis=0), z)
-    pull = np.array([np.bincount(codes, third[channel] * leverage * column) for column in z])
+    pull = np.array(
+        [np.bincount(codes, third[channel] * leverage * column, len(blocks)) for column in z]
+    )
     return float(np.einsum("al,lab,bl->", pull, blocks, pull)) / 6
 
 

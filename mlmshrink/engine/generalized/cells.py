@@ -12,6 +12,7 @@ import numpy as np
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.rows.crossproducts import nesting_of
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.engine.rows.refill import Refill, sums_by_code
 
 # An outer factor's columns join s up to this size, beyond which the grid costs too much.
@@ -49,7 +50,8 @@ class Cells:
         keys: list[Floats | Ints] = [np.arange(n)]
         if factor >= 0:
             keys = [values[column] for column in rest if np.ptp(values[column])]
-            keys += [refill.codes[f] for f in (*np.unique(owners[rest]), factor)]
+            for f in (*np.unique(owners[rest]), factor):
+                keys += [key for touch in touches(refill.codes[f]) for key in touch if np.ndim(key)]  # type: ignore[misc]
         self.order = order = np.lexsort(keys)
         self.places = np.empty_like(order)
         self.places[order] = np.arange(n)
@@ -65,7 +67,7 @@ class Cells:
         for column in np.flatnonzero(channels < len(shared)):
             columns[column] = _multiple(values[column], values[shared[channels[column]]])
         self.columns = [columns[part] for part in layout.columns]
-        codes = [levels.take(order[firsts]).astype(int) for levels in refill.codes]
+        codes = [levels.take(order[firsts]) for levels in refill.codes]
         self.refill = Refill(
             layout, layout.factors, codes, len(firsts), (len(self.loads), channels)
         )

@@ -7,6 +7,7 @@ from mlmshrink.engine.congruence import congruence
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
+from mlmshrink.engine.generalized.trajectories import moved_effects
 
 _SWEEPS = 40
 
@@ -34,6 +35,8 @@ def draw_effects(
     eta = model.z_times(layout.multiply(lambdas, u), fixed[:, : model.n_random].copy())
     if not exact:
         return auxiliary, u, eta
+    if layout.linked:
+        return auxiliary, *moved_effects(model, final.solver, lambdas, fixed, u, generator)
     for f, width in enumerate(layout.widths):
         first, within = layout.columns[f].start, solution.problem.products.within[f]
         blocks = congruence(lambdas[None], first, first, within)[0].T + np.eye(width)

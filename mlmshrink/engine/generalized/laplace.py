@@ -99,7 +99,8 @@ class ModalPoint(Point):
         self.modes = u = trial.u + modes.step
         self.moments = self._steadied(layout.moments(self.solver.inverse_squares, u[:, None], 0))
         shared = layout.outer_sums(u, adjoint)
-        second = around.squares + layout.level_sums(around.spread.within, len(lambdas))
+        of_u = layout.level_blocks(self.solver.inverse_squares) if layout.relations else None
+        second = around.squares + layout.level_sums(of_u or around.spread.within, len(lambdas))
         in_e = np.diag(layout.column_levels) - second + shared + transposed(shared)
         self.gradient_in_e = in_e * layout.in_block
 

@@ -75,7 +75,7 @@ def search(model: Model, integral: Integral, starts: Starts, report: Report) -> 
 def _without_idle_variances(found: Found) -> Found:
     """Zero for each variance that no longer matters, as that of extra zeros if there are none."""
     (optimum, point, _), layout = found, found.point.model.layout
-    squares = layout.level_sums(point.solver.inverse_blocks, 1)[0].diagonal()
+    squares = point.solver.inverse_sums[0].diagonal()
     if not (idle := ~optimum.zero & (np.abs(1 - squares / layout.column_levels) < _IDLE)).any():
         return found
     lambdas = optimum.lambdas * np.where(idle, _IDLE**0.5, 1)

@@ -215,7 +215,7 @@ class GeneralizedSolution(Solution):
             return False
         layout, root = self.layout, self.optimum.exact
         whole = root.T @ self.problem.mean_squares @ root
-        left = layout.level_sums(self.final.solver.inverse_blocks, 1)[0] / layout.column_levels
+        left = self.final.solver.inverse_sums[0] / layout.column_levels
         prior, conditional = (
             np.array([layout.corner(matrix, f).trace() for f in layout.factors])
             for matrix in (whole, whole @ left)

@@ -22,8 +22,9 @@ _NOTHING = 1e-8
 
 def require_replicates(layout: Layout, counts: tuple[Ints, ...]) -> None:
     """Refuse a block whose effects could fit every row exactly."""
-    for sizes, columns, rows in zip(layout.block_sizes, layout.columns, counts, strict=True):
-        if rows.max() <= max(sizes):
+    for f, (sizes, columns) in enumerate(zip(layout.block_sizes, layout.columns, strict=True)):
+        # Linked levels give a covariance between rows, which no residual does.
+        if counts[f].max() <= max(sizes) and f not in layout.linked:
             raise Unidentified("residual", list(range(columns.start, columns.stop)))
 
 
@@ -42,7 +43,7 @@ def require_identified(point: Evaluation) -> None:
     """Refuse the model if its information is singular at the first member of ``point``."""
     criterion, layout = point.criterion, point.criterion.layout
     modes, rss = point.modes, point.rss / point.scale
-    information = _profiled_information(point, modes, rss)
+    information = profiled_information(point, modes, rss)
     if _null_direction(information) is None:
         return
 
@@ -55,7 +56,7 @@ def require_identified(point: Evaluation) -> None:
         solved = point.solver.solved(w.copy())
         added = (w - solved - w @ transposed(fixed) @ fixed)[:, 0]
         grown = rss + ((2 * modes + added) * w[:, 0]).sum(axis=1)
-        information += _profiled_information(point, modes + added, grown)
+        information += profiled_information(point, modes + added, grown)
         if (direction := _null_direction(information)) is None:
             return
         spread += layout.outer_sums(added, added)[0]
@@ -67,7 +68,7 @@ def require_identified(point: Evaluation) -> None:
     if any(np.linalg.eigvalsh(spread[block, block])[0] < _NOTHING for block in blocks):
         raise Unidentified("fixed", columns)
     saturated = layout.n_effects + criterion.n_fixed >= criterion.nobs and criterion.scale is None
-    at_fixed_sigma = _profiled_information(point, modes + added, np.full_like(rss, np.inf))
+    at_fixed_sigma = profiled_information(point, modes + added, np.full_like(rss, np.inf))
     if saturated and _null_direction(information + at_fixed_sigma) is None:
         raise Unidentified("residual", columns)
     raise Unidentified("each other", columns)
@@ -75,14 +76,15 @@ def require_identified(point: Evaluation) -> None:
 
 def surely_identified(point: Evaluation) -> Flags:
     """The members whose own response settles it."""
-    information = _profiled_information(point, point.modes, point.rss / point.scale)
+    information = profiled_information(point, point.modes, point.rss / point.scale)
     return (
         np.linalg.eigvalsh(_standardised(np.nan_to_num(information, posinf=0, neginf=0)))[:, 0]
         > _SINGULAR
     )
 
 
-def _profiled_information(point: Evaluation, modes: Floats, rss: Floats) -> Floats:
+def profiled_information(point: Evaluation, modes: Floats, rss: Floats) -> Floats:
+    """The average information in the E of Λ(I + E)Λ' at these modes, with σ profiled out."""
     layout = point.criterion.layout
     identity = np.eye(layout.n_columns)[None].repeat(len(modes), axis=0)
     information = point.explained_products(layout.mapped(identity, np.ascontiguousarray(modes)))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
+from mlmshrink.engine.congruence import congruence
 from mlmshrink.engine.linear.criterion import Criterion, Evaluation
 from mlmshrink.engine.optimiser.minimise import Optimum
 from mlmshrink.engine.rows.crossproducts import CrossProducts
@@ -141,7 +142,7 @@ class Solution:
     def effects(self) -> list[Floats]:
         """For each factor, the BLUPs as columns × levels."""
         with single_threaded_blas():
-            modes = self.final.modes[0]
+            modes = self.layout.to_levels(self.final.modes[0])
             # Adding zero turns the -0.0 of a zero variance into 0.0.
             return [
                 self.layout.corner(self.root, f) @ self.layout.of_factor(modes, f) + 0.0
@@ -166,14 +167,15 @@ class Solution:
     @single_threaded_blas()
     def fixed_loadings(self, factor: int) -> Floats:
         """As p × k × levels, the G for which an error F'z in β goes with one of -G'z in b."""
-        loadings = self.layout.of_factor(self.final.loadings[0, :-1], factor)
+        loadings = self.layout.of_factor(self.layout.to_levels(self.final.loadings[0, :-1]), factor)
         return self.layout.corner(self.root, factor) @ loadings
 
     @single_threaded_blas()
     def own_evidence(self, factor: int, beta: Floats) -> tuple[Floats, Floats, Floats]:
         """Each level's Z'V⁻¹Z (k × k × levels) and Z'V⁻¹r (k × levels) at this β, in a basis.
 
-        The third result takes coefficients in that basis to the user's.
+        The third result takes coefficients in that basis to the user's. For related levels these
+        are of the level's own rows alone, with the BLUPs of all other levels taken out.
         """
         point, layout = self.near_final, self.layout
         blocks = point.solver.refined.inverse_blocks[factor][0]
@@ -184,4 +186,10 @@ class Solution:
             modes = (
                 modes - np.linalg.solve(self.cov_root.T, beta - self.beta) @ point.loadings[0, :-1]
             )
-        return precision, layout.of_factor(modes, factor), basis * self.scale**0.5
+        score = layout.of_factor(modes, factor)
+        if (relation := layout.relations.get(factor)) is not None:
+            first, within = layout.columns[factor].start, self.problem.products.within[factor]
+            precision = congruence(point.lambdas, first, first, within)[0]
+            own = np.einsum("abl,bl->al", precision, relation.to_levels(score))
+            score = relation.level_scores(score) + own
+        return precision, score, basis * self.scale**0.5

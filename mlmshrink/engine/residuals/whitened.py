@@ -15,6 +15,7 @@ from mlmshrink.engine.residuals.blocks import Blocks
 from mlmshrink.engine.residuals.series import Columns, Positions, Series, Term
 from mlmshrink.engine.residuals.structure import Structure
 from mlmshrink.engine.rows.crossproducts import CrossProducts
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.rows.refill import Refill
 
@@ -66,13 +67,16 @@ class StructuredRows:
         count, codes = len(self.series.order), [levels[series.order] for levels in codes]
         self.random = [columns[part] for part in layout.columns]
         parts = [
-            (f, *part) for f in layout.factors for part in series.split(codes[f], self.random[f])
+            (f, *part)
+            for f in layout.factors
+            for levels, shares in touches(codes[f])
+            for part in series.split(levels, self.random[f] * shares)
         ]
         self.parts: list[Columns] = [part[2] for part in parts]
         self.refill = Refill(
             layout, [part[0] for part in parts], [part[1] for part in parts], count
         )
-        unsplit = len(parts) == len(codes)
+        unsplit = len(parts) == len(codes) and not layout.shared
         self.plain = self.refill if unsplit else Refill(layout, layout.factors, codes, count)
         self.plan = problem.plan_for(self.refill.edges)
 

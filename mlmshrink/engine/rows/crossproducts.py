@@ -95,9 +95,10 @@ class Incidence:
 
 def _edges(fine: Ints, coarse: Ints, n_fine: int, n_coarse: int) -> tuple[Ints, Ints]:
     """The distinct pairs of a finer and a coarser factor's levels, sorted, and each row's."""
-    parent = np.empty(n_fine, int)
+    parent = np.full(n_fine, -1)
     parent[fine] = coarse
-    if (parent.take(fine) == coarse).all():
+    # A related level may have no rows.
+    if (parent.take(fine) == coarse).all() and parent.min() >= 0:
         return np.array([np.arange(n_fine), parent]), fine
     keys, codes = rank_keys(fine * n_coarse + coarse, n_fine * n_coarse)
     return np.array(np.divmod(keys, n_coarse)), codes
@@ -107,8 +108,9 @@ def nesting_of(layout: Layout, edges: dict[Pair, Ints]) -> Flags:
     """Whether the i-th factor is nested in the j-th: each of its levels has one edge to it."""
     within = np.eye(len(layout.levels), dtype=bool)
     for (f, g), ends in edges.items():
-        within[f, g] = ends.shape[1] == layout.levels[f]
-        within[g, f] = ends.shape[1] == layout.levels[g]
+        if f != g and f not in layout.shared and g not in layout.shared:
+            within[f, g] = ends.shape[1] == layout.levels[f] and f not in layout.relations
+            within[g, f] = ends.shape[1] == layout.levels[g] and g not in layout.relations
     return within
 
 

@@ -138,7 +138,9 @@ class Problem:
     @property
     def of_single_rows(self) -> Flags:
         """The factors with a level for each row, whose effects are part of the residual."""
-        return np.array(self.layout.levels) == self.nobs
+        single = np.array(self.layout.levels) == self.nobs
+        single[self.layout.linked] = False
+        return np.asarray(single)
 
     @property
     def log_rescaling(self) -> float:

@@ -13,8 +13,9 @@ from mlmshrink.arrays import Floats, Ints, rank_keys
 from mlmshrink.engine.jit import kernel
 from mlmshrink.engine.layout import Layout
 from mlmshrink.engine.rows.crossproducts import Blocks, Incidence, Pair
+from mlmshrink.engine.rows.members import Members, Shares, sorted_touches
 
-# For each touch, its columns × rows.
+# For each of the factors that were given, its columns × rows.
 Columns = Sequence[Floats]
 
 _FIRST = np.zeros(1, int)
@@ -22,6 +23,9 @@ _FIRST = np.zeros(1, int)
 
 class Refill:
     """A *touch* gives each row one level of a factor. A row may touch two levels of one factor.
+
+    Codes that are `Members` make several touches, each of which takes its share of the columns.
+    Effects, and sums over the levels, are in the coordinates of u.
 
     Results have the batch axis of the weights, effects or blocks that they are made from.
 
@@ -38,23 +42,28 @@ class Refill:
         self.channels: Ints
         self._width, self.channels = channels or (1, np.zeros(layout.n_columns, int))
         self._shape = (self._width, self._width, count) if channels else (count,)
+        self.codes = [c if isinstance(c, Members) else c.astype(np.uint32) for c in codes]
+        self._levels = self.codes
+        self._shares: list[Shares] = []
+        if layout.shared:
+            factors, codes, self._shares = sorted_touches(factors, codes, layout.shared)
+            self._levels = [levels.astype(np.uint32) for levels in codes]
         self._of_touch = [self.channels[layout.columns[f]] for f in factors]
         self.layout, self._factors = layout, factors
-        self.codes = [levels.astype(np.uint32) for levels in codes]
         self._places = [(layout.effects[f].start, int(layout.levels[f])) for f in factors]
         self.edges: dict[Pair, Ints] = {}
-        self._slots = {(s, s): levels for s, levels in enumerate(self.codes)}
+        self._slots = {(s, s): levels for s, levels in enumerate(self._levels)}
         for f, g in combinations_with_replacement(layout.factors, 2):
-            touches = range(len(codes))
-            pairs = [(s, t) for s in touches for t in touches if (factors[s], factors[t]) == (f, g)]
+            every = range(len(codes))
+            pairs = [(s, t) for s in every for t in every if (factors[s], factors[t]) == (f, g)]
             if pairs := [(s, t) for s, t in pairs if s < t]:
-                ends = [np.concatenate([codes[pair[side]] for pair in pairs]) for side in (0, 1)]
+                ends = [np.concatenate([codes[p[i]] for p in pairs], dtype=int) for i in (0, 1)]
                 self.edges[f, g], slots = _edges(ends, layout.levels[f], layout.levels[g], f == g)
                 self._slots.update(zip(pairs, slots.reshape(len(pairs), -1), strict=True))
 
     def blocks(self, columns: Columns, weights: Floats) -> Blocks:
         """Z'WZ."""
-        widths, batch = self.layout.widths, len(weights)
+        widths, batch, columns = self.layout.widths, len(weights), self._touched(columns)
         result = Blocks(
             tuple(
                 np.zeros((batch, k, k, n)) for k, n in zip(widths, self.layout.levels, strict=True)
@@ -72,7 +81,8 @@ class Refill:
     def forms(self, blocks: Blocks, left: Columns, right: Columns) -> Floats:
         """The form a'Bc of each row's a and c, where B is symmetric and has these blocks."""
         result = np.zeros((len(blocks.within[0]) if blocks.within else 1, *self._shape))
-        out = _by_channel(result)
+        out, same, left = _by_channel(result), left is right, self._touched(left)
+        right = left if same else self._touched(right)
         for (s, t), slots in self._slots.items():
             (block, _, count), twice = self._block(blocks, s, t), s != t and left is right
             place, pair = (0, count, slots), self._pair(s, t)
@@ -83,6 +93,7 @@ class Refill:
 
     def blocks_times(self, blocks: Blocks, columns: Columns) -> list[Floats]:
         """Bc for each row's c, in the columns of each touch, at a batch of one symmetric B."""
+        columns = self._touched(columns)
         result: list[Floats] = [np.zeros(values.shape) for values in columns]
         for (s, t), slots in self._slots.items():
             f, g = self._factors[s], self._factors[t]
@@ -91,25 +102,37 @@ class Refill:
                 flat = np.ascontiguousarray(side).reshape(len(side), 1, -1)
                 out, count, none = result[a][:, None], side.shape[2], 0 * self._of_touch[b]
                 _add_forms(flat, 0, count, slots, self.ones, columns[b], _FIRST, none, out)
-        return result
+        if not self._shares:
+            return result
+        joined: dict[int, Floats] = {}
+        for parts, values in zip(self._shares, result, strict=True):
+            for n, shares in parts:
+                joined[n] = joined.get(n, 0) + values * shares
+        return [joined[n] for n in sorted(joined)]
 
     def transposed_times(self, columns: Columns, others: Floats, weights: Floats) -> Floats:
         """Z'W times some other columns, as batch × others × q. W has one axis of channels."""
         result = np.zeros((len(weights), len(others), self.layout.n_effects))
         none, weights = np.zeros(len(others), int), _by_channel(weights)
-        for s, touched in enumerate(columns):
-            (start, levels), codes, own = self._places[s], self.codes[s], self._of_touch[s]
+        for s, touched in enumerate(self._touched(columns)):
+            (start, levels), codes, own = self._places[s], self._levels[s], self._of_touch[s]
             _add_sums(result, start, levels, codes, others, touched, none, own, weights)
-        return result
+        return self.layout.from_levels(result)
 
     def add_times(self, out: Floats, columns: Columns, effects: Floats) -> Floats:
         """Add Zb to batch × rows, in place."""
-        stacked = np.ascontiguousarray(effects).reshape(len(effects), 1, self.layout.n_effects)
+        effects = np.ascontiguousarray(self.layout.to_levels(effects))
+        stacked = effects.reshape(len(effects), 1, self.layout.n_effects)
         by_channel = _by_channel(out)
-        for s, touched in enumerate(columns):
-            (start, levels), codes, own = self._places[s], self.codes[s], self._of_touch[s]
+        for s, touched in enumerate(self._touched(columns)):
+            (start, levels), codes, own = self._places[s], self._levels[s], self._of_touch[s]
             _add_forms(stacked, start, levels, codes, self.ones, touched, _FIRST, own, by_channel)
         return out
+
+    def _touched(self, columns: Columns) -> Columns:
+        """The columns of each touch."""
+        mixed = [np.sum([columns[n] * w for n, w in parts], axis=0) for parts in self._shares]
+        return mixed or columns
 
     def _pair(self, s: int, t: int) -> tuple[Ints, Ints]:
         """What adds up to the place of two columns' channels in a matrix of them."""
