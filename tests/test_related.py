@@ -322,7 +322,10 @@ def test_the_default_likelihood_is_that_of_importance_sampling(kind):
         mean = special.expit(base + z @ u)
         hessian = z.T * (mean * (1 - mean)) @ z + np.eye(len(u))
         u += np.linalg.solve(hessian, z.T @ (y - mean) - u)
-    normal, root = np.random.default_rng(0).normal(size=(20000, len(u))), np.linalg.cholesky(hessian)
+    normal, root = (
+        np.random.default_rng(0).normal(size=(20000, len(u))),
+        np.linalg.cholesky(hessian),
+    )
     draws = u + normal @ np.linalg.inv(root)
     logs = special.log_expit((base + draws @ z.T) * (2 * y - 1)).sum(axis=1)
     logs += (normal**2 - draws**2).sum(axis=1) / 2 - np.log(root.diagonal()).sum()

@@ -106,7 +106,8 @@ class Sample(ABC):
             offsets["mean"] += sum(0 * target.predictor(fit, role) for role in designs)
             target.report_unknown(fit, offsets["mean"])
         terms = {
-            f: (rows.build(fit.design.groups[f], whole), target.all_touches(fit, f)) for f in factors
+            f: (rows.build(fit.design.groups[f], whole), target.all_touches(fit, f))
+            for f in factors
         }
         for batch in self.batches(chosen, len(rows)):
             values = {role: np.tile(o, (len(batch.numbers), 1)) for role, o in offsets.items()}

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.engine.rows.members import touches
 from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.effects.forecast import Neighbours, neighbours
 from mlmshrink.effects.strata import strata_of, stratum_ratios
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.fitting.residual_cov import positions_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.apply import codes_in_table, new_rows

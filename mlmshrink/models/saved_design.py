@@ -139,4 +139,4 @@ def rows_of(state: State) -> Rows:
         name: Members(**levels) if isinstance(levels, dict) else levels
         for name, levels in state["codes"].items()
     }
-    return Rows(**{name: (state | {"codes": codes})[name] for name in _ROWS})
+    return Rows(**{name: state[name] for name in _ROWS if name != "codes"}, codes=codes)

@@ -34,7 +34,7 @@ def plot_shrinkage(
     fig, grid = panels(len(tables), size, ax, fig, across=2)
     for axes, (factor, by_term) in zip(grid, tables.items(), strict=False):
         terms, title = list(by_term), f"{response} by {factor}"
-        # Separation can leave a level without a finite estimate, and a related one may have no rows.
+        # Separation can leave a level without a finite estimate. A related one may have no rows.
         finite = np.isfinite([table["shrunk"] for table in by_term.values()]).all(axis=0)
         finite &= by_term[terms[0]]["n"].to_numpy() > 0
         by_term = {term: table[finite] for term, table in by_term.items()}
