@@ -58,7 +58,8 @@ def _with_other_parameters(
     mean, root = solution.parameters.places["mean"], solution.estimates.cov_root
     if not mean.start:
         return mixture
-    errors = errors_at(fit.problem, solution.final, Combination(gradient[mean], random))
+    estimates = Combination(gradient[mean], random)
+    errors = errors_at(fit.problem, solution.final, estimates)
     others, other_loadings = gradient[: mean.start], layout.to_levels(solution.other_loadings)
     for part in random:
         load = layout.corner(solution.optimum.exact, part.factor).T @ part.columns
@@ -66,8 +67,13 @@ def _with_other_parameters(
         others = others - (loadings * load).sum(axis=1)
     spread = root[:, : mean.start] @ others
     spread[mean] += errors.through_fixed[0]
-    before, after = errors.variances[0], (spread**2).sum(axis=0) + errors.conditional[0]
-    # An error that cancels part of β's takes the same share of each component.
-    lost = np.maximum(before - after, 0) / np.where(before, before, 1)
-    variances = mixture.variances - lost * np.minimum(mixture.variances, before)
-    return mixture._replace(variances=variances + np.maximum(after - before, 0))
+    whole = (spread**2).sum(axis=0) + errors.conditional[0]
+    if len(mixture.weights) == 1:
+        return mixture._replace(variances=whole[None])
+    # The components are those of linear models in which the other parameters are known.
+    with np.errstate(all="ignore"):
+        known = errors_at(
+            fit.problem, solution.criterion.at(solution.optimum.exact[None]), estimates
+        )
+    held = np.where(np.isfinite(known.variances), known.variances, errors.variances)
+    return mixture._replace(variances=mixture.variances + np.maximum(whole - held, 0))

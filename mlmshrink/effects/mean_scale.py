@@ -10,6 +10,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.quantities import gradient_of, in_coefficients, quantity_of
+from mlmshrink.effects.response_scale import on_response_scale
 from mlmshrink.engine.families.links import LINKS, Link
 from mlmshrink.fitting.family import IDENTITY
 from mlmshrink.fitting.generalized import GeneralizedFit
@@ -47,6 +48,14 @@ class MeanScale(NamedTuple):
     categories: pd.Index | None = None
 
 
+def require_which(fit: Fitted, which: str) -> None:
+    """Refuse a quantity that the fit does not have."""
+    if fit.family.latent:
+        quantity_of(cast("GeneralizedFit", fit), which)
+    else:
+        on_response_scale(which)
+
+
 def mean_scale(fit: Fitted) -> MeanScale | None:
     """That of a fit, unless its left side is a transform that cannot be taken back."""
     link, name = fit.family.link, fit.design.response_name
@@ -59,8 +68,14 @@ def mean_scale(fit: Fitted) -> MeanScale | None:
     return MeanScale(link, name, IDENTITY, ratio, 1.0, fit.family.mean_is_link, categories)
 
 
-def require_mean_scale(fit: Fitted) -> MeanScale:
-    """The same, or an error."""
+def require_mean_scale(fit: Fitted, which: str = "mean") -> MeanScale:
+    """The same or an error. ``which`` may be any other quantity of a generalized model."""
+    if which in ("zero", "dispersion"):
+        link, odds = quantity_of(cast("GeneralizedFit", fit), which).link, which == "zero"
+        name = (
+            "Probability of an extra zero" if odds else f"Dispersion of {fit.design.response_name}"
+        )
+        return MeanScale(link, name, ratio="Odds ratio" if odds else "Ratio", is_plain=False)
     if (scale := mean_scale(fit)) is None:
         raise ValueError(
             f"which='mean' takes back a logarithm or a square root, and not "
@@ -69,25 +84,25 @@ def require_mean_scale(fit: Fitted) -> MeanScale:
     return scale
 
 
-def interval_link(fit: Fitted) -> Link:
+def interval_link(fit: Fitted, which: str) -> Link:
     """The link on whose scale a mean has its interval, which then stays in the family's range."""
-    scale = require_mean_scale(fit)
-    return scale.link if scale.is_plain else quantity_of(cast("GeneralizedFit", fit), "mean").link
+    scale = require_mean_scale(fit, which)
+    return scale.link if scale.is_plain else quantity_of(cast("GeneralizedFit", fit), which).link
 
 
 @np.errstate(all="ignore")
 def to_mean(
-    fit: Fitted, predictors: Mapping[str, Floats], columns: Mapping[str, Floats]
+    fit: Fitted, which: str, predictors: Mapping[str, Floats], columns: Mapping[str, Floats]
 ) -> tuple[Floats, Floats]:
     """The mean response and its gradient in the coefficients, from each formula's predictor and X.
 
     All marginal means, slopes, contrasts and their plots reach the response's scale through this.
     """
-    if (scale := require_mean_scale(fit)).is_plain:
+    if (scale := require_mean_scale(fit, which)).is_plain:
         eta, gradients = predictors["mean"], np.zeros((len(columns["mean"]), len(fit.params)))
         gradients[:, : len(fit.names)] = scale.link.slope(eta)[:, None] * columns["mean"]
         return scale.link.mean(eta), gradients
-    quantity = quantity_of(fit := cast("GeneralizedFit", fit), "mean")
+    quantity = quantity_of(fit := cast("GeneralizedFit", fit), which)
     values, (slopes, shapes) = quantity.values(predictors).ravel(), quantity.slopes(predictors)
     fixed = {
         role: ((x @ fit.basis(role).fixed_map).T[:, None] * slopes[role]).reshape(-1, len(values))

@@ -11,10 +11,13 @@ from mlmshrink.effects.predict import Random, Target
 from mlmshrink.effects.quantities import Predictors, Quantity, quantity_of
 from mlmshrink.engine.families.links import LINKS, Link
 from mlmshrink.fitting.generalized import GeneralizedFit
+from mlmshrink.fitting.state import Fitted
 
 # In standard deviations. The normal tails beyond hold 3e-12.
 _REACH = 7.0
 _ROWS_AT_A_TIME = 200
+# A predictor that is infinite in the limit has a stand-in beyond this.
+_FAR = 4
 
 
 def on_response_scale(which: str) -> bool:
@@ -42,23 +45,34 @@ def back_transformed(
 def predictors_of(fit: GeneralizedFit, target: Target, which: str) -> dict[str, Floats]:
     """Each formula's predictor in some rows, which is infinite where the fit is best at a limit."""
     found = {role: target.predictor(fit, role) for role in fit.family.formulas}
-    solution, rows = fit.solution, target.rows
+    rows = target.rows
     if which == "linear":
-        found["mean"] -= solution.beta[~fit.reported].sum()
+        found["mean"] -= fit.solution.beta[~fit.reported].sum()
     for role, values in found.items() if fit.separated else ():
-        own, fixed = which == "linear" or role != "mean", fit.design.of_role(role).fixed
-        # Where cut points run off with η, only the stand-ins say what is between them.
-        if not own and solution.limits.directions[: solution.parameters.places[role].start].any():
-            continue
         for chunk in rows.chunks(len(fit.params)):
-            x, near = rows.build(fixed, chunk)[fit.basis(role).kept].T, values[chunk]
-            if own:
-                limit = solution.coefficients.in_the_limit(fit.listed(x, role), near)
-            else:
-                limit = solution.in_the_limit(x, near)
-            # Beyond the fitted rows, as few extra zeros as in them are as good an answer as any.
-            stays = np.isnan(near) | (np.isnan(limit) & (role != "mean"))
-            values[chunk] = np.where(stays, near, limit)
+            x = rows.build(fit.design.of_role(role).fixed, chunk)[fit.basis(role).kept].T
+            values[chunk] = in_the_limit(fit, role, x, values[chunk], which)
+    return found
+
+
+def in_the_limit(fit: Fitted, role: str, x: Floats, near: Floats, which: str) -> Floats:
+    """A formula's predictor for some rows of its X, from its values ``near`` the limit."""
+    if role == "mean" and which != "linear":
+        # Where cut points run off with η, only the stand-ins say what is between them.
+        with_cuts = fit.family.categories and any(n.startswith("cut(") for n in fit.separated)
+        limit = near if with_cuts else fit.solution.in_the_limit(x, near)
+    else:
+        limit = fit.solution.coefficients.in_the_limit(fit.listed(x, role), near)
+    if role == "mean":
+        return np.where(np.isnan(near), near, limit)
+    # These limits are found by the search, and so hold only where it has gone far.
+    found = np.where(near * np.sign(limit) > _FAR, limit, near)
+    if (
+        role == "zero"
+        and not np.isfinite(fit.params[fit.listed(np.ones_like(x[:1]), role).any(0)]).any()
+    ):
+        # Where the data says nothing of extra zeros, there are none.
+        found[np.isnan(limit) & ~np.isnan(near)] = -np.inf
     return found
 
 

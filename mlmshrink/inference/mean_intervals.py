@@ -87,12 +87,15 @@ class MeanPrediction(Tabular):
         linked, slopes = quantity.linked(predictors), quantity.linked_slopes(predictors)
         errors = self._errors(slopes, len(linked), alpha) * np.where(np.isfinite(linked), 1, np.nan)
         ends = quantity.link.mean(linked + errors[1:])
-        if len(linked) > 1:
+        if len(linked) > 2:
             # A middle category is flat at its peak, so a slope there says little of its error.
-            along = quantity_of(fit, "linear").linked_slopes(predictors)
-            for shift in self._errors(along, 1, alpha)[1:, 0]:
-                reached = quantity.values(predictors | {"mean": predictors["mean"] + shift})
-                ends = np.array([np.minimum(ends[0], reached), np.maximum(ends[1], reached)])
+            shifts = self._errors(_past_cuts(fit, predictors), len(linked) - 2, alpha)[1:]
+            for side, j in np.ndindex(shifts.shape[:2]):
+                moved = quantity.values({"mean": predictors["mean"] + shifts[side, j]})[j + 1]
+                ends[:, j + 1] = (
+                    np.minimum(ends[0, j + 1], moved),
+                    np.maximum(ends[1, j + 1], moved),
+                )
         se = errors[0] * quantity.link.slope(linked)
         self._known[alpha] = np.array([quantity.values(predictors), se, *ends])
         return self._known[alpha]
@@ -131,3 +134,11 @@ class MeanPrediction(Tabular):
             if groups[f].role in slopes
         }
         return joint_errors(fit, gradient, random, unseen)
+
+
+def _past_cuts(fit: GeneralizedFit, predictors: dict[str, Floats]) -> Slopes:
+    """Those of η less each middle category's two cut points, weighted by their densities."""
+    at, cuts = fit.at(predictors), fit.solution.parameters.cut_map.T[:, :, None]
+    densities = fit.family.link.slope(at.cuts - at.eta)[:, 0] + 1e-300
+    upper = densities[1:] / (densities[1:] + densities[:-1])
+    return Slopes({"mean": np.ones_like(upper)}, -upper * cuts[:, 1:] - (1 - upper) * cuts[:, :-1])

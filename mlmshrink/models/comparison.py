@@ -21,6 +21,9 @@ def compare(
     maximum likelihood, with a warning, and the table's corner says which was used. Generalized
     fits are refitted with the most nodes that one of them used and all of them can take.
 
+    Families compare by AIC if they give probabilities, or densities, to the same rows. They are
+    tested where one is a limit of the other, as the Poisson is of a zero-inflated one.
+
     Parameters
     ----------
     *fits

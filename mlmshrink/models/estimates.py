@@ -96,7 +96,7 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
 
     @property
     def scale(self) -> float:
-        """The residual variance, at a weight of one. It is 1 in a generalized model."""
+        """The residual variance, at a weight of one. It is 1 on a latent scale."""
         return self._fit.solution.scale
 
     @property
@@ -106,7 +106,7 @@ class Estimates(ReadOnly, LikelihoodModelResults):  # type: ignore[misc]
 
     @property
     def residual_params(self) -> pd.Series:
-        """A negative binomial's ``theta``, or ``rho`` and the variance ratios of the residuals."""
+        """A family's shapes, such as ``theta``, or the parameters of a residual structure."""
         return pd.Series(self._fit.solution.residual_params, dtype=float)
 
     @property

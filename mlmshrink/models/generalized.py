@@ -15,7 +15,7 @@ from mlmshrink.models.generalized_results import GeneralizedMixedResults
 
 
 class GeneralizedMixedModel(PreparedModel):
-    """A binomial, Poisson or negative binomial model with random effects, ready to be fitted.
+    """A model of any of `glmer`'s families with random effects, ready to be fitted.
 
     It takes the arguments of `glmer`, reads the data and keeps its own copy of what it needs.
     """
@@ -75,11 +75,22 @@ def glmer(
     ----------
     formula, data, level_cov, solver, eval_env
         As in `lmer`. A binomial response is 0 and 1, boolean, two labels of which the later is a
-        success, ``cbind(successes, failures)``, or proportions with ``weights``.
-    family : {"binomial", "poisson", "negative_binomial"} or a statsmodels family
-        The negative binomial's variance is μ + μ²/theta, and theta is always estimated.
-    link : {"logit", "probit", "cloglog", "log"}, optional
-        The first three are for the binomial, and the last is for counts.
+        success, ``cbind(successes, failures)``, or proportions with ``weights``. An ordinal one is
+        numbers or an ordered Categorical.
+    family : str or a statsmodels family
+        For successes, "binomial" or "beta_binomial". For ordered categories, "ordinal". For counts,
+        "poisson", "negative_binomial" (the variance μ + μ²/theta), "negative_binomial1"
+        (μ(1 + phi)), "truncated_poisson" or "truncated_negative_binomial". For amounts, "gamma", or
+        with exact zeros "tweedie". For proportions, "beta", or with exact 0 and 1 "ordered_beta".
+        For any numbers, "gaussian" or "student_t". A family's shapes are always estimated.
+    link : {"logit", "probit", "cloglog", "log", "identity"}, optional
+        The binomial families and "beta" take the first three, and "ordinal" the first two. The
+        others have one link each.
+    zero : str, optional
+        A formula such as ``"~ x + (1 | g)"`` for the logit of an extra zero. It inflates the zeros
+        of a family that has some, and is otherwise a hurdle.
+    dispersion : str, optional
+        The same for the logarithm of the family's first shape: theta, phi, shape or sigma.
     weights : str or array_like, optional
         The numbers of trials of a one-column binomial response. Otherwise they multiply each row's
         log-likelihood.
@@ -90,6 +101,8 @@ def glmer(
     Returns
     -------
     GeneralizedMixedResults
+        Its ``params`` has the mean's coefficients, any cut points such as ``cut(1|2)``, and then
+        those of the other formulas, such as ``zero~x``. The shapes are in ``residual_params``.
 
     Raises
     ------

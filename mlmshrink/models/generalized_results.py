@@ -79,9 +79,9 @@ class GeneralizedMixedResults(MixedResults):
 
     @property
     def scale(self) -> float:
-        """With the identity link the residual variance, averaged over the rows, and otherwise 1."""
-        fit = self._fit
-        return fit.problem.mean_inverse_weight if fit.family.link is IDENTITY else 1.0
+        """With the identity link the rows' mean residual variance if it is finite, and else 1."""
+        variance = self._fit.problem.mean_inverse_weight
+        return variance if self._fit.family.link is IDENTITY and np.isfinite(variance) else 1.0
 
     @property
     def fittedvalues(self) -> pd.Series:

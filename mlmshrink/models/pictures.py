@@ -58,6 +58,7 @@ class Pictures:
             Other values for any of the columns. For a numeric x, the ends of its range.
         which : {"mean", "linear"}, optional
             By default the response's scale, or that of a left side which cannot be taken back.
+            A generalized model takes the others of its ``predict`` too.
         data : bool
             Draw the fitted rows too, if the fit has them. Zeros and ones become proportions.
         weights, ddf, alpha

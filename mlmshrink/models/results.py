@@ -75,8 +75,9 @@ class MixedResults(TermTests, RobustErrors, Pictures):
             ``icc`` is the correlation of two rows in one group, so it includes the share of every
             factor that this one is nested in, and is NaN for a factor with a level for each row.
             With weights, the residual variance is its mean
-            over the rows. A generalized model's is that on the scale of the link: π²/3 for the
-            logit, 1 for the probit, π²/6 for cloglog, and log(1 + 1/ȳ + 1/theta) for counts.
+            over the rows. A generalized model's is that on the scale of the link, such as π²/3
+            for the logit; the manual's page on families has each. Only the factors of the mean's
+            formula have a share, and extra zeros are left out.
         """
         table = variance.icc(self._fit, at)
         return table if alpha is None else table.join(icc_intervals(self._fit, at, alpha))
@@ -150,7 +151,7 @@ class MixedResults(TermTests, RobustErrors, Pictures):
         """Draw ``n`` new responses, one in each column, with new random effects.
 
         They are on the scale of the formula's left side: successes for ``cbind``, and 0 or 1 for
-        labels.
+        two labels. An ordinal response gets its own labels or numbers.
 
         Parameters
         ----------

@@ -154,6 +154,7 @@ def _iccs(fit: Fitted) -> Section:
     latent = f"On the latent scale, where the residual variance is {residual:.4g}"
     apart = "For rows too far apart to share their residuals"
     lines = [latent] * bool(rows and fit.family.link is not IDENTITY)
+    lines += ["Tails this heavy have no finite variance"] * bool(rows and np.isinf(residual))
     lines += [apart] * bool(rows and fit.residual_cov.correlated)
     return Section(title, ["Groups", "Share", "ICC"], rows, lines=lines)
 

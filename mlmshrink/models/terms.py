@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from mlmshrink.effects.response_scale import on_response_scale
 from mlmshrink.inference import anova
 from mlmshrink.inference.marginal.contrasts import Plan, of_contrasts
 from mlmshrink.inference.marginal.grid import Grid, Names
@@ -17,7 +16,7 @@ class TermTests(FixedEffectTests):
     """Tests and means that do not depend on how the factors are coded."""
 
     def anova(self, type: int | str = 3, ddf: str | None = None) -> pd.DataFrame:
-        """An F test of each fixed term, as in lmerTest.
+        """An F test of each fixed term, as in lmerTest, and of those of ``zero=`` and the like.
 
         Parameters
         ----------
@@ -60,6 +59,7 @@ class TermTests(FixedEffectTests):
         which : {"linear", "mean"}
             The scale of the linear predictor, or of the response. The second takes the averages
             back through the link, or through a ``log`` or ``sqrt`` on the formula's left side.
+            A generalized model also takes "conditional", "zero" and "dispersion", as in `predict`.
         ddf, alpha
             As in `coef_table`.
 
@@ -70,8 +70,8 @@ class TermTests(FixedEffectTests):
             What an empty cell makes inestimable is NaN, with the reason in a warning and in
             ``attrs["reason"]``.
         """
-        grid = Grid(self._fit, factors, by, at, weights)
-        return of_cells(grid, self._denominator(ddf), alpha, mean=on_response_scale(which))
+        grid = Grid(self._fit, factors, by, at, weights, which=which)
+        return of_cells(grid, self._denominator(ddf), alpha)
 
     def slopes(
         self,
@@ -96,8 +96,8 @@ class TermTests(FixedEffectTests):
         at, weights, which, ddf, alpha
             As in `marginal_means`.
         """
-        grid = Grid(self._fit, None, by, at, weights, x)
-        return of_cells(grid, self._denominator(ddf), alpha, mean=on_response_scale(which))
+        grid = Grid(self._fit, None, by, at, weights, x, which)
+        return of_cells(grid, self._denominator(ddf), alpha)
 
     def contrast(
         self,
@@ -142,9 +142,9 @@ class TermTests(FixedEffectTests):
         DataFrame
             As `marginal_means`, with the adjustment in ``attrs["adjust"]``.
         """
-        grid, mean = Grid(self._fit, factors, by, at, weights, slope), on_response_scale(which)
+        grid = Grid(self._fit, factors, by, at, weights, slope, which)
         plan, denominator = Plan.of(grid, method, control), self._denominator(ddf)
-        return of_contrasts(grid, plan, adjust, denominator, alpha, mean=mean, ratios=ratios)
+        return of_contrasts(grid, plan, adjust, denominator, alpha, ratios=ratios)
 
     def pairwise(
         self,
@@ -163,6 +163,6 @@ class TermTests(FixedEffectTests):
 
         With several factors it compares all of their cells, and not their interaction.
         """
-        grid, mean = Grid(self._fit, factor, by, at, weights), on_response_scale(which)
+        grid = Grid(self._fit, factor, by, at, weights, which=which)
         plan, denominator = Plan.of(grid, "pairwise", cells=True), self._denominator(ddf)
-        return of_contrasts(grid, plan, adjust, denominator, alpha, mean=mean, ratios=ratios)
+        return of_contrasts(grid, plan, adjust, denominator, alpha, ratios=ratios)

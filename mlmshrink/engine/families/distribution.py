@@ -94,6 +94,10 @@ class Distribution(ABC):
         law, *arguments = self.law(at)
         return law.stats(*arguments, moments="v")
 
+    def finite_variance(self, at: At) -> Floats:
+        """The same, or the squared scale where the tails make it infinite."""
+        return self.variance(at)
+
     def cdf(self, y: Floats, at: At) -> Floats:
         """The probability of y or less."""
         law, *arguments = self.law(at)

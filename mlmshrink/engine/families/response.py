@@ -83,8 +83,8 @@ class Response:
         return (1 - at.extra) * self.distribution.mean(at)
 
     def variance(self, at: At) -> Floats:
-        """With the extra zeros."""
-        variance = self.distribution.variance(at)
+        """With the extra zeros, and finite, since residuals are measured by it."""
+        variance = self.distribution.finite_variance(at)
         if "zero" not in self.formulas:
             return variance
         return (1 - at.extra) * (

@@ -37,6 +37,10 @@ class StudentT(Gaussian):
         with np.errstate(divide="ignore"):
             return at.sigma**2 / np.maximum(1 - 2 * at.alpha, 0) + 0 * at.mu
 
+    def finite_variance(self, at: At) -> Floats:
+        """The same, or σ²."""
+        return np.where(at.alpha < 0.5, self.variance(at), at.sigma**2)
+
     def starts(self, y: Floats) -> list[list[float]]:
         """Moderate, light and very heavy tails. Outliers say nothing of the scale."""
         spread = np.median(np.abs(y - np.median(y))) or y.std()

@@ -11,7 +11,6 @@ import pandas as pd
 from scipy import sparse
 
 from mlmshrink.arrays import consecutive
-from mlmshrink.effects.mean_scale import require_mean_scale
 from mlmshrink.effects.response_scale import back_transformed
 from mlmshrink.engine.families.links import LINKS
 from mlmshrink.inference.denominator import Denominator
@@ -76,25 +75,25 @@ def _is(method: Any, name: str) -> bool:
 
 def of_contrasts(
     grid: Grid, plan: Plan, adjust: str | None, denominator: Denominator, alpha: float,
-    *, mean: bool, ratios: bool | None,
+    *, ratios: bool | None,
 ) -> pd.DataFrame:  # fmt: skip
-    """A row for each contrast. On the ``mean``'s scale they are ratios, or else differences."""
-    fit, adjust, ratios = grid.fit, plan.adjustment(adjust), _are_ratios(grid, mean, ratios)
+    """A row for each contrast. On the response's scale they are ratios, or else differences."""
+    fit, adjust, ratios = grid.fit, plan.adjustment(adjust), _are_ratios(grid, ratios)
     families = [cells for _, cells in grid.cells.groupby(grid.by)] if grid.by else [grid.cells]
     families = [cells for cells in families if len(cells) > 1] or families
     parts = [_family(grid, plan, cells, "/" if ratios else "-") for cells in families]
-    index = as_index(fit, pd.concat([labels for labels, _ in parts], ignore_index=True), mean=mean)
+    index = as_index(grid, pd.concat([labels for labels, _ in parts], ignore_index=True))
     weights = sparse.vstack([weights for _, weights in parts], format="csr")
     if ratios and (np.abs(weights.sum(axis=1)) > 1e-9 * abs(weights).sum(axis=1)).any():
         raise ValueError("Weights make a ratio only if they sum to zero. Use ratios=False.")
     categories = len(index) // weights.shape[0]
     weights = sparse.block_diag([weights] * categories, format="csr")
-    weights *= require_mean_scale(fit).log_base if ratios else 1
+    weights *= grid.scale.log_base if ratios else 1
 
     if ratios:
-        cells = through_link(grid, require_mean_scale(fit).link)
+        cells = through_link(grid, grid.scale.link)
     else:
-        cells = (on_mean_scale if mean else linear)(grid)
+        cells = (on_mean_scale if grid.mean else linear)(grid)
     rows = weights @ cells.rows
     # What cancels must be exactly zero, or it would seem to need an aliased column.
     rows *= ~(np.abs(rows) <= (1e-7 if grid.slope else 1e-13) * (abs(weights) @ np.abs(cells.rows)))
@@ -111,18 +110,18 @@ def of_contrasts(
     table.attrs["adjust"] = adjust
     if ratios:
         table = back_transformed(table, LINKS["log"], "estimate", [])
-    return table.assign(null=float(ratios)) if mean else table
+    return table.assign(null=float(ratios)) if grid.mean else table
 
 
-def _are_ratios(grid: Grid, mean: bool, asked: bool | None) -> bool:
-    possible = mean and grid.slope is None and require_mean_scale(grid.fit).ratio is not None
+def _are_ratios(grid: Grid, asked: bool | None) -> bool:
+    possible = grid.mean and grid.slope is None and grid.scale.ratio is not None
     if asked and not possible:
         raise ValueError(
             "Ratios need which='mean', means and not slopes, and a log, logit or cloglog link or "
             "log(y) on the left side. Leave ratios= out for differences."
         )
     if asked is None:
-        return possible and require_mean_scale(grid.fit).categories is None
+        return possible and grid.scale.categories is None
     return bool(asked)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.effects.mean_scale import mean_scale, require_mean_scale
-from mlmshrink.effects.response_scale import on_response_scale
+from mlmshrink.fitting.family import IDENTITY
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.spelling import variable_label
 from mlmshrink.inference.denominator import Denominator
@@ -27,7 +27,7 @@ def effects_of(
     which: str | None, data: bool, denominator: Denominator, alpha: float,
 ) -> Effects:  # fmt: skip
     """The first of ``by`` makes the series, and the others make the panels."""
-    mean = mean_scale(fit) is not None if which is None else on_response_scale(which)
+    which = ("linear" if mean_scale(fit) is None else "mean") if which is None else which
     columns = Columns(fit, [*listed(x), *listed(by)], at)
     taken = [*map(columns.find, listed(by))]
     x = next((name for name in columns.values if name not in taken), None) if x is None else x
@@ -40,13 +40,12 @@ def effects_of(
         chosen[along] = _steps(columns, along, along in given)
     settings = {name: columns.values[name] for name in given}
     settings |= {name: values for name, values in chosen.items() if not columns.is_factor(name)}
-    grid = Grid(
-        fit, _shown(columns, x), [_shown(columns, n) for n in listed(by)], settings, weights
-    )
-    table = of_cells(grid, denominator, alpha, mean=mean)
+    outer = [_shown(columns, name) for name in listed(by)]
+    grid = Grid(fit, _shown(columns, x), outer, settings, weights, which=which)
+    table, mean = of_cells(grid, denominator, alpha), grid.mean
 
     # An ordinal response's categories take the colours. A nested x has its parents in its labels.
-    categories = require_mean_scale(fit).categories if mean else None
+    categories = grid.scale.categories if mean else None
     coloured = taken[: categories is None]
     panels = [name for name in grid.by if name not in coloured]
     roles = {"panel": panels, "series": coloured, "x": grid.factors[0]}
@@ -63,11 +62,11 @@ def effects_of(
         predicted = pd.concat([predicted.assign(series=j) for j in range(len(categories))])
     predicted[["estimate", "lower", "upper"]] = table[["estimate", "lower", "upper"]].to_numpy()
 
-    response, observed = _response_label(fit, mean), predicted.iloc[:0].assign(y=0.0)
-    for name in _held_offsets(grid):
+    response, observed = _response_label(grid), predicted.iloc[:0].assign(y=0.0)
+    for name in _held_offsets(grid) if which not in ("zero", "dispersion") else ():
         values = grid.columns.values[name]
         response += f" at {name} = {values[0]:.4g}" if len(values) == 1 else ""
-    on_scale = mean or not fit.family.latent
+    on_scale = which == "mean" or (not mean and fit.family.link is IDENTITY)
     dated = continuous and grid.columns.values[along].dtype.kind not in "fiu"
     if data and fit.kept_rows is not None and on_scale and not dated:
         observed = _observed(grid, places, along if continuous else None, mean)
@@ -150,10 +149,13 @@ def _held_offsets(grid: Grid) -> list[str]:
     return [] if used & set(grid.cells) else sorted(used)
 
 
-def _response_label(fit: Fitted, mean: bool) -> str:
+def _response_label(grid: Grid) -> str:
+    fit = grid.fit
     name, levels = fit.design.response_name, fit.design.variables[fit.design.response].levels
-    if not mean:
-        return f"{name} ({fit.family.labels[1]} scale)" if fit.family.latent else name
+    if not grid.mean:
+        return name if fit.family.link is IDENTITY else f"{name} ({fit.family.labels[1]} scale)"
+    if grid.which != "mean" and not fit.family.categories:
+        return grid.scale.response + " without the extra zeros" * (grid.which == "conditional")
     if fit.family.categories:
         return "Probability"
     if levels is not None:

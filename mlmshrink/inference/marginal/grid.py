@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 from mlmshrink.arrays import Floats
+from mlmshrink.effects.mean_scale import MeanScale, require_mean_scale, require_which
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.marginal.columns import Columns, Settings
 from mlmshrink.inference.marginal.derivative import derivative, require_slope
@@ -34,15 +35,19 @@ class Grid:
         For each cell, its position among the values of each of those columns.
     slope
         The predictor whose slopes are wanted in place of the means, if any.
+    which, mean
+        The quantity, as ``predict`` names it, and whether that is any but the linear predictor.
     """
 
     def __init__(
         self, fit: Fitted, factors: Names, by: Names, at: Mapping[str, Any] | None,
-        weights: str = "equal", slope: str | None = None,
+        weights: str = "equal", slope: str | None = None, which: str = "linear",
     ) -> None:  # fmt: skip
         if not isinstance(weights, str) or weights not in ("equal", "proportional"):
             raise ValueError(f"weights must be 'equal' or 'proportional', not {weights!r:.60}.")
         self.fit, self.slope, self._proportional = fit, slope, weights == "proportional"
+        require_which(fit, which)
+        self.which, self.mean = which, which != "linear"
         self._named = [*listed(by), *listed(factors)]
         self.columns = columns = Columns(fit, [*self._named, *listed(slope)], at)
         named = list(map(columns.find, self._named))
@@ -62,6 +67,11 @@ class Grid:
         if not len(cells):
             raise ValueError("at= leaves no cell: those levels of nested factors never meet.")
         self.cells = cells[order].sort_values(order, ignore_index=True)
+
+    @cached_property
+    def scale(self) -> MeanScale:
+        """How the linear predictor becomes that quantity."""
+        return require_mean_scale(self.fit, self.which)
 
     @cached_property
     def rows(self) -> dict[str, Floats]:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmshrink.arrays import Floats
-from mlmshrink.effects.mean_scale import require_mean_scale, to_mean
+from mlmshrink.effects.mean_scale import to_mean
+from mlmshrink.effects.response_scale import in_the_limit
 from mlmshrink.engine.families.links import Link
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.denominator import Denominator
@@ -53,7 +54,7 @@ def linear(grid: Grid) -> Linearised:
 def on_mean_scale(grid: Grid) -> Linearised:
     """Those of the response. An ordinal one has all cells for each category in turn."""
     if grid.slope is None:
-        return _means(grid.fit, grid.rows)
+        return _means(grid, grid.rows)
     eta, along = (
         Linearised(rows["mean"]).estimates(grid.fit) for rows in (grid.rows, grid.slope_rows)
     )
@@ -63,7 +64,7 @@ def on_mean_scale(grid: Grid) -> Linearised:
     step = _STEP * np.maximum(np.abs(eta), 1) / np.where(speed == 0, 1, speed)
     moves = {role: np.nan_to_num(step)[:, None] * rows for role, rows in grid.slope_rows.items()}
     low, high = (
-        _means(grid.fit, {role: rows + sign * moves[role] for role, rows in grid.rows.items()})
+        _means(grid, {role: rows + sign * moves[role] for role, rows in grid.rows.items()})
         for sign in (-1, 1)
     )
     run = np.resize(2 * step, len(low.rows))
@@ -74,9 +75,9 @@ def on_mean_scale(grid: Grid) -> Linearised:
 @np.errstate(divide="ignore", invalid="ignore")
 def through_link(grid: Grid, link: Link) -> Linearised:
     """The link of the response's means. It is the linear predictor, unless they have more parts."""
-    if require_mean_scale(grid.fit).is_plain:
+    if grid.scale.is_plain:
         return linear(grid)
-    means = _means(grid.fit, grid.rows)
+    means = _means(grid, grid.rows)
     linked = link.of_mean(means.estimates(grid.fit))
     return Linearised(means.rows / link.slope(linked)[:, None], linked)
 
@@ -86,12 +87,14 @@ def _terms(fit: Fitted, role: str, rows: Floats) -> Floats:
     return np.c_[rows[:, fit.basis(role).kept] * fit.formula_beta(role), rows[:, -1]]
 
 
-def _means(fit: Fitted, rows: Mapping[str, Floats]) -> Linearised:
-    predictors = {role: _terms(fit, role, own).sum(axis=1) for role, own in rows.items()}
-    predictors["mean"] = eta = Linearised(rows["mean"]).estimates(fit)
+def _means(grid: Grid, rows: Mapping[str, Floats]) -> Linearised:
+    fit, predictors = grid.fit, {}
     for role, own in rows.items():
-        predictors[role][~fit.basis(role).estimable(own[:, :-1])] = np.nan
+        basis, near = fit.basis(role), _terms(fit, role, own).sum(axis=1)
+        near = in_the_limit(fit, role, own[:, basis.kept], near, grid.which)
+        predictors[role] = np.where(basis.estimable(own[:, :-1]), near, np.nan)
+    eta = predictors[grid.which if grid.which in rows else "mean"]
     columns = {role: own[:, fit.basis(role).kept] for role, own in rows.items()}
-    values, gradients = to_mean(fit, predictors, columns)
+    values, gradients = to_mean(fit, grid.which, predictors, columns)
     gradients[np.resize(~np.isfinite(eta), len(values))] = np.nan
     return Linearised(gradients, values)

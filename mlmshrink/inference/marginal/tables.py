@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
-from mlmshrink.effects.mean_scale import interval_link, require_mean_scale
+from mlmshrink.effects.mean_scale import interval_link
 from mlmshrink.effects.response_scale import back_transformed
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import wald
@@ -14,9 +14,9 @@ from mlmshrink.inference.marginal.scales import Linearised, linear, on_mean_scal
 from mlmshrink.notices import examples, warn
 
 
-def as_index(fit: Fitted, labels: pd.DataFrame, *, mean: bool) -> pd.Index:
+def as_index(grid: Grid, labels: pd.DataFrame) -> pd.Index:
     """An index with a level for each column, within an ordinal response's categories."""
-    if mean and (categories := require_mean_scale(fit).categories) is not None:
+    if grid.mean and (categories := grid.scale.categories) is not None:
         labels = categories.to_frame(index=False).merge(labels, how="cross")
     return pd.Index(labels.iloc[:, 0]) if labels.shape[1] == 1 else pd.MultiIndex.from_frame(labels)
 
@@ -42,18 +42,17 @@ def tested(
     return table, spread
 
 
-def of_cells(grid: Grid, denominator: Denominator, alpha: float, *, mean: bool) -> pd.DataFrame:
+def of_cells(grid: Grid, denominator: Denominator, alpha: float) -> pd.DataFrame:
     """A row for each cell's mean or slope.
 
     A mean on the response's scale keeps the test and the interval that it has on the link's.
     """
     fit, labels = grid.fit, grid.labels(grid.cells)
     labels = labels if labels.shape[1] else pd.DataFrame({"slope": [grid.slope]})
-    index = as_index(fit, labels, mean=mean)
+    index, mean = as_index(grid, labels), grid.mean
     if mean and grid.slope is None:
-        table, _ = tested(
-            fit, through_link(grid, link := interval_link(fit)), index, denominator, alpha
-        )
+        link = interval_link(fit, grid.which)
+        table, _ = tested(fit, through_link(grid, link), index, denominator, alpha)
         return back_transformed(table.assign(null=0.0), link, "estimate", ["null"])
     table, _ = tested(fit, (on_mean_scale if mean else linear)(grid), index, denominator, alpha)
     return table.assign(null=0.0) if mean else table
