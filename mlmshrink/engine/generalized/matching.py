@@ -11,7 +11,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.engine.generalized.cells import Cells
-from mlmshrink.engine.generalized.model import Linearised, Model
+from mlmshrink.engine.generalized.model import Linearised, Model, weighted
 from mlmshrink.engine.generalized.point import Rule
 from mlmshrink.engine.generalized.propagation import Propagation
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
@@ -43,6 +43,7 @@ def match_moments(
         unseen[:-1, :-1] = held * sizes / ((held**2 * sizes).sum(axis=0)) @ (held * sizes).T
     rows = Propagation(Rule(1, _NODES[model.n_random]), Cells(model, every_predictor=True))
     for sweep in range(_MAX_SWEEPS):
+        linear = _upright(model, linear)
         products = model.products(linear, fixed)
         products = replace(products, fixed=products.fixed + unseen)
         criterion = replace(solution.criterion, products=products, reml=True)
@@ -64,6 +65,30 @@ def match_moments(
             np.where(sound, new, old) for new, old in zip(sites[1:3], linear[1:3], strict=True)
         )
         linear = Linearised(sites.eta, weight, response, model.refill.blocks(model.random, weight))
+
+
+def _upright(model: Model, linear: Linearised) -> Linearised:
+    """Without the negative curvature of the rows whose level has more of that than of positive.
+
+    Zeros under inflation and outliers can do so. A large variance would then make such a level's
+    posterior flat, which looks like overwhelming evidence for that variance.
+    """
+    matrices, bent = np.moveaxis(linear.weight[0], -1, 0), np.zeros(model.n_rows, bool)
+    if model.n_random == 1 and matrices.min() >= 0:
+        return linear
+    for codes, within in zip(model.refill.codes, linear.blocks.within, strict=True):
+        sums = np.zeros((within.shape[-1], *matrices.shape[1:]))
+        np.add.at(sums, codes, matrices)
+        for blocks in (sums, within[0].T):
+            values = np.linalg.eigvalsh(blocks)
+            bent |= (values[:, 0] < -1e-9 * values[:, -1])[codes]
+    values, axes = np.linalg.eigh(matrices[bent])
+    added = np.zeros_like(linear.weight)
+    added[0][..., bent] = np.moveaxis(
+        axes * np.maximum(-values, 0)[:, None] @ transposed(axes), 0, -1
+    )
+    weight, response = linear.weight + added, linear.weighted_response + weighted(added, linear.eta)
+    return Linearised(linear.eta, weight, response, model.refill.blocks(model.random, weight))
 
 
 def _marginals(model: Model, point: Evaluation) -> tuple[Floats, Floats]:
