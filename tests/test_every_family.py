@@ -32,7 +32,7 @@ CASES = [
 ]
 # The family, its options, and the simpler one that made the data.
 EDGES = [
-    ("poisson", {"zero": RANDOM}, "binomial"),
+    ("poisson", {"zero": "~ z"}, "poisson"),
     ("negative_binomial", {"zero": "~ 1"}, "binomial"),
     ("negative_binomial1", {"dispersion": "~ 1"}, "binomial"),
     ("ordered_beta", {}, "beta"),

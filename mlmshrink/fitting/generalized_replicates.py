@@ -92,7 +92,7 @@ class GeneralizedSimulator(Simulator):
         values, converged = descent.value - descent.gain, descent.converged
         for member in np.flatnonzero(~converged | _near_bounds(model, auxiliary)):
             alone = model.members(np.array([member]))
-            plain = converged[member] and len(model.formulas) == 1 and not fit.family.categories
+            plain = converged[member] and fit.coefficient_names == fit.names
             if not plain or find_separation(alone) is not None:
                 again[int(member)] = found = fit_model(fit.problem, alone, self._integral.rule)
                 beta[member] = found.coefficients.estimate(np.eye(beta.shape[1]))
@@ -123,6 +123,14 @@ class GeneralizedSimulator(Simulator):
 def _near_bounds(model: Model, auxiliary: Floats) -> Flags:
     """The members with a row that Newton's method has taken as far as separation would."""
     link = model.outcome.response.distribution.link_name
-    fixed = model.fixed_part(auxiliary)[:, link == "identity" : len(model.formulas)]
-    far = _AT_BOUND.get(link, _AT_BOUND_OTHERWISE)
-    return np.abs(fixed).max(axis=(1, 2), initial=0) > far
+    fixed = (every := model.fixed_part(auxiliary))[:, link == "identity" : len(model.formulas)]
+    # The rows of an empty category are not there to show how far its cut point has gone.
+    at = model.parameters.at(
+        auxiliary, dict(zip(model.formulas, every.swapaxes(0, 1), strict=False))
+    )
+    cuts = [*at.cuts, *(getattr(at, s.name) for s in model.outcome.response.shapes if s.listed)]
+    reaches = [
+        np.abs(fixed).max(axis=(1, 2), initial=0),
+        *(np.abs(c - at.eta).min(1) for c in cuts),
+    ]
+    return np.max(reaches, axis=0) > _AT_BOUND.get(link, _AT_BOUND_OTHERWISE)

@@ -127,6 +127,8 @@ class _SmoothObjective:
         self, positions: Floats, gradients: Floats, hessians: Floats, longest: Floats
     ) -> tuple[Floats, Floats, Floats]:
         """The steps, the slopes along them, and the falls of the quadratic models."""
+        # One huge secant, as beside a pole, can round the rest of a Hessian away.
+        hessians = hessians * (1 + 1e-14 * np.eye(gradients.shape[1]))
         change = -np.linalg.solve(hessians, gradients[:, :, None])[:, :, 0]
         low, high = self._bounds[:, None] - positions
         for i in ((change < low) | (change > high)).any(axis=1).nonzero()[0]:
