@@ -195,7 +195,8 @@ class Pictures:
         points, curves = lines.group_lines(fit, f, along, chosen, self._lines_of)
         sizes = pd.Series(fit.problem.counts[f], fit.design.groups[f].levels).iloc[chosen]
         labels = along.expression.name, fit.design.response_name
-        return plot_lines(sizes, points, curves, labels, along.levels, ax, fig)
+        outcomes = getattr(fit.design.variables[fit.design.response].levels, "categories", None)
+        return plot_lines(sizes, points, curves, labels, along.levels, ax, fig, outcomes)
 
     def plot_ranef(
         self,

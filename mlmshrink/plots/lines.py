@@ -28,11 +28,12 @@ def plot_lines(
     categories: pd.Index | None = None,
     ax: Any = None,
     fig: Any = None,
+    outcomes: pd.Index | None = None,
 ) -> Any:
     """A panel for each level in the index of ``sizes``, all on the same scales.
 
     A level's ``points`` have ``x, y``. Its ``lines`` have ``unpooled, pooled, shrunk`` and are
-    indexed by x. With ``categories``, x is a position among them.
+    indexed by x. With ``categories``, x is a position among them, and so is y among ``outcomes``.
     """
     count = len(sizes)
     across = max(3, math.ceil((1.5 * count) ** 0.5))
@@ -58,6 +59,9 @@ def plot_lines(
         axes.set_ylim(heights.min() - margin, heights.max() + margin)
         axes.update_datalim([(steps[0], 0), (steps[-1], 0)], updatey=False)
         _mark_x(axes, steps, categories)
+        if outcomes is not None:
+            ticks = style.evenly(len(outcomes), 8)
+            axes.set_yticks(ticks, [style.name(y, 12) for y in outcomes[ticks]], **style.LITERAL)
         style.dress(axes, *(labels if ax is not None else ()))
         title = style.name(level, max(int(15 * inches(axes)[0]), 12))
         detail = style.rows(size) + ", no own line" * bool(panel["unpooled"].isna().all())
