@@ -143,3 +143,15 @@ def test_separated_rows_drop_out():
     rest = mlm.glmer("y ~ x + (1 | a) + (1 | b)", data[~data["never"]], "binomial")
     assert fit.llf == pytest.approx(rest.llf, abs=0.1)
     assert_allclose(fit.params[rest.params.index], rest.params, atol=0.05 * rest.bse.min())
+
+
+def test_the_deviance_of_many_small_crossed_levels():
+    """Each two people answer their own two items, so both factors have two rows a level."""
+    row = np.arange(2400)
+    data = binary(5, 2400, a=(row // 2, 1.5), b=(row // 4 * 2 + row % 2, 1.5))
+    fit = mlm.glmer("y ~ x + (1 | a) + (1 | b)", data, "binomial")
+    nodes, weights = special.roots_hermitenorm(15)
+    point, items = sds(fit), np.array(list(product(nodes, repeat=2)))[:, row % 2]
+    logs = np.log(np.outer(weights, weights).reshape(-1, 1) / weights.sum() ** 2)
+    sets = by_pairs(data, point, point[3] * items).reshape(len(items), -1, 2).sum(axis=2)
+    assert -2 * fit.llf == pytest.approx(-2 * special.logsumexp(sets + logs, axis=0).sum(), abs=0.5)

@@ -77,7 +77,28 @@ def accurate(found: Found, starts: Starts, report: Report) -> Found:
     if wild and (rival := _again(laplace, point.integral)).value[0] < found.value - _TOLERANCE:
         other = member_found(model, point.integral, descend(rival, report), 0, _ROUGH)
         found = other if other.value < found.value else found
-    return found._replace(for_errors=_for_errors(laplace, found.point))
+    remainder = _of_crossed_factors(laplace, found.point)
+    return found._replace(for_errors=_for_errors(laplace, found.point), remainder=remainder)
+
+
+def _of_crossed_factors(laplace: ModalPoint, point: Point) -> float:
+    """What quadrature in the levels of each crossed factor would change of the deviance.
+
+    Each adds what it would gain over propagation row by row. That grows with the levels, and moves
+    no sd by more than a few parts in a thousand.
+    """
+    model, (nodes, _, own) = point.model, point.integral.rule
+    if own < 0:
+        return 0.0
+    nesting, nodes = nesting_of(model.layout, model.refill.edges), max(nodes, _NODES[2])
+    crossed = ~nesting[own] & ~nesting[:, own] & (_skew_errors(laplace) > _TOLERANCE)
+    # Of those that are nested in one another, the finest.
+    chosen = np.flatnonzero(crossed & (nesting[crossed].sum(axis=0) == 1))
+    if not len(chosen):
+        return 0.0
+    rules = [Rule(1, nodes + 3), *(Rule(_NODES[1] + 1, nodes, int(f)) for f in chosen)]
+    rows, *others = (_again(point, integral_of(model, rule)).value[0] for rule in rules)
+    return float(np.nansum(np.array(others) - rows))
 
 
 def _for_errors(laplace: Point, point: Point) -> Integral | None:
@@ -144,27 +165,30 @@ def first_integral(point: ModalPoint, needed: bool = False) -> Integral:
     lone = len(widths) == 1 and not layout.linked
     if lone and (layout.n_columns == 1 or (needed and 4 ** widths[0] <= MAX_GRID)):
         return integral_of(model, Rule(7 if layout.n_columns == 1 else 4))
-    errors = np.array([_skew_error(point, f, third[0]) for f in layout.factors])
-    errors *= 4.0**widths * 3 ** (model.n_random * (len(widths) > 1)) <= MAX_GRID
-    # A level with a row or two is far from normal even where its skewness happens to vanish.
+    errors = _skew_errors(point)
     if not errors.max() > _TOLERANCE / 2 and not (needed and errors.any()):
         return integral_of(model, Rule(1, 4))
     return integral_of(model, Rule(4, 3, int(errors.argmax())))
 
 
-def _skew_error(point: ModalPoint, f: int, third: Floats) -> float:
-    """What propagation row by row misses in a factor's levels, if the other effects were known."""
+def _skew_errors(point: ModalPoint) -> Floats:
+    """What propagation row by row misses in each factor's levels, if the other effects were known.
+
+    It is zero for a factor that can have no grid, having many effects, or several in a row.
+    """
     model, layout = point.model, point.model.layout
-    if f in layout.shared:
-        return 0.0
-    codes, channel = model.refill.codes[f], model.refill.channels[layout.columns[f].start]
-    root, z = layout.corner(point.lambdas[0], f), model.random[f]
-    blocks = root @ point.solver.inverse_blocks[f][0].transpose(2, 0, 1) @ transposed(root)
-    leverage = np.einsum("an,nab,bn->n", z, blocks.take(codes, axis=0), z)
-    pull = np.array(
-        [np.bincount(codes, third[channel] * leverage * column, len(blocks)) for column in z]
-    )
-    return float(np.einsum("al,lab,bl->", pull, blocks, pull)) / 6
+    third = model.outcome.higher(point.linear.eta, point.fixed)[0][0]
+    errors, inner = np.zeros(len(layout.factors)), 3 ** (model.n_random * (len(layout.factors) > 1))
+    for f, z in enumerate(model.random):
+        if f in layout.shared or 4 ** len(z) * inner > MAX_GRID:
+            continue
+        root, codes = layout.corner(point.lambdas[0], f), model.refill.codes[f]
+        blocks = root @ point.solver.inverse_blocks[f][0].transpose(2, 0, 1) @ transposed(root)
+        skews = np.einsum("an,nab,bn->n", z, blocks.take(codes, axis=0), z)
+        skews *= third[model.refill.channels[layout.columns[f].start]]
+        pull = np.array([np.bincount(codes, skews * column, len(blocks)) for column in z])
+        errors[f] = np.einsum("al,lab,bl->", pull, blocks, pull) / 6
+    return errors
 
 
 def _tolerance(model: Model) -> float:

@@ -24,16 +24,18 @@ class Found(NamedTuple):
     """An optimum, and the criterion evaluated there with stand-ins for the zero variances.
 
     ``for_errors`` is a cheaper integral, if one is accurate enough for the Hessian.
+    ``remainder`` is what the point's integral leaves out of the criterion, as far as is known.
     """
 
     optimum: Optimum
     point: Point
     for_errors: Integral | None = None
+    remainder: float = 0.0
 
     @property
     def value(self) -> float:
         """The criterion with those variances at zero."""
-        return self.point.value_at_zeros
+        return self.point.value_at_zeros + self.remainder
 
 
 def member_found(
@@ -61,11 +63,11 @@ def search(model: Model, integral: Integral, starts: Starts, report: Report) -> 
             ends = descend(first_points(model, integral, starts.scaled([size])), report)
             if ends.descent.converged[0] or not np.isfinite(found.value):
                 found = member_found(model, integral, ends, 0)
-    optimum, point, _ = found
+    optimum, point = found[:2]
     if small and len(others := rivals(model, point.auxiliary[0])):
         lambdas = starts.scaled(SIZES[:1]) if optimum.zero.any() else point.lambdas
         found = _improved(found, lambdas.repeat(len(others), axis=0), others, report)
-        optimum, point, _ = found
+        optimum, point = found[:2]
     if small and starts.many and len(optimum.zero) > 1 and optimum.zero.any():
         lambdas = starts.toggled(optimum.lambdas[None], optimum.zero[None], np.zeros(1, int))[0]
         found = _improved(found, lambdas, point.auxiliary.repeat(len(lambdas), axis=0), report)
@@ -74,7 +76,7 @@ def search(model: Model, integral: Integral, starts: Starts, report: Report) -> 
 
 def _without_idle_variances(found: Found) -> Found:
     """Zero for each variance that no longer matters, as that of extra zeros if there are none."""
-    (optimum, point, _), layout = found, found.point.model.layout
+    (optimum, point), layout = found[:2], found.point.model.layout
     squares = point.solver.inverse_sums[0].diagonal()
     if not (idle := ~optimum.zero & (np.abs(1 - squares / layout.column_levels) < _IDLE)).any():
         return found

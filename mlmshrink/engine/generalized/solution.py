@@ -121,7 +121,7 @@ class GeneralizedSolution(Solution):
         cls, problem: Problem, model: Model, found: Found, separation: Separation | None
     ) -> "GeneralizedSolution":
         """Find the standard errors at the optimum of a model, or of its `limiting_model`."""
-        (optimum, point, cheaper), parameters = found, model.parameters
+        (optimum, point, cheaper, _), parameters = found, model.parameters
         arguments, modal = (point.model, point.lambdas, point.auxiliary), point
         if point.integral is not LAPLACE:
             modal, integral = (
