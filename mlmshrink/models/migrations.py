@@ -93,6 +93,8 @@ def _generalized_from_format_3(state: State) -> State:
     # The check of the file now sees how far the old criterion is from what was saved.
     damage = state["criterion"] - final.value[0]
     return state | {
+        # "auto" was Laplace's approximation wherever there was more than one random effect.
+        "family": state["family"] | ({"nagq": old["nodes"]} if layout.n_columns > 1 else {}),
         "estimates": estimates,
         "products": products | {"fixed": gram},
         "limits": (np.pad(directions, ((len(alpha), 0), (0, 0))), cone),

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import linalg
 
 from mlmshrink.arrays import Floats, consecutive
 from mlmshrink.engine.families.distribution import At
@@ -63,8 +62,10 @@ class Parameters:
     @cached_property
     def to_user(self) -> Floats:
         """The map to the same parameters with the user's columns in place of the working ones."""
-        maps = [self.maps[role] for role in self.response.formulas[::-1]]
-        return linalg.block_diag(np.eye(self.size - sum(map(len, maps))), *maps)
+        whole = np.eye(self.size)
+        for role in self.response.formulas:
+            whole[self.places[role], self.places[role]] = self.maps[role]
+        return whole
 
     @cached_property
     def listed(self) -> Floats:

@@ -154,7 +154,10 @@ def sums_by_code(values: Floats, codes: Ints, count: int) -> Floats:
 
 
 def _by_channel(values: Floats) -> Floats:
-    return values.reshape(len(values), math.prod(values.shape[1:-1]), values.shape[-1])
+    shape = values.shape
+    return (
+        values if len(shape) == 3 else values.reshape(shape[0], math.prod(shape[1:-1]), shape[-1])
+    )
 
 
 def _edges(ends: list[Ints], n_left: int, n_right: int, one_factor: bool) -> tuple[Ints, Ints]:
