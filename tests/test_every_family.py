@@ -12,6 +12,9 @@ from drawing import canvas, drawn
 from numpy.testing import assert_allclose
 from responses import SHAPES, draw, with_zeros
 from scipy import special, stats
+from statsmodels.discrete import count_model
+from statsmodels.miscmodels.ordinal_model import OrderedModel
+from statsmodels.othermod.betareg import BetaModel
 
 import mlmshrink as mlm
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
@@ -336,6 +339,29 @@ def test_families_are_tested_where_they_are_nested(small, large, test):
     if test == "mixture":
         chi2 = 2 * table["llf"].diff().iloc[1]
         assert table["p"].iloc[1] == pytest.approx(stats.chi2.sf(chi2, 1) / 2 if chi2 > 1e-3 else 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "make"),
+    [
+        (
+            "ordinal",
+            {},
+            lambda y, x: OrderedModel(y.cat.remove_unused_categories(), x[:, 1:], distr="logit"),
+        ),
+        ("beta", {}, BetaModel),
+        ("poisson", {"zero": "~ 1"}, count_model.ZeroInflatedPoisson),
+        ("negative_binomial", {"zero": "~ 1"}, count_model.ZeroInflatedNegativeBinomialP),
+    ],
+)
+def test_the_only_random_effect_is_tested_against_statsmodels(family, options, make):
+    data = study(family, options)
+    plain = make(data["y"], np.c_[np.ones(len(data)), data["x"]]).fit(
+        method="bfgs", maxiter=200, disp=0
+    )
+    table = mlm.compare(plain, fitted(data, family, options, "x + (1 | g)"))
+    assert table["llf"].iloc[0] == pytest.approx(plain.llf, abs=1e-3)
+    assert table.iloc[1][["df", "test"]].tolist() == [1, "mixture"]
 
 
 def test_a_density_does_not_compare_with_probabilities():

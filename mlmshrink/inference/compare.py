@@ -51,17 +51,18 @@ def compare_fits(
 
 def _labels(fits: Sequence[Fitted]) -> list[str]:
     """The formulas, and whatever else the models differ in."""
-    kinds = [
-        ", ".join([
-            *fit.family.labels, *fit.design.residuals.labels,
-            *(f"{role} {part.text}" for role, part in fit.design.secondary.items()),
-        ])
-        for fit in fits
-    ]  # fmt: skip
+    kinds = [", ".join(_options(fit)) for fit in fits]
     return [
         " ".join(fit.design.formula.split()) + f" [{kind}]" * (len(set(kinds)) > 1 and bool(kind))
         for fit, kind in zip(fits, kinds, strict=True)
     ]
+
+
+def _options(fit: Fitted) -> list[str]:
+    # A fit of statsmodels has only stand-ins for the names of its columns.
+    formulas = [f"{role} {part.text}" for role, part in fit.design.secondary.items()]
+    formulas = formulas if fit.design.groups else list(fit.design.secondary)
+    return [*fit.family.labels, *fit.design.residuals.labels, *formulas]
 
 
 def _on_one_footing(fits: Sequence[Fitted]) -> list[Fitted]:

@@ -3,9 +3,8 @@
 from typing import Any
 
 import pandas as pd
-from statsmodels.regression.linear_model import WLS
 
-from mlmshrink.fitting.outside import fit_again
+from mlmshrink.fitting.outside import MODELS, fit_again, kind_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.compare import compare_fits
 from mlmshrink.keywords import explained
@@ -28,7 +27,8 @@ def compare(
     ----------
     *fits
         Two or more results of `lmer` or of `glmer`, in any order. To test a model's only random
-        effect, give the result of statsmodels' OLS, WLS or GLM as one of them.
+        effect, give the result of statsmodels' OLS, WLS, GLM, OrderedModel, BetaModel,
+        ZeroInflatedPoisson or ZeroInflatedNegativeBinomialP as one of them.
     bootstrap : int, optional
         Take the p-values from this many responses simulated from the smaller model.
     seed, n_jobs
@@ -61,11 +61,9 @@ def compare(
 
 
 def _without_random_effects(fit: Any, like: Fitted, reml: bool) -> Fitted:
-    # statsmodels' GLM is slow to import, and only this needs it.
-    from statsmodels.genmod.generalized_linear_model import GLM
-
-    if not isinstance(model := getattr(fit, "model", None), WLS | GLM):
+    if kind_of(model := getattr(fit, "model", None)) is None:
         raise ValueError(
-            f"compare takes results of lmer, glmer, OLS, WLS or GLM, not a {type(fit).__name__}."
+            f"compare takes results of lmer, glmer, OLS, {', '.join(MODELS[:-1])} or {MODELS[-1]}, "
+            f"not a {type(fit).__name__}."
         )
     return fit_again(model, like, reml=reml)
