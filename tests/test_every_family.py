@@ -319,6 +319,7 @@ def test_the_gaussian_family_is_lmer():
         (("poisson",), ("negative_binomial1",), "mixture"),
         (("poisson",), ("poisson", {"zero": "~ 1"}), "mixture"),
         (("poisson",), ("negative_binomial", {"zero": "~ 1"}), "conservative"),
+        (("poisson",), ("poisson", {"zero": "~ z"}), "approximate"),
         (("poisson", {"zero": "~ 1"}), ("poisson", {"zero": "~ z"}), "chi2"),
         (("poisson", {"zero": "~ z"}), ("poisson", {"zero": "~ f"}), "not nested"),
         (("poisson",), ("truncated_poisson", {"zero": "~ 1"}), "not nested"),

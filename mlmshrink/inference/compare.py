@@ -163,6 +163,13 @@ def _test(
         # Half of the time the added variance is estimated at zero (Stram and Lee 1994).
         without = special.chdtrc(df - 1, chi2) if df > 1 else chi2 == 0
         return chi2, df, (p + without) / 2, "mixture"
+    if (
+        "zero" not in small.secondary
+        and "zero" in large.secondary
+        and len(large.basis("zero").kept) > 1
+    ):
+        # Without extra zeros their slopes are not identified, and no law bounds the statistic.
+        return chi2, df, p, "approximate"
     return chi2, df, p, "conservative" if zeros else "chi2"
 
 

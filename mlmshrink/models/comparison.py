@@ -39,8 +39,8 @@ def compare(
     DataFrame
         A row for each fit, from the smallest: ``npar, aic, bic, llf``, and ``chi2, df, p`` for
         the test against the row before. ``test`` says how p was found: "chi2"; "mixture" where
-        one variance is tested; "conservative" where several are; "bootstrap"; or "not nested",
-        which has no p-value.
+        one variance is tested; "conservative" where several are; "approximate" where extra zeros
+        with predictors are; "bootstrap"; or "not nested", which has no p-value.
 
     Raises
     ------
