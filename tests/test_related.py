@@ -341,3 +341,26 @@ def test_the_generalized_posterior_is_near_the_fit(kind):
     assert_allclose(drawn["se"], table["se"], 0.2)
     assert np.corrcoef(posterior.simulate(400, seed=1).mean(axis=1), fit.fittedvalues)[0, 1] > 0.95
     assert 0.25 < fit.quantile_residuals(seed=1).std() < 0.33
+
+
+@pytest.mark.parametrize("kind", ["pedigree", "members"])
+def test_heavy_tails_on_normal_data_shrink_as_the_linear_model_does(kind):
+    linear = fitted(kind, "(1 | {})", reml=False).shrinkage(KINDS[kind][0])
+    table = fitted(kind, "(1 | {})", model=mlm.glmer, family="student_t").shrinkage(KINDS[kind][0])
+    assert (np.abs(table["shrunk"] - linear["shrunk"]) < 0.5 * linear["se"]).all()
+    assert_allclose(table["se"], linear["se"], 0.25)
+
+
+def test_only_the_same_relation_is_nested():
+    small, large = fitted("pedigree", "(1 | {})"), fitted("pedigree", "(1 | {}) + (1 | pen)")
+    assert mlm.compare(small, large)["p"].iloc[1] < 0.05
+    symmetric = mlm.lmer("y ~ x + (1 | pen)", DATA, correlation=mlm.CompoundSymmetry(within="id"))
+    for other in (symmetric, fitted("singular", "(1 | {}) + (1 | pen)")):
+        assert mlm.compare(small, other)["test"].iloc[1] == "not nested"
+    assert "76 of the 90 have rows" in str(small.summary())
+
+
+def test_memberships_are_predicted_from_partitions():
+    dask = pytest.importorskip("dask.dataframe")
+    fit = fitted("members")
+    assert_allclose(fit.predict(dask.from_pandas(DATA, 2)).compute(), fit.fittedvalues)

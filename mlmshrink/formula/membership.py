@@ -55,8 +55,13 @@ class Membership(NamedTuple):
             raise ValueError(f"{name} needs a list with one weight for each of its columns.")
         return cls(name, list(map(column, call.args)), list(map(weight, listed.elts)))
 
+    @property
+    def all_columns(self) -> list[str]:
+        """Those of the levels and of the weights."""
+        return [*self.columns, *(w for w in self.weights or () if isinstance(w, str))]
+
     def _present(self, table: Table) -> Flags:
-        for name in [*self.columns, *(w for w in self.weights or () if isinstance(w, str))]:
+        for name in self.all_columns:
             if name not in table:
                 raise ValueError(f"{self.name}: {unknown_column(name, table.names)}")
         return ~np.array([table.column(name).missing for name in self.columns])

@@ -165,6 +165,8 @@ def _arbitrary_root(fit: Fitted) -> Floats:
 
 def _residual_zeros(small: Fitted, large: Fitted, moved: Flags) -> int | None:
     """The same for the residuals alone, with the smaller model's ``moved`` factors among them."""
+    if moved[small.problem.layout.linked].any():
+        return None
     inner, structure = _Arbitrary(small, moved), structure_of(large.design.residuals)
     (places, series, strata), outer = positions_of(large.rows), structure.correlation
     logs = np.log(inner.variances * large.rows.precisions / (large.known_scale or 1))

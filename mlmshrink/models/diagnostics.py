@@ -9,6 +9,7 @@ import pandas as pd
 from mlmshrink.arrays import Floats
 from mlmshrink.effects import choice, parameters, predict, standardised, variance
 from mlmshrink.effects.residual_table import matrices, residual_table
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference import influence
 from mlmshrink.inference.autocorrelation import autocorrelation
@@ -174,7 +175,8 @@ class Diagnostics:
             raise ValueError("rows selects nothing. Give some positions, or leave it out.")
         groups = [fit.design.groups[f] for f in choice.coarse_to_fine(fit)]
         if groups:
-            codes, levels, name = fit.rows.codes[groups[0].name], groups[0].levels, groups[0].name
+            levels, name = groups[0].levels, groups[0].name
+            codes = touches(fit.rows.codes[name])[0][0]
         elif (levels := fit.residual_cov.series_levels) is not None:
             codes, name = fit.residual_cov.series(fit.rows), ":".join(levels.names)
         else:

@@ -193,6 +193,12 @@ def _correlations(fit: Fitted) -> Section:
 
 def _notes(fit: Fitted) -> list[str]:
     notes, optimum = sandwich_notes(fit), fit.solution.optimum
+    notes += [
+        f"The levels of {group.name} are related as level_cov gives; {np.count_nonzero(counts):,} "
+        f"of the {len(counts):,} have rows."
+        for group, counts in zip(fit.design.groups, fit.problem.counts, strict=True)
+        if group.relation
+    ]
     if fit.aliased:
         notes.append(f"Aliased columns dropped: {examples(fit.aliased, 20)}")
     notes += fit.separation()

@@ -63,6 +63,8 @@ def of_new_rows(
         for variable in fit.design.variables.values()
         for name in variable.expression.columns.values()
     }
+    for membership in (group.membership for group in fit.design.groups if group.membership):
+        used |= set(membership.all_columns)
     narrow = table[[name for name in table.columns if name in used]]
     variables = {
         code: replace(variable, states=refusing_unseen(variable.states))

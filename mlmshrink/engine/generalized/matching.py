@@ -16,6 +16,7 @@ from mlmshrink.engine.generalized.point import Rule
 from mlmshrink.engine.generalized.propagation import Propagation
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
 from mlmshrink.engine.linear.criterion import Evaluation
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
 
 # Those for each row's predictor, by the number of predictors that have random effects.
@@ -76,12 +77,14 @@ def _upright(model: Model, linear: Linearised) -> Linearised:
     matrices, bent = np.moveaxis(linear.weight[0], -1, 0), np.zeros(model.n_rows, bool)
     if model.n_random == 1 and matrices.min() >= 0:
         return linear
-    for codes, within in zip(model.refill.codes, linear.blocks.within, strict=True):
-        sums = np.zeros((within.shape[-1], *matrices.shape[1:]))
-        np.add.at(sums, codes, matrices)
+    for levels, within in zip(model.refill.codes, linear.blocks.within, strict=True):
+        sums, each = np.zeros((within.shape[-1], *matrices.shape[1:])), touches(levels)
+        for codes, shares in each:
+            np.add.at(sums, codes, (matrices.T * shares**2).T)
         for blocks in (sums, within[0].T):
             values = np.linalg.eigvalsh(blocks)
-            bent |= (values[:, 0] < -1e-9 * values[:, -1])[codes]
+            for codes, _ in each:
+                bent |= (values[:, 0] < -1e-9 * values[:, -1])[codes]
     values, axes = np.linalg.eigh(matrices[bent])
     added = np.zeros_like(linear.weight)
     added[0][..., bent] = np.moveaxis(

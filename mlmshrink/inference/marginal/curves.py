@@ -8,6 +8,7 @@ import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints
 from mlmshrink.effects.mean_scale import mean_scale, require_mean_scale
+from mlmshrink.engine.rows.members import touches
 from mlmshrink.fitting.family import IDENTITY
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.spelling import variable_label
@@ -214,6 +215,6 @@ def _proportions(fit: Fitted, points: pd.DataFrame, continuous: bool) -> pd.Data
     else:
         keys.append(points["x"])
     for group in sorted(fit.design.groups, key=lambda g: len(g.levels))[: not continuous]:
-        finer = [*keys, fit.rows.codes[group.name][points.index]]
+        finer = [*keys, touches(fit.rows.codes[group.name])[0][0][points.index]]
         keys = finer if len(points) >= _FEW_ROWS * points.groupby(finer).ngroups else keys
     return points.groupby([np.asarray(key) for key in keys]).mean().reset_index(drop=True)
