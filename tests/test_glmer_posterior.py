@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import mlmshrink as mlm
+from mlmshrink.bayes.generalized import walk
 from mlmshrink.bayes.generalized.approximation import Approximation
 from mlmshrink.bayes.generalized.coordinates import Coordinates
 from mlmshrink.bayes.generalized.priors import generalized_priors
@@ -165,6 +166,25 @@ def test_a_shapes_prior_counts_as_in_a_linear_model():
         for fit in (mlm.glmer(formula, data, "gaussian"), mlm.lmer(formula, data))
     )
     assert ((ours - linear)[["mean", "sd"]].div(linear["sd"], axis=0).abs() < 0.08).all(axis=None)
+
+
+def test_second_tries_keep_the_posterior_in_a_funnel(monkeypatch):
+    """Steps that are far too long leave most of the moves to them."""
+    monkeypatch.setattr(walk, "_ACCEPTANCE", 0.3)
+    monkeypatch.setattr(walk, "_FAILED", 0.5)
+    monkeypatch.setattr(walk, "_LONGEST_STRIDE", 1)
+    data, formula = study("gaussian")[:40], "y ~ 1 + (1 | g)"
+    prior = {"fixed": stats.norm(0, 5), "sd": stats.expon(scale=2), "sigma": stats.expon()}
+    ours, linear = (
+        fit.sample(5000, prior=prior, seed=1).draws
+        for fit in (mlm.glmer(formula, data, "gaussian"), mlm.lmer(formula, data))
+    )
+    for share in (0.05, 0.5, 0.95):
+        assert_allclose(
+            (ours < linear.quantile(share)).mean(),
+            share,
+            atol=0.06 * share**0.5 * (1 - share) ** 0.5,
+        )
 
 
 @pytest.mark.filterwarnings("ignore:Separation")

@@ -36,5 +36,5 @@ class Sds:
 
     def prior_gradient(self, positions: Floats) -> Floats:
         """Its derivative, by differences, since SciPy's distributions have none."""
-        both = self.log_priors(np.r_[positions + _DIFFERENCE, positions - _DIFFERENCE])
+        both = self.log_priors(np.concatenate([positions + _DIFFERENCE, positions - _DIFFERENCE]))
         return np.subtract(*both.reshape(2, *positions.shape)) / (2 * _DIFFERENCE)

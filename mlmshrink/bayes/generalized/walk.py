@@ -9,20 +9,23 @@ from mlmshrink.arrays import Flags, Floats
 from mlmshrink.bayes.generalized.approximation import Approximation
 from mlmshrink.bayes.generalized.coordinates import Coordinates
 from mlmshrink.bayes.sampler.hamiltonian import acceptance
+from mlmshrink.bayes.sampler.state import State
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.rows.crossproducts import Blocks
 from mlmshrink.progress import progress
 
 # The iterations between two fits of the approximation. The last ones tune only the step.
-_WINDOWS, _LAST_WINDOW, _MOST_REPEATS = (8, 12, 25), 20, 12
+_WINDOWS, _LAST_WINDOW, _SETTLING, _MOST_REPEATS = (8, 12, 25), 15, 5, 12
 # Points for the mean weights, and what a call costs in rows.
 _POINTS, _ROWS_PER_CALL = 60, 12_000
 # A step's three stages, which keep a normal density's energy far better than three leapfrogs do
 # (Blanes, Casas and Sanz-Serna 2014). The last kick is shared with the next step.
 _DRIFTS, _KICKS = (0.296195, 0.40761, 0.296195), (0.38112, 0.38112, 0.23776)
 # A quarter of an orbit makes a normal draw independent, and tails need a little more.
-_TURN, _PENALTY = 1.8, 40
-_ACCEPTANCE, _MOST_STEPS, _LONGEST_STRIDE = 0.8, 40, 8
+_TURN = 1.8
+# A trajectory with less than this chance is tried again, in steps that are so many times shorter.
+_FAILED, _FINER = 1e-6, 5
+_ACCEPTANCE, _MOST_STEPS, _LONGEST_STRIDE = 0.85, 40, 8
 
 
 class Walked(NamedTuple):
@@ -60,30 +63,57 @@ class _Walk:
         self.stride = 1
         self.step, self.duration = min(6 * moves.shape[1] ** -0.25, _TURN), _TURN
 
-    def advance(self) -> tuple[Floats, Flags]:
-        """One transition. Returns the chances of accepting it, and where it diverged."""
-        start, normal, generator = self.state, self.normal, self._generator
+    def advance(self, *, retry: bool = True) -> tuple[Floats, Flags]:
+        """One transition. Returns the chances of accepting its first try, and where it diverged."""
+        start, generator = self.state, self._generator
         count, duration = len(start.position), self.duration * generator.uniform(0.7, 1.3)
         steps = min(math.ceil(duration / self.step), _MOST_STEPS)
-        # Now and then a short step gets a walker out of a narrow part of the density.
-        sizes = (
-            min(self.step, duration / steps * 1.1) * generator.uniform(0.1, 1.7, (count, 1)) ** 0.4
-        )
+        # Steps of many lengths keep a trajectory from returning to where it began.
+        sizes = generator.uniform(0.1, 1.7, (count, 1)) ** 0.4
+        sizes *= min(self.step, 1.1 * duration / steps)
+        velocity = self.normal.draw(count, generator)
+        end, _, gain = self._trajectory(start, velocity, sizes, steps)
+        chances, diverged = acceptance(gain)
+        accepted = generator.random(count) < chances
+        self.state = end.where(accepted, start)
+        if retry and (again := ~accepted & (chances < _FAILED)).any():
+            own = State(*(field[again] for field in start))
+            moved, diverged[again] = self._retry(
+                own, velocity[again], sizes[again], steps, chances[again]
+            )
+            for field, values in zip(self.state, moved, strict=True):
+                field[again] = values
+        return chances, diverged
+
+    def _retry(
+        self, start: State, velocity: Floats, sizes: Floats, steps: int, first: Floats
+    ) -> tuple[State, Flags]:
+        """Cross a narrow part in short steps, by delayed rejection (Modi et al. 2024).
+
+        To be reversible, the long steps must fail on the way back too.
+        """
+        end, velocity, gain = self._trajectory(start, velocity, sizes / _FINER, steps * _FINER)
+        back, _ = acceptance(self._trajectory(end, -velocity, sizes, steps)[2])
+        chances, diverged = acceptance(gain + np.log((1 - back * (back < _FAILED)) / (1 - first)))
+        accepted = (back < _FAILED) & (self._generator.random(len(gain)) < chances)
+        return end.where(accepted, start), diverged
+
+    def _trajectory(
+        self, start: State, velocity: Floats, sizes: Floats, steps: int
+    ) -> tuple[State, Floats, Floats]:
+        """Its end, the velocity there, and the fall in energy."""
         drifts, kicks = np.tile(_DRIFTS, steps), np.tile(_KICKS, steps)
-        kicks = np.r_[kicks[-1] / 2, kicks[:-1], kicks[-1] / 2]
-        end, velocity, kinetic = start, normal.draw(count, generator), np.zeros(count)
-        for stage, share in enumerate(kicks):
+        end, velocity, kinetic = start, velocity.copy(), np.zeros(len(sizes))
+        for stage, share in enumerate([kicks[-1] / 2, *kicks[:-1], kicks[-1] / 2]):
             if stage:
                 moved = end.position + sizes * drifts[stage - 1] * velocity
-                end = normal.joint.at(moved, density=stage == len(drifts))
+                end = self.normal.joint.at(moved, density=stage == len(drifts))
             # The work of each kick adds up to the change of energy, with no need of the mass.
             kick = end.gradient * (sizes * share)
             kinetic += np.vecdot(kick, velocity) / 2
-            velocity += normal.times(kick)
+            velocity += self.normal.times(kick)
             kinetic += np.vecdot(kick, velocity) / 2
-        chances, diverged = acceptance(end.log_density - start.log_density - kinetic)
-        self.state = end.where(generator.random(count) < chances, start)
-        return chances, diverged
+        return end, velocity, end.log_density - start.log_density - kinetic
 
     def tune(self, iterations: int, *, last: bool = False) -> bool:
         """Adapt the step, and then the approximation. Returns whether the walkers had settled."""
@@ -91,10 +121,8 @@ class _Walk:
         positions, gradients, moved = [], [], np.zeros(count)
         points: list[tuple[Floats, Floats]] = []
         for iteration in range(iterations):
-            chances, diverged = self.advance()
-            # Divergences shorten the step, as long as the other trajectories gain from that too.
-            penalty = _PENALTY * diverged.mean() * (chances + diverged < 0.98).any()
-            error = max(chances.mean() - _ACCEPTANCE - penalty, -0.7)
+            chances, _ = self.advance(retry=False)
+            error = chances.mean() - _ACCEPTANCE
             self.step *= math.exp(2 * error / (iteration + 2) ** 0.6)
             self.step = min(self.step, 1.3 * self.duration)
             logs.append(math.log(self.step))
@@ -172,7 +200,7 @@ def walk(
             report(1, "")
         walkers.tune(round(longer * _LAST_WINDOW), last=True)
         # Walkers that move slowly need longer to forget where they began.
-        for _ in range(_LAST_WINDOW * (walkers.stride - 1)):
+        for _ in range(_LAST_WINDOW * (walkers.stride - 1) + _SETTLING):
             walkers.advance()
         report(1, "")
 
