@@ -50,11 +50,8 @@ class _Walk:
         if not np.isfinite(centre.log_density).all():
             raise ValueError("The posterior is zero wherever it was tried. Widen the priors.")
         # They start apart, but not beyond a cliff that the approximation does not know of.
-        self.state, moves, waiting = (
-            centre,
-            self.normal.draw(count, generator),
-            np.ones(count, bool),
-        )
+        self.state, waiting = centre, np.ones(count, bool)
+        moves = self.normal.draw(count, generator)
         lowest = centre.log_density - moves.shape[1] - 10
         for share in (1, 0.3, 0.1):
             moved = self.normal.joint.at(centre.position + share * moves)
@@ -145,9 +142,8 @@ class _Walk:
 
         # A walker that is stuck far out would stay there, since the step suits the others.
         stuck = moved < 0.1 * moved.max()
-        chosen = np.where(
-            stuck, self._generator.choice(np.flatnonzero(~stuck), count), range(count)
-        )
+        others = self._generator.choice(np.flatnonzero(~stuck), count)
+        chosen = np.where(stuck, others, range(count))
         points = [(parameters[chosen], effects[chosen]) for parameters, effects in points]
         self.normal = Approximation(self._model, self._coordinates, points)
         self.normal.root, self.state = root @ stretch, self.normal.joint.start(*points[-1])
@@ -162,15 +158,14 @@ def _stride(positions: Floats) -> int:
     gaps = positions - positions.mean(axis=(0, 1))
     jumps = (np.diff(positions, axis=0) ** 2).mean(axis=(0, 1))
     correlation = np.nan_to_num(1 - jumps / (2 * (gaps**2).mean(axis=(0, 1))), nan=1).max()
-    return min(
-        math.ceil(math.log(1 / 3) / math.log(np.clip(correlation, 0.1, 0.99))), _LONGEST_STRIDE
-    )
+    needed = math.log(1 / 3) / math.log(np.clip(correlation, 0.1, 0.99))
+    return min(math.ceil(needed), _LONGEST_STRIDE)
 
 
 def _balanced(gaps: Floats, slopes: Floats) -> Floats:
     """A root of the geometric mean of the positions' covariance and the gradients' inverse one.
 
-    For a normal density, the errors of the two cancel (Seyboldt, Carlson and Carpenter 2026).
+    For a normal density, the errors of the two cancel, so few points are enough.
     """
     steady = np.eye(gaps.shape[1]) * (gaps.shape[1] / 2 + 5)
     half = np.linalg.cholesky(gaps.T @ gaps + steady)
