@@ -80,6 +80,40 @@ def test_a_slope_is_the_derivative_of_the_predictions(data, options, unit):
     assert_allclose(slopes, np.diff(predicted)[::2] / np.diff(ends)[:, 0], rtol=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("terms", "unit", "origin"),
+    [
+        ("0 + cr(v, df=5)", 1e-9, 0),
+        ("0 + cr(v, df=5)", 10, 1.7e9),
+        ("v + I(v^2) + I(v^3)", 1e-6, 0),
+        ("poly(v, 3)", 1e12, 0),
+        ("poly(v, 3)", 1e-14, 0),
+    ],
+)
+def test_a_slope_does_not_depend_on_units_or_origin(data, terms, unit, origin):
+    formula, at = f"y ~ {terms} + (1 | a)", np.array([-0.7, 0, 0.4])
+    plain = mlm.lmer(formula, data.assign(v=data["x"]))
+    low, high = (plain.predict({"v": at + step}, random=False) for step in (-1e-5, 1e-5))
+    fit = mlm.lmer(formula, data.assign(v=data["x"] * unit + origin))
+    slopes = fit.slopes("v", by="v", at={"v": at * unit + origin})
+    assert_allclose(slopes["estimate"] * unit, (high - low) / 2e-5, rtol=1e-5)
+
+
+def test_there_is_no_slope_at_a_jump(data):
+    fit = mlm.lmer("y ~ I(x > 0) + np.abs(x) + I(z^2) + (1 | a)", data)
+    beside = fit.slopes("x", by="x", at={"x": [-1e-9, 1e-9]})["estimate"]
+    assert_allclose(beside, fit.params["np.abs(x)"] * np.array([-1, 1]))
+    for name, column in (("x", "x"), ("I(z^2)", "z")):
+        with pytest.raises(ValueError, match=f"no slope in .* at {column} = 0"):
+            fit.slopes(name, at={column: 0})
+
+
+def test_names_may_come_in_any_list(fit):
+    expected = fit.marginal_means(["f", "dose"])
+    for names in (pd.Index(["f", "dose"]), np.array(["f", "dose"], object)):
+        pd.testing.assert_frame_equal(fit.marginal_means(names), expected)
+
+
 def test_a_slope_may_be_in_a_term(data):
     fit = mlm.lmer("y ~ log(w) + scale(x) + (1 | a)", data)
     for term in ("log(w)", "scale(x)"):
@@ -123,6 +157,7 @@ def test_dunnetts_method_matches_scipy_and_keeps_its_digits_in_the_tail():
         ("log(pos, 2)", np.exp2),
         ("log1p(pos)", np.expm1),
         ("I(log(0.5 + pos))", lambda eta: np.exp(eta) - 0.5),
+        ("log(pos - 0.25 + 1)", lambda eta: np.exp(eta) - 0.75),
         ("sqrt(pos)", np.square),
         ("pos", np.positive),
     ],

@@ -145,6 +145,27 @@ def test_a_trial_without_random_effects_grows_by_its_series():
     assert table["power"].item() == pytest.approx(stats.nct.sf(2.0017, 58, shift), abs=0.07)
 
 
+def test_known_blocks_are_repeated_with_their_studies():
+    generator = np.random.default_rng(0)
+    rows = pd.DataFrame({"g": np.repeat(range(10), 3), "x": generator.normal(size=30)})
+    sds = generator.uniform(0.5, 2, 30)
+    known = np.kron(np.eye(10), 0.8 + 0.2 * np.eye(3)) * np.outer(sds, sds)
+    order = generator.permutation(30)
+    rows["y"] = generator.normal(size=30) + rows["g"]
+    given = mlm.KnownCovariance(known[order][:, order])
+    pilot = mlm.lmer("y ~ x + (1 | g)", rows.iloc[order], correlation=given)
+    truth = {"x": 0.1, "sd(Intercept|g)": 1}
+    table = mlm.power(pilot, params=truth, groups={"g": [5, 40]}, n=400, seed=0)
+    covariance, matrix = known + np.kron(np.eye(10), np.ones((3, 3))), np.c_[[1] * 30, rows["x"]]
+    for (count, _), found in table["power"].items():
+        some = slice(3 * count)
+        information = matrix[some].T @ np.linalg.solve(covariance[some, some], matrix[some])
+        shift = 0.1 / np.sqrt(np.linalg.inv(information * max(count / 10, 1))[1, 1])
+        assert found == pytest.approx(special.ndtr([shift - 1.96, -shift - 1.96]).sum(), abs=0.06)
+    with pytest.raises(ValueError, match="matrix for the fitted rows only"):
+        pilot.simulate(new=rows)
+
+
 def test_bad_arguments_are_named(trial, data):
     fit = mlm.lmer("y ~ f + (1 + x + z | a)", data, weights="w")
     impossible = {"cor(Intercept,x|a)": 0.9, "cor(Intercept,z|a)": 0.9, "cor(x,z|a)": -0.9}
@@ -156,6 +177,7 @@ def test_bad_arguments_are_named(trial, data):
         (lambda: mlm.power(TRIAL, trial, TRUTH, groups={"g": 2}), "2 levels of 'g' cannot be"),
         (lambda: mlm.power(TRIAL, trial, TRUTH, groups={"g": 1}), "1 levels of 'g' cannot be"),
         (lambda: mlm.power("cbind(s, f) ~ (1 | g)", trial, family="binomial"), "Give the trials"),
+        (lambda: mlm.power("rt ~ am + (1 | g)", trial), "\n +rt ~ am"),
         (lambda: mlm.power(fit, family="poisson"), "takes no family"),
         (lambda: fit.simulate(params=impossible), "No covariance matrix"),
         (lambda: fit.simulate(params={"sigma": "1"}), "finite number"),

@@ -132,6 +132,32 @@ def test_separation_shows_in_the_table_and_the_figures(data):
     assert_allclose(drawn(fit.plot_effects("x", "f", fig=canvas()).axes[0], "top")[1], 1)
 
 
+def test_a_legend_has_labels_that_begin_with_an_underscore(data):
+    data["_h"] = "_" + data["h"]
+    fit = mlm.lmer("y ~ x * _h + (1 | a)", data)
+    curve = mlm.power(fit, n=2, groups={"a": 20}, seed=0)
+    for figure, labels in (
+        (fit.plot_effects("x", "_h", fig=canvas()), ["_p", "_q"]),
+        (mlm.plot_coefficients({"_1": fit, "2": fit}, fig=canvas()), ["_1", "2"]),
+        (mlm.plot_power(curve, fig=canvas()), list(fit.anova().index)),
+    ):
+        assert [text.get_text() for text in figure.legends[0].get_texts()] == labels
+
+
+def test_the_table_notes_another_reference_level(data):
+    def text(other):
+        return mlm.table([mlm.lmer("y ~ f + (1 | a)", rows) for rows in (data, other)]).as_text()
+
+    assert "reference level of f." in text(data.assign(f=data["f"].replace("lo", "zero")))
+    assert "reference" not in text(data[data["f"] != "top"])
+
+
+def test_the_table_has_no_residual_variance_if_the_rows_have_their_own(data):
+    known = mlm.KnownCovariance(np.diag(data["w"]))
+    assert "Residual" not in mlm.table(mlm.lmer("y ~ (1 | a)", data, correlation=known)).as_text()
+    assert "Residual" in mlm.table(mlm.lmer("y ~ (1 | a)", data)).as_text()
+
+
 def test_users_names_stay_text(odd_fits):
     table = mlm.table(odd_fits)
     cells = [cell.text for cell in ElementTree.fromstring(table.as_html()).iter()]

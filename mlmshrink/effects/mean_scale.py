@@ -18,6 +18,7 @@ from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.design import Design
 
 _BASES = {"log": math.e, "log1p": math.e, "log2": 2.0, "log10": 10.0}
+_SIGNS: dict[type, int] = {ast.Add: 1, ast.Sub: -1}
 _RATIOS = {"logit": "Odds ratio", "log": "Rate ratio", "cloglog": "Hazard ratio"}
 _ROOT = Link(np.sqrt, lambda eta: np.maximum(eta, 0) ** 2, lambda eta: 2 * np.maximum(eta, 0), 0)
 
@@ -113,7 +114,7 @@ def to_mean(
 
 
 def _of_left_side(design: Design) -> MeanScale | None:
-    """Reads ``log(y)``, ``sqrt(y)`` and their like, also with a number added to y."""
+    """Reads ``log(y)``, ``sqrt(y)`` and their like, also with a number added to y or taken off."""
     expression = design.variables[design.response].expression
     if expression.column is not None:
         return MeanScale(IDENTITY, expression.name)
@@ -127,10 +128,13 @@ def _of_left_side(design: Design) -> MeanScale | None:
     if function not in (*_BASES, "sqrt") or None in options:
         return None
     shift = float(function == "log1p")
-    if isinstance(inner, ast.BinOp) and isinstance(inner.op, ast.Add):
-        for rest, added in ((inner.left, inner.right), (inner.right, inner.left)):
-            if (number := _number(added)) is not None:
-                inner, shift = rest, shift + number
+    while isinstance(inner, ast.BinOp) and (sign := _SIGNS.get(type(inner.op))):
+        if (number := _number(inner.right)) is not None:
+            inner, shift = inner.left, shift + sign * number
+        elif sign > 0 and (number := _number(inner.left)) is not None:
+            inner, shift = inner.right, shift + number
+        else:
+            break
     name = ast.unparse(inner)
     for alias in sorted(expression.columns, key=len, reverse=True):
         name = name.replace(alias, expression.columns[alias])

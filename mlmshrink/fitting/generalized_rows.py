@@ -86,7 +86,7 @@ def prepare_rows(
     problem = each.pop("mean")
     if family.n_random > 1:
         problem = _reduced(design, unweighted, solver)
-    bases = {r: Basis(p.kept, p.fixed_map[:-1, :-1], p.null_space) for r, p in each.items()}
+    bases = {role: Basis.of(own) for role, own in each.items()}
     return Prepared(design, problem, dropped, rows, False, 1.0, family, secondary=bases)
 
 

@@ -39,6 +39,18 @@ class Basis(NamedTuple):
     kept: Ints
     fixed_map: Floats
     null_space: Floats
+    fixed_squares: Floats
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Basis":
+        """That of a problem's X."""
+        fixed_map = problem.fixed_map[:-1, :-1]
+        return cls(problem.kept, fixed_map, problem.null_space, problem.fixed_squares)
+
+    def sizes(self) -> Floats:
+        """The root mean square of each of the user's ``kept`` columns in the fitted rows."""
+        back = np.linalg.inv(self.fixed_map)
+        return np.sqrt((back * (self.fixed_squares @ back)).sum(axis=0))
 
     def estimable(self, contrasts: Floats) -> Flags:
         """Which rows, over all of X's columns, obey every relation that the fitted rows do."""
@@ -81,9 +93,7 @@ class Prepared:
 
     def basis(self, role: str) -> Basis:
         """That of the mean's formula, or of a secondary one."""
-        if role != "mean":
-            return self.secondary[role]
-        return Basis(self.problem.kept, self.problem.fixed_map[:-1, :-1], self.problem.null_space)
+        return Basis.of(self.problem) if role == "mean" else self.secondary[role]
 
     @cached_property
     def names(self) -> list[str]:

@@ -11,8 +11,8 @@ from mlmshrink.formula.design import Rows
 
 def fixed_columns(model: Prepared, rows: Rows, chunk: slice, role: str = "mean") -> Floats:
     """Some rows of a formula's X, as working columns × rows."""
-    kept, fixed_map, _ = model.basis(role)
-    return fixed_map.T @ rows.build(model.design.of_role(role).fixed, chunk)[kept]
+    basis = model.basis(role)
+    return basis.fixed_map.T @ rows.build(model.design.of_role(role).fixed, chunk)[basis.kept]
 
 
 def random_columns(model: Prepared, rows: Rows, chunk: slice, factor: int) -> Floats:

@@ -316,7 +316,10 @@ class KnownCovariance(Structure):
 
     @classmethod
     def in_other_study(cls, learnt: Residuals, places: Floats, series: Ints) -> dict[str, Any]:  # noqa: D102
-        raise ValueError("KnownCovariance has a matrix for the fitted rows only. Leave out new=.")
+        raise ValueError(
+            "KnownCovariance has a matrix for the fitted rows only. Leave out the other rows, or "
+            "give power() a formula with their own matrix."
+        )
 
 
 STRUCTURES: dict[str, type[Structure]] = {"": Structure} | {

@@ -9,7 +9,6 @@ from scipy import linalg, special
 
 from mlmshrink.arrays import Floats, consecutive
 from mlmshrink.engine.dense import triangular_root
-from mlmshrink.fitting.lasting import level_products
 from mlmshrink.fitting.state import Basis, Fitted
 from mlmshrink.formula.matrix import Ingredient
 from mlmshrink.inference import wald
@@ -115,8 +114,8 @@ def _adjusted(fit: Fitted, role: str, order: list[str]) -> dict[str, Floats]:
     """Each term's columns adjusted for those before it, by the unweighted X'X."""
     columns, recoding = wald.term_positions(fit, role), _as_treatment(fit, role)
     chosen = np.concatenate([np.zeros(0, int), *(columns[name] for name in order)])
-    squares = fit.problem.fixed_squares if role == "mean" else level_products(fit, role)[1]
-    root = np.linalg.cholesky(squares).T @ np.linalg.inv(recoding @ fit.basis(role).fixed_map)
+    basis = fit.basis(role)
+    root = np.linalg.cholesky(basis.fixed_squares).T @ np.linalg.inv(recoding @ basis.fixed_map)
     triangle = triangular_root(root[:, chosen])
     contrasts = (triangle / triangle.diagonal()[:, None])[:, np.argsort(chosen)] @ recoding
     places = consecutive(len(columns[name]) for name in order)

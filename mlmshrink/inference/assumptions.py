@@ -92,10 +92,10 @@ def on_rows(fit: Fitted, design: Design, rows: Rows) -> Fitted:
 
 def on_table(fit: Fitted, table: Table, weights: Any, truth: Truth) -> tuple[Fitted, Ints]:
     """The same for a table's complete rows, and their positions in it."""
+    design, rows, kept = study_of_table(fit.design, table, weights)
     weighted = fit.problem.log_weights if fit.kept_rows is None else fit.rows.weights is not None
     if weighted and weights is None:
         raise ValueError("The fit has weights, so give those of the new rows too, as weights=.")
-    design, rows, kept = study_of_table(fit.design, table, weights)
     for role in fit.family.formulas if fit.aliased else ():
         fixed, basis = design.of_role(role).fixed, fit.basis(role)
         chunks = rows.chunks(len(fixed.names))

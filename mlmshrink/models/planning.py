@@ -132,8 +132,8 @@ def _fitted_to_noise(
             "power takes a formula, a design and parameters, or else the fit of a pilot study."
         )
     table, (left, right) = Table(design), formula.split("~", 1)
-    name = "response"
-    while name in table or name in formula:
+    name = left.strip() if left.strip().isidentifier() else "response"
+    while name in table or re.search(rf"\b{name}\b", right if name == left.strip() else formula):
         name += "_"
     noise = _stand_in(table, weights, params, options)
     if not re.search(r"cbind\(", left):

@@ -78,7 +78,9 @@ def _variances(fit: MixedResults) -> dict[str, float]:
     for row in fit.variance_components().itertuples():
         terms = [spelling.label(design, t) for t in (row.term, row.term2) if isinstance(t, str)]
         if row.Index.startswith(("sigma", "residual")):
-            found["Residual variance" + f" ({row.term})" * bool(terms)] = row.variance
+            # A known scale only says that the weights, or a matrix, are the rows' variances.
+            if terms or fit._fit.family.latent or fit._fit.known_scale is None:
+                found["Residual variance" + f" ({row.term})" * bool(terms)] = row.variance
         elif len(terms) == 1:
             found[f"Var({terms[0]} | {row.group})"] = row.variance
         else:
@@ -156,6 +158,8 @@ def _notes(fits: Mapping[str, MixedResults]) -> list[str]:
         notes.append("The rows that begin with dispersion: are about the family's dispersion.")
     if any(fit._fit.family.link is not IDENTITY for fit in fits.values()):
         notes.append("A generalized model's variances, ICC and R² are on the scale of its link.")
+    if unlike := _other_references(fits):
+        notes.append(f"The models differ in the reference level of {', '.join(unlike)}.")
     alike = {
         (fit._fit.design.response_name, fit.nobs, fit.method == "REML" and _fixed_part(fit))
         for fit in fits.values()
@@ -164,6 +168,24 @@ def _notes(fits: Mapping[str, MixedResults]) -> list[str]:
         reml = ", and under REML the same fixed effects" * any(key[2] for key in alike)
         notes.append(f"AIC compares only models with the same response and rows{reml}.")
     return notes
+
+
+def _other_references(fits: Mapping[str, MixedResults]) -> list[str]:
+    """The factors whose coefficients share a name in two fits, but not the level they are from."""
+    references: dict[tuple[str, str], set[frozenset[str]]] = {}
+    for fit in (fit._fit for fit in fits.values()):
+        parts = [
+            part for name in fit.coefficient_names for part in spelling.parts(fit.design, name)
+        ]
+        texts = {text for text, _ in parts}
+        for text, variable in parts:
+            stem = f"{variable.expression.name}[T." if variable else ""
+            if variable and variable.levels is not None and text.startswith(stem):
+                omitted = (n for n in map(str, variable.levels) if f"{stem}{n}]" not in texts)
+                key = spelling.variable_label(variable), text
+                references.setdefault(key, set()).add(frozenset(omitted))
+    unlike = (key for key, each in references.items() if not frozenset.intersection(*each))
+    return list(dict.fromkeys(label for label, _ in unlike))
 
 
 def _fixed_part(fit: Any) -> frozenset[tuple[str, ...]]:

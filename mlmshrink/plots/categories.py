@@ -19,7 +19,8 @@ def plot_categories(effects: Effects, ax: Any = None, fig: Any = None) -> Any:
         x, tops = table.index.to_numpy(), table.cumsum(axis=1)
         for series, (label, colour) in enumerate(zip(effects.series, colours, strict=True)):
             top, height = tops[series].to_numpy(), table[series].to_numpy()
-            look = {"facecolor": colour, "edgecolor": "white", "linewidth": 0.6, "label": label}
+            look = {"facecolor": colour, "edgecolor": "white", "linewidth": 0.6}
+            look["label"] = style.keyed(label)
             if effects.categories is None:
                 axes.fill_between(x, top - height, top, **look)
             else:

@@ -28,7 +28,8 @@ def plot_coefficients(
         finite = table["lower"].notna().to_numpy()
         ends = table[["lower", "upper"]].to_numpy()[finite].T
         axes.hlines(y[finite], *ends, color=look["color"], linewidth=1.4)
-        axes.plot(estimate[finite], y[finite], linestyle="", label=style.name(model, 40), **look)
+        label = style.keyed(style.name(model, 40))
+        axes.plot(estimate[finite], y[finite], linestyle="", label=label, **look)
         for place, value in zip(y[~finite], estimate[~finite], strict=True):
             _mark_infinite(axes, place, value, look["color"])
     axes.axvline(float(ratios), **style.POOLED_LINE, zorder=1)

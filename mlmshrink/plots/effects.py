@@ -52,7 +52,7 @@ def plot_effects(effects: Effects, ax: Any = None, fig: Any = None) -> Any:
             )
         curves = effects.predicted[effects.predicted["panel"] == panel]
         for series, curve in curves.groupby("series"):
-            label, look = effects.series[series], looks[series]
+            label, look = style.keyed(effects.series[series]), looks[series]
             if categories is None:
                 _curve(axes, curve, label, look["color"])
             else:

@@ -22,9 +22,9 @@ def plot_power(table: pd.DataFrame, target: float | None, ax: Any = None, fig: A
         curves = panel.groupby(others or ["term"], sort=False)
         for (key, curve), look in zip(curves, style.series(curves.ngroups), strict=True):
             label = ", ".join(f"{n} levels of {name}" for name, n in zip(others, key, strict=False))
-            x = curve[factor].to_numpy()
+            x, label = curve[factor].to_numpy(), style.keyed(label or key[0])
             axes.fill_between(x, curve["lower"], curve["upper"], color=look["color"], **style.BAND)
-            axes.plot(x, curve["power"].to_numpy(), label=label or key[0], clip_on=False, **look)
+            axes.plot(x, curve["power"].to_numpy(), label=label, clip_on=False, **look)
         if target is not None:
             axes.axhline(target, **style.POOLED_LINE)
         axes.set_ylim(0, 1)

@@ -21,6 +21,7 @@ MOST_VECTORS = 1500
 BAND: dict[str, Any] = {"alpha": 0.18, "linewidth": 0}
 _SERIES = SHRUNK, OWN, "#1B8A6B", "#B0457F", "#555555", "#56B4E9", "#8C6D1F"
 _MARKERS = "osD^vPX"
+_GUARD = "\N{ZERO WIDTH SPACE}"
 
 
 def series(count: int, *, ordered: bool = False) -> list[dict[str, Any]]:
@@ -90,6 +91,11 @@ def note(axes: Any, text: str) -> None:
     axes.text(0.5, 0.5, text, fontsize=SMALL + 1, bbox=backing, **place, **LITERAL)
 
 
+def keyed(label: str) -> str:
+    """A user's label for `legend`. Matplotlib leaves out one that is empty or begins with "_"."""
+    return _GUARD * (label[:1] in "_") + label
+
+
 def legend(panels: Sequence[Any], *, in_panel: bool, title: str = "") -> None:
     """One key for all panels: under the figure, or in the first of the user's own Axes."""
     entries: dict[str, Any] = {}
@@ -107,4 +113,4 @@ def legend(panels: Sequence[Any], *, in_panel: bool, title: str = "") -> None:
         key = fig.legend(entries.values(), entries, fontsize=SMALL + 1, **place)
     key.set_title(title, {"size": SMALL + 1})
     for text in (*key.get_texts(), key.get_title()):
-        text.set(**LITERAL)
+        text.set(text=text.get_text().removeprefix(_GUARD), **LITERAL)

@@ -6,11 +6,15 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
+from mlmshrink.fitting.state import Basis
 from mlmshrink.formula.spelling import squeezed
 from mlmshrink.inference.marginal.columns import Columns, Settings
 
-# Steps shrink until two agree, so that neither the column's units nor its range need be known.
-_STEPS, _AGREED = 10.0 ** -np.arange(2, 16), 1e-8
+# A step is to move X's columns by this share of their sizes: enough to outweigh rounding, and too
+# little to reach a bend. So it suits the terms, whatever the predictor's units and origin.
+_LEAST_CHANGE, _MOST_CHANGE = 1e-7, 1e-5
+# The first step is no round number, which a periodic term might take for no step.
+_FIRST_STEP, _FACTOR, _TRIES = 1e-6 * np.sqrt(2), 30, 20
 
 
 def require_slope(columns: Columns, name: str) -> None:
@@ -32,34 +36,39 @@ def require_slope(columns: Columns, name: str) -> None:
         raise ValueError(f"{name!r} has several columns. Ask for the slope in {column!r}.")
 
 
-def derivative(columns: Columns, name: str, settings: Settings) -> Floats:
+def derivative(columns: Columns, name: str, settings: Settings, basis: Basis) -> Floats:
     """That of [X offset] in a column, or in a term such as ``log(x)``."""
-    column = columns.find(name)
+    column, centre = columns.find(name), columns.matrix(settings)
     x = np.asarray(settings[column], float)
-    typical = np.abs(columns.fit.design.typical.get(column, [0])).max()
-    size = max(np.abs(x).max(), typical, 1)
-    best, previous = np.zeros_like(columns.matrix(settings)), None
-    errors = np.full(len(x), np.inf)
-    for step in size * _STEPS:
-        slopes = _differences(columns, name, settings, step)
-        if previous is not None:
-            largest = np.maximum(np.abs(slopes), np.abs(previous)).max(axis=1)
-            change = np.abs(slopes - previous).max(axis=1) / np.maximum(largest, 1e-300)
-            # Once steps have nearly agreed, a larger change is rounding error.
-            better = (change < errors) & (errors > _AGREED)
-            best[better], errors[better] = slopes[better], change[better]
-            errors[(errors < _AGREED**0.5) & ~better] = 0
-        if (errors <= _AGREED).all():
+    # An aliased column follows from the others.
+    sizes = np.full(centre.shape[1], np.inf)
+    sizes[basis.kept], sizes[-1] = basis.sizes(), 1
+    sizes = np.maximum(sizes, np.abs(centre))
+    steps, slopes = _FIRST_STEP * np.maximum(np.abs(x), 1), np.full_like(centre, np.nan)
+    for _ in range(_TRIES):
+        low, high, run = _ends(columns, name, settings, steps)
+        change = (np.maximum(np.abs(low - centre), np.abs(high - centre)) / sizes).max(axis=1)
+        short = (change <= _MOST_CHANGE) & (run != 0)
+        slopes[short] = (high - low)[short] / run[short, None]
+        settled = short & (change >= _LEAST_CHANGE)
+        if settled.all():
             break
-        previous = slopes
-    return best
+        steps *= np.where(settled, 1, np.where(short, _FACTOR, 1 / _FACTOR))
+    if (none := np.isnan(slopes).any(axis=1)).any():
+        raise ValueError(
+            f"There is no slope in {name!r} at {column} = {x[none][0]:g}, where a term jumps or "
+            f"{name!r} stands still. Choose another place: at={{{column!r}: ...}}."
+        )
+    return slopes
 
 
-def _differences(columns: Columns, name: str, settings: Settings, step: float) -> Floats:
-    """Central ones, or one-sided where a transform ends, as a spline does. NaN if neither fits."""
+def _ends(
+    columns: Columns, name: str, settings: Settings, steps: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """[X offset] a step to each side, and the run. No step goes where a transform has ended."""
     column, ends = columns.find(name), []
     x = np.asarray(settings[column], float)
-    for moved in (x - step, x + step):
+    for moved in (x - steps, x + steps):
         for value in () if _has_rows(columns, settings | {column: moved}) else np.unique(moved):
             if not _has_rows(columns, settings | {column: np.full(len(x), value)}):
                 moved[moved == value] = x[moved == value]
@@ -68,8 +77,7 @@ def _differences(columns: Columns, name: str, settings: Settings, step: float) -
         low, high = (end[column].to_numpy() for end in ends)
     else:
         low, high = (columns.term(name, end) for end in ends)
-    run = np.where(high == low, np.nan, high - low)
-    return (columns.matrix(ends[1]) - columns.matrix(ends[0])) / run[:, None]
+    return columns.matrix(ends[0]), columns.matrix(ends[1]), high - low
 
 
 def _has_rows(columns: Columns, settings: Settings) -> bool:

@@ -21,7 +21,7 @@ Names = str | Sequence[str] | None
 
 def listed(names: Names) -> list[str]:
     """One name, several or none, as a list."""
-    return list(names) if isinstance(names, list | tuple | pd.Index) else [names] * bool(names)  # type: ignore[list-item]
+    return list(names) if pd.api.types.is_list_like(names) else [names] * bool(names)  # type: ignore[arg-type, list-item]
 
 
 class Grid:
@@ -51,7 +51,7 @@ class Grid:
         self._named = [*listed(by), *listed(factors)]
         self.columns = columns = Columns(fit, [*self._named, *listed(slope)], at)
         named = list(map(columns.find, self._named))
-        if not (factors or slope) or len(set(named)) < len(named):
+        if not (listed(factors) or slope) or len(set(named)) < len(named):
             raise ValueError("Name at least one factor, and none twice, counting those in by=.")
         if slope is not None:
             require_slope(columns, slope)
@@ -81,8 +81,9 @@ class Grid:
     @cached_property
     def slope_rows(self) -> dict[str, Floats]:
         """Their derivatives."""
+        name, basis = str(self.slope), self.fit.basis
         return {
-            role: self._averaged(own, partial(derivative, own, str(self.slope)))
+            role: self._averaged(own, partial(derivative, own, name, basis=basis(role)))
             for role, own in self._formulas.items()
         }
 
