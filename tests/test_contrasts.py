@@ -100,10 +100,10 @@ def test_a_slope_does_not_depend_on_units_or_origin(data, terms, unit, origin):
 
 
 def test_there_is_no_slope_at_a_jump(data):
-    fit = mlm.lmer("y ~ I(x > 0) + np.abs(x) + I(z^2) + (1 | a)", data)
+    fit = mlm.lmer("y ~ I(x > 0) + np.abs(x) + I(z^2) + sqrt(pos) + (1 | a)", data)
     beside = fit.slopes("x", by="x", at={"x": [-1e-9, 1e-9]})["estimate"]
     assert_allclose(beside, fit.params["np.abs(x)"] * np.array([-1, 1]))
-    for name, column in (("x", "x"), ("I(z^2)", "z")):
+    for name, column in (("x", "x"), ("I(z^2)", "z"), ("pos", "pos")):
         with pytest.raises(ValueError, match=f"no slope in .* at {column} = 0"):
             fit.slopes(name, at={column: 0})
 

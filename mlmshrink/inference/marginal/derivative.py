@@ -54,10 +54,16 @@ def derivative(columns: Columns, name: str, settings: Settings, basis: Basis) ->
         if settled.all():
             break
         steps *= np.where(settled, 1, np.where(short, _FACTOR, 1 / _FACTOR))
-    if (none := np.isnan(slopes).any(axis=1)).any():
+    # Over a far shorter step, a vertical tangent such as that of sqrt(x) at 0 is far steeper.
+    low, high, run = _ends(columns, name, settings, steps / _FACTOR)
+    found, expected = (
+        (np.abs(rise) / sizes).max(axis=1) for rise in (high - low, slopes * run[:, None])
+    )
+    vertical = settled & (found > 3 * expected + _LEAST_CHANGE / _FACTOR)
+    if (none := np.isnan(slopes).any(axis=1) | vertical).any():
         raise ValueError(
-            f"There is no slope in {name!r} at {column} = {x[none][0]:g}, where a term jumps or "
-            f"{name!r} stands still. Choose another place: at={{{column!r}: ...}}."
+            f"There is no slope in {name!r} at {column} = {x[none][0]:g}, where a term jumps or is "
+            f"vertical, or {name!r} is flat. Choose another place: at={{{column!r}: ...}}."
         )
     return slopes
 
