@@ -178,6 +178,7 @@ def is_saved(fit, data):
             lambda fit: fit.get_prediction(data).summary_frame(),
             lambda fit: fit.shrinkage("g"),
             lambda fit: fit.anova(),
+            lambda fit: fit.anova(1),
             lambda fit: fit.icc(),
             lambda fit: fit.simulate(new=data, seed=0),
         ):
