@@ -18,6 +18,7 @@ from mlmshrink import limits
 from mlmshrink.arrays import rank_keys
 from mlmshrink.engine import choice, threads
 from mlmshrink.engine.iterative import accuracy, krylov, mixing, remainder
+from mlmshrink.engine.iterative.bordered import BorderedPlan
 from mlmshrink.engine.solver import TOLERANCE
 from mlmshrink.engine.sparse import pattern
 
@@ -94,6 +95,40 @@ def test_solves_and_draws_are_exact_and_so_is_the_rest_with_a_probe_for_each_col
     assert_allclose(found.half_solve(halves), inverse[:, :11, :11], atol=1e-11)
     assert_allclose(found.finish_solve(halves), inverse[:, :11], atol=1e-7)
     assert_allclose(found.log_determinant, [-np.log(linalg.eigvalsh(c)).sum() for c in inverse])
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_a_border_of_the_smallest_factor_is_exact(name, monkeypatch):
+    monkeypatch.setattr(mixing, "LARGEST_CLUSTER", 12)
+    monkeypatch.setattr(accuracy, "_FIRST_RANK", 1000)
+    layout, _, _, products, (first, second) = build(name, 0)
+    squares, small = products.part_grams(layout)[:-1, :-1], int(np.argmin(layout.levels))
+    plan, direct = (
+        choice.plan_for(layout, products.edges, squares, kind) for kind in ("iterative", "direct")
+    )
+    plan, units = BorderedPlan(plan, [small]), np.eye(layout.n_effects)[None].repeat(2, axis=0)
+    for held in (first, second):
+        lambdas = np.array([held, held])
+        layout.corner(lambdas, small)[1] *= 30
+        found, exact = (each.solver(products, lambdas).refined for each in (plan, direct))
+        assert_allclose(found.log_determinant, exact.log_determinant, atol=1e-6)
+        assert_allclose(found.inverse_squares, exact.inverse_squares, atol=1e-5)
+        for pair, blocks in exact.inverse_between.items():
+            assert_allclose(found.inverse_between[pair], blocks, atol=1e-5)
+        inverse, root = exact.solved(units.copy()), found.draws(units.copy())
+        assert_allclose(root.swapaxes(1, 2) @ root, inverse, atol=1e-6)
+        assert_allclose(found.solved(units.copy()), inverse, atol=1e-6)
+
+
+def test_averaging_over_a_small_factors_variance_does_not_probe_at_each_node(monkeypatch):
+    formula, data = ratings("three factors", 6000, 600, 300)
+    found, exact = both(formula, data)
+    new, probed, probe = data.assign(item=np.roll(data["item"], 1)), [], accuracy.Estimator.__init__
+    monkeypatch.setattr(accuracy.Estimator, "__init__", lambda *a: probed.append(probe(*a)))
+    ours, theirs = (fit.get_prediction(new).summary_frame() for fit in (found, exact))
+    assert len(probed) < len(found._fit.solution.nodes.weights)
+    assert_allclose(ours["mean_se"], theirs["mean_se"], rtol=TOLERANCE.errors)
+    assert (ours - theirs).abs().le(TOLERANCE.estimates * theirs["mean_se"], axis=0).all(axis=None)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, transposed
 from mlmshrink.effects.errors import Combination, RandomPart, errors_at
+from mlmshrink.engine.choice import plan_varying
 from mlmshrink.engine.linear.solution import Nodes
 from mlmshrink.fitting.lasting import KNOWN_DF, nodes_of, variance_df
 from mlmshrink.fitting.state import Fitted
@@ -55,7 +56,8 @@ def averaged(
     at_fit, each = errors_at(fit.problem, fit.solution.final, estimates), []
     room = max(_VALUES_AT_A_TIME // (at_fit.through_fixed.size + at_fit.means.size or 1), 1)
     for products, lambdas in nodes.parts:
-        criterion = replace(fit.solution.criterion, products=products, reml=True)
+        plan = plan_varying(fit.solution.criterion.plan, (lambdas != lambdas[0]).any(axis=(0, 2)))
+        criterion = replace(fit.solution.criterion, products=products, plan=plan, reml=True)
         size = min(criterion.batch_size, room)
         for first in range(0, len(lambdas), size):
             point = criterion.at(lambdas[first : first + size])

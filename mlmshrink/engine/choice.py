@@ -2,7 +2,8 @@
 
 from contextlib import suppress
 
-from mlmshrink.arrays import Floats, Ints
+from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.iterative.bordered import BorderedPlan
 from mlmshrink.engine.iterative.mixing import Mixing
 from mlmshrink.engine.iterative.solver import IterativePlan, work_of_passes
 from mlmshrink.engine.layout import Layout
@@ -20,6 +21,8 @@ SOLVERS = ("auto", "direct", "iterative")
 _SMALL_CORE = 3000
 # How many times faster the iterative solver must be, to be worth its numerical error.
 _ADVANTAGE = 4
+# A border takes a solve and a vector for each of its effects. The most effects, and numbers in all.
+_WIDEST_BORDER, _BORDER_NUMBERS = 128, 3e7
 
 
 def plan_for(layout: Layout, edges: dict[Pair, Ints], squares: Floats, solver: str) -> SolverPlan:
@@ -49,6 +52,17 @@ def plan_for(layout: Layout, edges: dict[Pair, Ints], squares: Floats, solver: s
             if small or pattern.work <= most:
                 return Plan(pattern)
     return IterativePlan(layout, edges, squares, mixing.clusters())
+
+
+def plan_varying(plan: SolverPlan, varied: Flags) -> SolverPlan:
+    """The plan for many Λ that differ only in the blocks of these columns."""
+    if not (isinstance(plan, IterativePlan) and plan.passes):
+        return plan
+    layout = plan.layout
+    factors = [f for f in layout.factors if varied[layout.columns[f]].any()]
+    effects = sum(layout.widths[f] * layout.levels[f] for f in factors)
+    narrow = 0 < effects <= min(_WIDEST_BORDER, _BORDER_NUMBERS / layout.n_effects)
+    return BorderedPlan(plan, factors) if narrow else plan
 
 
 def _linked_plan(layout: Layout, edges: dict[Pair, Ints], solver: str) -> SolverPlan:

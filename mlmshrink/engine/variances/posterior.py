@@ -1,11 +1,13 @@
 """The posterior of the variance parameters, with β, σ and the random effects integrated out."""
 
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 from scipy import special
 
 from mlmshrink.arrays import Flags, Floats, diagonals, transposed
+from mlmshrink.engine.choice import plan_varying
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.linear.criterion import Criterion, Evaluation
 from mlmshrink.engine.linear.solution import Solution
@@ -57,6 +59,7 @@ class VariancePosterior:
     def __init__(self, solution: Solution, likelihood: Likelihood, varied: Flags) -> None:
         problem, layout, estimate = solution.problem, solution.layout, solution.optimum.lambdas
         self.likelihood, self._estimate, self._varied = likelihood, estimate, np.ix_(varied, varied)
+        self._plan = plan_varying(solution.criterion.plan, varied)
         self._sds = slice(len(likelihood.start), len(likelihood.start) + varied.sum())
         self._unit = inverse_cholesky(problem.mean_squares[None])[0].T[self._varied]
         self._correlations = Correlations(layout.in_block[self._varied], np.ones(varied.sum()))
@@ -92,6 +95,7 @@ class VariancePosterior:
         values, in_residual, moments = [], [], []
         for residual, lambdas in self.runs(positions):
             criterion = self.likelihood.criterion(residual)
+            criterion = criterion if len(residual) else replace(criterion, plan=self._plan)
             singly = gradient and len(residual)
             for point in map(
                 criterion.at, lambdas[:, None] if singly else criterion.batches(lambdas)
