@@ -4,6 +4,7 @@ A row of such an array is one line of the cache. Kernels hold it in vector regis
 would not do for a loop of eight steps.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,12 +19,18 @@ LANES = 8
 _ROW = ir.VectorType(ir.DoubleType(), LANES)
 
 
-def zeros(*shape: int) -> Floats:
+def empty(*shape: int) -> Floats:
     """An array with a last axis of lanes, whose rows start where the cache's lines do."""
-    size = int(np.prod(shape)) * LANES
-    spare = np.zeros(size + LANES)
+    size = math.prod(shape) * LANES
+    spare = np.empty(size + LANES)
     first = -spare.ctypes.data // 8 % LANES
     return spare[first : first + size].reshape(*shape, LANES)
+
+
+def zeros(*shape: int) -> Floats:
+    """The same, full of zeros."""
+    (result := empty(*shape)).fill(0)
+    return result
 
 
 def in_lanes(vectors: Floats) -> Iterator[tuple[slice, Floats]]:

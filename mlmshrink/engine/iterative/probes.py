@@ -12,7 +12,7 @@ import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, probe_generator
 from mlmshrink.engine.iterative.krylov import conjugate_gradients
-from mlmshrink.engine.iterative.lanes import LANES, in_lanes, zeros
+from mlmshrink.engine.iterative.lanes import LANES, empty, in_lanes
 from mlmshrink.engine.iterative.remainder import Remainder
 from mlmshrink.engine.jit import kernel, prefetch
 from mlmshrink.engine.rows.crossproducts import Pair
@@ -119,7 +119,7 @@ class Probes:
         self.finished &= solved.finished
 
         left, right = remainder.in_effects(vectors), remainder.in_effects(solved.solution)
-        within = zeros(layout.n_effects)
+        within = empty(layout.n_effects)
         within[:], within[passes.effects] = left, remainder.in_core(image)
         traces = np.zeros((LANES, layout.n_columns, layout.n_columns))
         second = self._second if random else self._second[:0]

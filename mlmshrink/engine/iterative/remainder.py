@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, Ints, offsets
+from mlmshrink.arrays import Floats, Ints
 from mlmshrink.engine import threads
-from mlmshrink.engine.iterative.lanes import LANES, load, plus, store, zeros
+from mlmshrink.engine.iterative.lanes import LANES, empty, load, plus, store, zeros
 from mlmshrink.engine.jit import kernel, prefetch
+from mlmshrink.engine.sparse.incomplete import cluster_ends
 from mlmshrink.engine.sparse.panels import Panels
 from mlmshrink.engine.sparse.pattern import Pattern
 
@@ -40,20 +41,21 @@ class Passes:
             panels._replace(value_start=panels.value_start + core.coupling_size)
         )
         self.leaves_start = core.coupling_size + core.supernodes.size
-        start = offsets(np.bincount(coupling.leaf, minlength=levels))
-        run_ends = np.empty_like(coupling.ends)
-        run_ends[coupling.by_column] = coupling.ends
+        start = coupling.leaf.searchsorted(np.arange(levels + 1, dtype=np.uint32))
+        run_ends = cluster_ends(coupling, core.cluster)
         self.rows = start.astype(np.uint32), coupling.column, run_ends
         self.cluster = np.full(layout.n_effects, -1)
         self.cluster[core.effects] = core.cluster
 
-        whole = (run_ends == start[1:][coupling.leaf]).all() and not len(self.loose)
+        bounds = start[np.diff(start, prepend=-1) > 0]
+        whole = (run_ends[bounds[:-1]] == bounds[1:]).all() and not len(self.loose)
         self.entries = (
             0 if whole else self.k * len(run_ends) + len(self.loose) + core.supernodes.size
         )
         most = self.entries // max(_ENTRIES_PER_TASK, _ENTRIES_PER_COLUMN * len(core.effects))
         shares = np.linspace(0, 1, min(1 << max(most.bit_length() - 1, 0), _MOST_TASKS) + 1)
         cuts = np.c_[start.searchsorted(shares * start[-1]), shares * len(self.loose)].astype(int)
+        cuts[-1, 0] = levels
         self.tasks = [(a[0], b[0], a[1], b[1]) for a, b in pairwise(cuts.tolist())]
 
 
@@ -66,21 +68,21 @@ class Remainder:
     def times(self, vectors: Floats) -> Floats:
         """A times them."""
         passes, values = self.passes, self._values
-        effects, sums = self.in_core(vectors), zeros(len(passes.tasks), self.size)
+        effects, sums = self.in_core(vectors), [vectors] * len(passes.tasks)
 
         def run(task: int) -> None:
-            bounds = passes.tasks[task]
+            bounds, sums[task] = passes.tasks[task], zeros(self.size)
             _across(passes.rows, passes.loose, values, passes.k, bounds, effects, sums[task])
 
         threads.run_tasks(run, len(sums))
         for part in sums[1:]:
             sums[0] += part
         _solve_clusters(passes.panels, values, sums[0], False)
-        return np.asarray(sums[0])
+        return sums[0]
 
     def in_core(self, vectors: Floats) -> Floats:
         """The core's part of L⁻ᵀ times them."""
-        result = zeros(self.size)
+        result = empty(self.size)
         result[:] = vectors
         _solve_clusters(self.passes.panels, self._values, result, True)
         return result
@@ -88,16 +90,14 @@ class Remainder:
     def in_effects(self, vectors: Floats) -> Floats:
         """All q rows of L⁻ᵀ times them."""
         passes, layout, core = self.passes, self.passes.layout, self.in_core(vectors)
-        result, shape = zeros(layout.n_effects), (passes.k, layout.levels[passes.leaf])
-        coupled, leaves = zeros(*shape), result[layout.effects[passes.leaf]].reshape(*shape, LANES)
+        result, shape = empty(layout.n_effects), (passes.k, layout.levels[passes.leaf])
+        leaves = result[layout.effects[passes.leaf]].reshape(*shape, LANES)
+        lower = self._values[passes.leaves_start :].reshape(passes.k, *shape)
 
         def run(task: int) -> None:
-            _gather(passes.rows, self._values, *passes.tasks[task][:2], core, coupled)
+            _gather(passes.rows, self._values, lower, *passes.tasks[task][:2], core, leaves)
 
         threads.run_tasks(run, len(passes.tasks))
-        lower = self._values[passes.leaves_start :].reshape(passes.k, *shape, 1)
-        for i, j in zip(*np.tril_indices(passes.k), strict=True):
-            leaves[j] -= lower[i, j] * coupled[i]
         result[passes.effects] = core
         return result
 
@@ -144,9 +144,10 @@ def _across(
 
 @kernel(vectorised=False)
 def _gather(
-    rows: tuple[Ints, Ints, Ints], values: Floats, first: int, last: int, x: Floats, out: Floats
-) -> None:
-    """Write the coupling times x for a range of leaves, into k × leaves × lanes."""
+    rows: tuple[Ints, Ints, Ints], values: Floats, lower: Floats, first: int, last: int,
+    x: Floats, out: Floats,
+) -> None:  # fmt: skip
+    """Write -L⁻ᵀ times the coupling times x for a range of leaves, into k × leaves × lanes."""
     start, columns, _ = rows
     count = len(columns)
     for c in range(len(out)):
@@ -156,7 +157,9 @@ def _gather(
             for e in range(np.uint64(start[leaf]), np.uint64(start[leaf + 1])):
                 prefetch(x, columns[np.uint64(min(int(e) + _AHEAD, count - 1))] * LANES)
                 total = plus(total, coupled[e], load(x, columns[e]))
-            store(target, leaf, total)
+            store(target, leaf, plus(0.0, -lower[c, c, leaf], total))
+            for j in range(c):
+                store(out[j], leaf, plus(load(out[j], leaf), -lower[c, j, leaf], total))
 
 
 @kernel(vectorised=False)

@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints, rank_keys, transposed
+from mlmshrink.engine import threads
+from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.iterative.accuracy import Estimator
 from mlmshrink.engine.iterative.krylov import conjugate_gradients, inverse_root_times
 from mlmshrink.engine.iterative.lanes import in_lanes
@@ -83,10 +85,18 @@ class Iterative(Solver):
             True,
         )
 
+    def _by_factor(self, vectors: Floats, *, transpose: bool) -> Floats:
+        """Overwrite vectors with L⁻¹ or L⁻ᵀ times each, side by side on a large design."""
+        passes = self._plan.passes
+        shared = passes and len(passes.tasks) > 1 and len(vectors) == 1 and vectors.size
+        parts = np.split(vectors, vectors.shape[1], axis=1) if shared else [vectors]
+        threads.run_tasks(lambda i: self._factor.solve(parts[i], transpose=transpose), len(parts))
+        return vectors
+
     def half_solve(self, vectors: Floats) -> Floats:
         """Overwrite vectors with (I - A)⁻¹L⁻¹ times each, and return a'C⁻¹b for each pair."""
         vectors[:] = self.layout.multiply(self._turn, vectors)
-        products = self._factor.half_solve(vectors)
+        products = row_products(self._by_factor(vectors, transpose=False), vectors)
         for member, remainder in enumerate(self._remainders):
             right = vectors[member][:, remainder.passes.effects]
             added, residual = np.empty((2, *right.shape))
@@ -101,7 +111,7 @@ class Iterative(Solver):
 
     def finish_solve(self, halves: Floats) -> Floats:
         """Multiply by L⁻ᵀ."""
-        self._factor.finish_solve(halves)
+        self._by_factor(halves, transpose=True)
         halves[:] = self.layout.multiply(self._turn, halves, transpose=True)
         return halves
 

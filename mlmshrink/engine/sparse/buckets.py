@@ -13,7 +13,7 @@ def bucketed(keys: Ints, count: int, sizes: Ints) -> tuple[Ints, Ints]:
     """
     places, bounds = np.empty(len(keys), int), np.zeros(count + 1, int)
     _fill_buckets(keys, sizes, places, bounds[1:])
-    places += np.add.accumulate(bounds, out=bounds)[keys]
+    _fill_buckets(keys, sizes, places, np.add.accumulate(bounds, out=bounds).copy())
     return places, bounds
 
 

@@ -7,13 +7,19 @@ from mlmshrink.engine.sparse.leaves import Coupling
 from mlmshrink.engine.sparse.supernodes import Supernodes
 
 
-def within_clusters(coupling: Coupling, cluster: Ints) -> Coupling:
-    """Pair each entry only with its leaf's later entries in the same cluster."""
-    of_entries = cluster.astype(np.uint32)[coupling.column]
+def cluster_ends(coupling: Coupling, cluster: Ints) -> Ints:
+    """For each entry, the end of its leaf's entries in its cluster."""
+    of_entries = cluster.astype(np.uint32).take(coupling.column)
     last = np.ones(len(of_entries), bool)
     last[:-1] = (of_entries[1:] != of_entries[:-1]) | (coupling.leaf[1:] != coupling.leaf[:-1])
-    stops = np.flatnonzero(last).astype(np.uint32) + 1
-    return coupling._replace(ends=stops.repeat(np.diff(stops, prepend=0))[coupling.by_column])
+    stops = np.where(last, np.arange(1, len(last) + 1, dtype=np.uint32), np.uint32(len(last)))
+    np.minimum.accumulate(stops[::-1], out=stops[::-1])
+    return stops
+
+
+def within_clusters(coupling: Coupling, cluster: Ints) -> Coupling:
+    """Pair each entry only with its leaf's later entries in the same cluster."""
+    return coupling._replace(ends=cluster_ends(coupling, cluster).take(coupling.by_column))
 
 
 def loosened(
