@@ -1,13 +1,16 @@
 """Two large crossed factors: the iterative solver beside the direct one and beside GPBoost.
 
-Without arguments it runs a million rows. ``--huge`` runs ten million, which takes GPBoost minutes.
-All fits are by maximum likelihood, since GPBoost has no REML.
+Without arguments it runs a million rows. ``--huge`` runs ten million. All fits are by maximum
+likelihood, since GPBoost has no REML. Where it runs out of time, its ratio is a lower bound.
 """
 
 import argparse
+import multiprocessing
 import os
 from functools import partial
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +23,8 @@ from benchmarks.workloads import draw
 
 FORMULA = "y ~ x + (1 | user) + (1 | item)"
 MILLION, HUGE = (1_000_000, 40_000, 8_000), (10_000_000, 200_000, 80_000)
+# The seconds after which GPBoost is stopped.
+PATIENCE = {MILLION: 40, HUGE: 100}
 
 
 class Estimates(NamedTuple):
@@ -79,12 +84,38 @@ def timed(fit: partial[Estimates]) -> tuple[float, Estimates]:
     return seconds(lambda: results.append(fit())), results[0]
 
 
-def refusal(data: pd.DataFrame) -> None:
+def refusal(data: pd.DataFrame) -> str:
     """Ask for the direct solver, where it has no room."""
+    start = perf_counter()
     try:
         ours(data, "direct")
     except ValueError as error:
-        print(f"  {error}")
+        return f"refused in {perf_counter() - start:.2g} s, target 10: {error}"
+    return f"not refused, and took {perf_counter() - start:.3g} s"
+
+
+def send_gpboost(size: tuple[int, int, int], pipe: Connection) -> None:
+    """Say when the fit begins, and then send its time and result."""
+    data = ratings(*size)
+    gpboost(ratings(2000, 200, 50))
+    pipe.send("begun")
+    with threadpool_limits(1):
+        pipe.send(timed(partial(gpboost, data)))
+
+
+def gpboost_in_time(size: tuple[int, int, int]) -> tuple[float, Estimates | None]:
+    """In a process of its own, since compiled code cannot be interrupted."""
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=send_gpboost, args=(size, sender))
+    process.start()
+    sender.close()
+    try:
+        receiver.recv()
+        return receiver.recv() if receiver.poll(PATIENCE[size]) else (PATIENCE[size], None)
+    finally:
+        process.kill()
+        process.join()
 
 
 def main(huge: bool) -> None:
@@ -101,19 +132,22 @@ def main(huge: bool) -> None:
         print(f"  iterative: {elapsed:.3g} s, {growth:.1f} times a tenth of the design, target 15")
         if huge:
             reference, name = found, "ours"
-            print(f"  direct: refused in {seconds(partial(refusal, data)):.2g} s, target 10")
+            print(f"  direct: {refusal(data)}")
         else:
             (direct, reference), name = timed(partial(ours, data, "direct")), "exact"
             print(f"  direct: {direct:.3g} s, ratio {direct / elapsed:.1f}, target 10")
             print(f"  iterative from exact: {distance(found, reference, size)}")
-        if find_spec("gpboost"):
-            theirs, estimates = timed(partial(gpboost, data))
-            print(f"  GPBoost: {theirs:.3g} s, ratio {theirs / elapsed:.1f}, target 3")
-            print(f"  GPBoost from {name}: {distance(estimates, reference, size)}")
     if (os.cpu_count() or 1) > 1:
         with threadpool_limits(2):
             both = median_seconds(partial(ours, data), 4)
         print(f"  two threads: {both:.3g} s, ratio {elapsed / both:.2f}, target 1.5")
+    del data, tenth
+    if find_spec("gpboost"):
+        theirs, estimates = gpboost_in_time(size)
+        over = "" if estimates else "over "
+        print(f"  GPBoost: {over}{theirs:.3g} s, ratio {over}{theirs / elapsed:.1f}, target 3")
+        if estimates:
+            print(f"  GPBoost from {name}: {distance(estimates, reference, size)}")
 
 
 if __name__ == "__main__":

@@ -313,3 +313,9 @@ def test_the_keys_of_many_edges_are_ranked_as_numpy_ranks_them(bound):
 def test_an_unknown_solver_is_refused():
     with pytest.raises(ValueError, match='solver must be "auto", "direct" or "iterative"'):
         mlm.lmer(*ratings(), solver="cg")
+
+
+def test_clusters_that_a_factor_crosses_are_refused_with_a_remedy():
+    fit = mlm.lmer(*ratings(rows=2000, users=300, items=50), solver="iterative")
+    with pytest.raises(ValueError, match="Fit 'item' as a fixed effect"):
+        fit.get_robustcov_results(groups="user")

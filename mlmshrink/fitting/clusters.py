@@ -38,8 +38,8 @@ def clusters_of(fit: Fitted, groups: Any) -> Clusters:
     if len(levels) < 2:
         raise ValueError(f"Robust errors need several clusters, and {name!r} has only one.")
     if crossing := _crossing(units, codes):
-        remedy = f"Use groups={outermost[0]!r}, or groups that hold it"
-        remedy = remedy if outermost else f"Fit {crossing[0]!r} as a fixed effect instead"
+        remedy = f"Fit {crossing[0]!r} as a fixed effect instead"
+        remedy = f"Use groups={outermost[0]!r}, or groups that hold it" if outermost else remedy
         raise ValueError(
             f"The clusters of {name!r} are not independent in this model: a level of "
             f"{crossing[0]!r} has rows in more than one. {remedy}."
