@@ -36,6 +36,8 @@ def ratings(kind="even", rows=12_000, users=1500, items=400, seed=0):
         user, item = rng.integers(rows, size=rows), rng.integers(4 * items, size=rows)
     elif kind == "blocks":
         item = np.where(rare, item, item // 10 * 10 + user % 10)
+    elif kind == "movers":
+        item = np.where(rng.random(rows) < 0.05, item, user % items)
     elif kind == "chain":
         item = (user * items // users + rng.integers(8, size=rows)) % items
     elif kind == "nested":
@@ -189,6 +191,24 @@ def test_tables_tests_and_predictions_agree():
         assert (np.abs(ours - theirs).to_numpy()[:, kept] < TOLERANCE.estimates * se).all()
     assert_allclose(found.icc(), exact.icc(), atol=1e-4)
     assert_allclose(*(fit.coef_table(ddf="kenward-roger") for fit in (found, exact)), rtol=0.01)
+
+
+def test_fitted_values_have_accurate_errors_where_two_levels_errors_cancel():
+    formula, data = ratings("movers", 30_000, 5000, 2000)
+    found, exact = both(formula, data)
+    errors = (fit.get_prediction().summary_frame()["mean_se"] for fit in (found, exact))
+    assert_allclose(*errors, rtol=found.numerical_error["errors"])
+
+
+def test_blups_at_a_correlation_of_one_agree_within_their_standard_errors():
+    _, data = ratings("even", 4000, 500, 300)
+    rng = np.random.default_rng(1)
+    slopes, items = 30 * rng.normal(size=500), rng.normal(size=300)
+    data["y"] = data["x"] * slopes[data["user"]] + items[data["item"]] + rng.normal(size=4000)
+    found, exact = both("y ~ x + (x | user) + (1 | item)", data)
+    assert (found.singular, exact.singular) == (True, True)
+    gaps = (found.ranef()["user"] - exact.ranef()["user"])["Intercept"].abs()
+    assert (gaps < TOLERANCE.estimates * exact.shrinkage("user", "Intercept")["se"]).all()
 
 
 def test_comparisons_profiles_and_refits_agree():

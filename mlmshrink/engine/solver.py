@@ -1,7 +1,9 @@
 """What the objectives ask of ``C = Λ'Z'WZΛ + I``, whichever way it is solved."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol
+from copy import copy
+from functools import cached_property
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -145,6 +147,13 @@ class Solver(ABC):
     def error(self) -> NumericalError | None:
         """That of the first member's `refined` results, unless they are exact."""
         return None
+
+    def _copy(self, **changes: object) -> Self:
+        """With some attributes changed, and without what has been cached."""
+        other, members = copy(self), vars(type(self))
+        cached = [name for name in members if isinstance(members[name], cached_property)]
+        other.__dict__ = {k: v for k, v in vars(self).items() if k not in cached} | changes
+        return other
 
 
 class SolverPlan(Protocol):

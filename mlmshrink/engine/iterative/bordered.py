@@ -5,7 +5,6 @@ regression of the rest's effects on theirs, and H what that leaves of their Z'WZ
 Schur complement is T = I + Λ'HΛ. So C⁻¹ is the rest's inverse plus U'T⁻¹U, where U = [-Λ'G, I].
 """
 
-from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -175,8 +174,4 @@ class Bordered(Solver):
     @cached_property
     def refined(self) -> "Bordered":
         """The same, on the rest's refined estimates."""
-        other = copy(self)
-        other._solver = self._solver.refined
-        for name in ("inverse_squares", "inverse_between"):
-            vars(other).pop(name, None)
-        return other
+        return self._copy(_solver=self._solver.refined, _loadings=self._loadings)

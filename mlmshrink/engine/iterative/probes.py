@@ -16,17 +16,23 @@ from mlmshrink.engine.iterative.lanes import LANES, empty, in_lanes
 from mlmshrink.engine.iterative.remainder import Remainder
 from mlmshrink.engine.jit import kernel, prefetch
 from mlmshrink.engine.rows.crossproducts import Pair
+from mlmshrink.engine.sparse.panels import Panels
 
 # The probes' solves need only be smooth enough for differences of the gradient.
 _TOLERANCE = 1e-6
 
 
 class Additions(NamedTuple):
-    """To the log determinant, to all levels' blocks of the inverse, and to some pairs' edges'."""
+    """To the log determinant, to all levels' blocks of the inverse, and to some pairs' edges'.
+
+    ``in_clusters`` has, in the places of the core's panels, what Σwy' gives beyond Σzy'. The core's
+    blocks have it already, and the leaves' do not.
+    """
 
     log_determinant: float
     squares: Floats
     between: dict[Pair, Floats]
+    in_clusters: Floats
 
     def mixed(self, own: float, other: "Additions", share: float) -> "Additions":
         """A multiple of these plus one of the others."""
@@ -34,6 +40,7 @@ class Additions(NamedTuple):
             own * self.log_determinant + share * other.log_determinant,
             own * self.squares + share * other.squares,
             {pair: own * b + share * other.between[pair] for pair, b in self.between.items()},
+            own * self.in_clusters + share * other.in_clusters,
         )
 
 
@@ -70,12 +77,12 @@ class Probes:
             self._known = self._added(self._known, vectors, random=False)
 
     def _nothing(self) -> Additions:
-        layout = self._remainder.passes.layout
+        passes, layout = self._remainder.passes, self._remainder.passes.layout
         between: dict[Pair, Floats] = {
             (f, g): np.zeros((layout.widths[f], layout.widths[g], ends.shape[1]))
             for (f, g), ends in self._edges.items()
         }
-        return Additions(0.0, np.zeros(layout.n_squares), between)
+        return Additions(0.0, np.zeros(layout.n_squares), between, np.zeros(passes.in_panels))
 
     def _signs(self, count: int) -> Floats:
         return self._generator.integers(2, size=(self._remainder.size, count), dtype=bool) * 2.0 - 1
@@ -124,6 +131,7 @@ class Probes:
         traces = np.zeros((LANES, layout.n_columns, layout.n_columns))
         second = self._second if random else self._second[:0]
         _add_squares(layout.table, within, right, total.squares, second, traces)
+        _add_in_clusters(passes.panels, passes.effects, left, within, right, total.in_clusters)
         for (f, g), ends in self._edges.items():
             first, other = (layout.table[layout.columns[h], 3] for h in (f, g))
             _add_between(
@@ -166,6 +174,24 @@ def _add_squares(
 
 
 @kernel
+def _add_in_clusters(
+    panels: Panels, effects: Ints, left: Floats, within: Floats, right: Floats, sums: Floats
+) -> None:
+    """Add the symmetric products of ``within - left`` with ``right``, for each cluster's pairs."""
+    column_start, row_start, value_start, rows, owner = panels
+    for column in range(len(owner)):
+        s, a = owner[column], effects[column]
+        depth, height = column - column_start[s], row_start[s + 1] - row_start[s]
+        stored = sums[value_start[s] - value_start[0] + depth * height :]
+        for i in range(depth, height):
+            b, total = effects[rows[row_start[s] + i]], 0.0
+            for lane in range(LANES):
+                total += (within[a, lane] - left[a, lane]) * right[b, lane]
+                total += (within[b, lane] - left[b, lane]) * right[a, lane]
+            stored[i] += total / 2
+
+
+@kernel
 def _add_between(
     starts: Ints, other_starts: Ints, levels: Ints, other_levels: Ints, swap: bool, cluster: Ints,
     left: Floats, within: Floats, right: Floats, sums: Floats,
@@ -179,13 +205,8 @@ def _add_between(
                 b = np.uint64(other_starts[j] + other_levels[edge])
                 a, b = (b, a) if swap else (a, b)
                 ahead = min(edge + 16, count - 1)
-                prefetch(
-                    right,
-                    LANES
-                    * (
-                        starts[i] + levels[ahead] if swap else other_starts[j] + other_levels[ahead]
-                    ),
-                )
+                row = starts[i] + levels[ahead] if swap else other_starts[j] + other_levels[ahead]
+                prefetch(right, LANES * row)
                 total = 0.0
                 if cluster[a] >= 0 and cluster[a] == cluster[b]:
                     for lane in range(LANES):

@@ -40,7 +40,8 @@ class Passes:
         self.panels: Any = tuple(
             panels._replace(value_start=panels.value_start + core.coupling_size)
         )
-        self.leaves_start = core.coupling_size + core.supernodes.size
+        self.in_panels = core.supernodes.size
+        self.leaves_start = core.coupling_size + self.in_panels
         start = coupling.leaf.searchsorted(np.arange(levels + 1, dtype=np.uint32))
         run_ends = cluster_ends(coupling, core.cluster)
         self.rows = start.astype(np.uint32), coupling.column, run_ends

@@ -1,6 +1,5 @@
 """The iterative solver, and its plan."""
 
-from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -79,11 +78,8 @@ class Iterative(Solver):
         passes, values = plan.passes, self._factor.values
         self._remainders = [Remainder(passes, member) for member in values] if passes else []
         # Blocks alone come from weights that move, and then the rows' leverages will be wanted.
-        self._with_edges, self._is_refined, self._finished = (
-            isinstance(products, Blocks),
-            False,
-            True,
-        )
+        self._with_edges = isinstance(products, Blocks)
+        self._is_refined, self._finished = False, True
 
     def _by_factor(self, vectors: Floats, *, transpose: bool) -> Floats:
         """Overwrite vectors with L⁻¹ or L⁻ᵀ times each, side by side on a large design."""
@@ -145,6 +141,17 @@ class Iterative(Solver):
         return [estimator.rough for estimator in self._estimators]
 
     @cached_property
+    def _known(self) -> Solver:
+        """The factor, for its share of the inverse.
+
+        A leaf's error can nearly cancel its neighbour's, as a worker's does their only firm's.
+        The probes' errors then cancel too only if both blocks rest on one estimate of the core's.
+        """
+        if not (self._is_refined and self._remainders):
+            return self._factor
+        return self._factor.with_leaves_seeing(np.array([a.in_clusters for a in self._additions]))
+
+    @cached_property
     def log_determinant(self) -> Floats:  # type: ignore[override]
         """That of the incomplete factor, and the probes' estimate of the rest."""
         return self._factor.log_determinant + ([a.log_determinant for a in self._additions] or 0)
@@ -158,7 +165,7 @@ class Iterative(Solver):
     def inverse_squares(self) -> Floats:
         """All levels' k × k blocks of C⁻¹, as the layout's ``squares`` lays them out."""
         added = np.array([a.squares for a in self._additions] or 0.0)
-        blocks = self.layout.level_blocks(self._factor.inverse_squares + added)
+        blocks = self.layout.level_blocks(self._known.inverse_squares + added)
         turned = Blocks(tuple(blocks), {}).sandwiched(self.layout, self._turn).within
         return np.concatenate([b.reshape(len(b), -1) for b in turned], axis=1)
 
@@ -169,7 +176,7 @@ class Iterative(Solver):
             return self._copy(_with_edges=True).inverse_between
         between = {
             pair: blocks + np.array([a.between[pair] for a in self._additions] or 0.0)
-            for pair, blocks in self._factor.inverse_between.items()
+            for pair, blocks in self._known.inverse_between.items()
         }
         return Blocks((), between).sandwiched(self.layout, self._turn).between
 
@@ -191,9 +198,7 @@ class Iterative(Solver):
         """The same, with the log determinant and each level's block within the tolerances."""
         if self._is_refined:
             return self
-        other = self._copy(_is_refined=True)
-        other._estimators = self._estimators
-        return other
+        return self._copy(_is_refined=True, _estimators=self._estimators)
 
     @property
     def error(self) -> NumericalError:
@@ -202,10 +207,3 @@ class Iterative(Solver):
             return NumericalError(np.inf, np.inf, np.inf)
         found = self.refined._refinements
         return found[0][1] if found else NumericalError(0.0, 0.0, 0.0)
-
-    def _copy(self, **changes: bool) -> "Iterative":
-        """On the same factor, with nothing estimated yet."""
-        other = copy(self)
-        cached = [name for name, a in vars(Iterative).items() if isinstance(a, cached_property)]
-        other.__dict__ = {k: v for k, v in vars(self).items() if k not in cached} | changes
-        return other

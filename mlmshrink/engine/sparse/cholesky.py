@@ -22,6 +22,8 @@ class Cholesky(Solver):
     A member that rounding has left without a factor has a NaN ``log_determinant``.
     """
 
+    _for_leaves: Floats | None = None
+
     def __init__(self, plan: "Plan", products: Blocks | CrossProducts, lambdas: Floats) -> None:
         layout, (start, k, levels), batch = plan.layout, plan.leaves, len(lambdas)
         self._plan, self.layout, self.log_determinant = plan, layout, np.zeros(batch)
@@ -102,10 +104,18 @@ class Cholesky(Solver):
             coupled[:, i] = -np.einsum("bce,bce->be", columns, coupled[:, i:])
         return {(f, g): inverse.take(at, axis=1) for f, g, at in core.places if g is not None}
 
+    def with_leaves_seeing(self, added: Floats) -> "Cholesky":
+        """The same, where the leaves' share of the inverse takes this to be added to the core's."""
+        return self._copy(_for_leaves=added)
+
     def _core_inverse(self, core: "CoreSchedule", *, whole: bool) -> Floats:
         """In the places of the factor's values: S times the coupling, and the core's S itself."""
         inverse = core.invert(self.values)
+        if (added := self._for_leaves) is not None:
+            inverse[:, -added.shape[1] :] += added
         core.sweep(self.values, inverse, gather=True, whole=whole)
+        if added is not None:
+            inverse[:, -added.shape[1] :] -= added
         return inverse
 
     def _squares(self, inverse: Floats | None, share: float) -> Floats:
