@@ -194,7 +194,7 @@ def test_tables_tests_and_predictions_agree():
 
 
 def test_fitted_values_have_accurate_errors_where_two_levels_errors_cancel():
-    formula, data = ratings("movers", 30_000, 5000, 2000)
+    formula, data = ratings("movers", 30_000, 5000, 2000, seed=1)
     found, exact = both(formula, data)
     errors = (fit.get_prediction().summary_frame()["mean_se"] for fit in (found, exact))
     assert_allclose(*errors, rtol=found.numerical_error["errors"])
@@ -202,7 +202,7 @@ def test_fitted_values_have_accurate_errors_where_two_levels_errors_cancel():
 
 def test_blups_at_a_correlation_of_one_agree_within_their_standard_errors():
     _, data = ratings("even", 4000, 500, 300)
-    rng = np.random.default_rng(1)
+    rng = np.random.default_rng(4)
     slopes, items = 30 * rng.normal(size=500), rng.normal(size=300)
     data["y"] = data["x"] * slopes[data["user"]] + items[data["item"]] + rng.normal(size=4000)
     found, exact = both("y ~ x + (x | user) + (1 | item)", data)

@@ -47,13 +47,17 @@ class _Rest:
     """
 
     def __init__(
-        self, plan: IterativePlan, products: Blocks | CrossProducts, held: Floats, factors: list[int]
+        self,
+        plan: IterativePlan,
+        products: Blocks | CrossProducts,
+        held: Floats,
+        factors: list[int],
     ) -> None:
         self.products, self.held, self.factors, layout = products, held, factors, plan.layout
         self.edges, self.solver = plan.edges, plan.solver(products, held[None])
         self.effects = np.r_[tuple(layout.effects[f] for f in factors)]
         self._asked: dict[tuple[int, int, bytes, bytes], Floats] = {}
-        self._right = self._forms = self._solved = np.zeros(0)
+        self._right: Floats = np.zeros(0)
 
         places = np.full(layout.n_effects, -1)
         places[self.effects] = np.arange(len(self.effects))
