@@ -1,5 +1,6 @@
 """Related levels and multiple membership, against the dense algebra and against ordinary fits."""
 
+import io
 import pickle
 import re
 
@@ -236,6 +237,74 @@ def test_a_pedigree_reads_numbers_with_gaps_or_zeros_and_selfing():
     gaps = {"id": [3, 4, 5], "sire": [1, 3, 4], "dam": [np.nan, 3, 4]}
     for table in (gaps, gaps | {"dam": [0, 3, 4]}):
         assert mlm.Pedigree(table).inbreeding.to_dict() == {1: 0, 3: 0, 4: 0.5, 5: 0.75}
+
+
+@pytest.mark.parametrize("code", [None, 0, -9, "0", "", " ", ".", "nan", "Unknown"])
+@pytest.mark.parametrize("prefix", ["a", ""])
+def test_any_code_for_an_unknown_parent_gives_the_same_pedigree(code, prefix):
+    names = {name: f"a{i}" if prefix else i + 1 for i, name in enumerate(A.index)}
+    table = {column: [names.get(name, code) for name in TABLE[column]] for column in TABLE}
+    read = pd.read_csv(io.StringIO(pd.DataFrame(table).to_csv()))
+    for given in (pd.DataFrame(table), read):
+        inbreeding = mlm.Pedigree(given).inbreeding
+        assert len(inbreeding) == len(A)
+        assert_allclose(inbreeding[list(names.values())], np.diag(A) - 1, atol=1e-12)
+
+
+def test_a_selfed_founder_that_may_be_a_code_is_questioned():
+    table = {"id": [1, 2, 3], "sire": [999, 999, 1], "dam": [999, 999, 2]}
+    with pytest.warns(UserWarning, match="999 as a selfed founder"):
+        mlm.Pedigree(table)
+    assert mlm.Pedigree(table, selfing=True).inbreeding[1] == 0.5
+
+
+@pytest.mark.parametrize("decimals", [4, 6])
+def test_a_singular_matrix_may_have_been_rounded(decimals):
+    k = genomic(A.index, markers=31)
+    exact, rounded = (
+        mlm.lmer("y ~ x + (1 | id)", records(k), level_cov={"id": given}).shrinkage("id")
+        for given in (k, k.round(decimals))
+    )
+    assert_allclose(rounded, exact, atol=3e-3)
+
+
+def test_a_heavy_row_hides_no_indefinite_matrix():
+    k, heavy = changed(A, 3, ("a20", "a30"), ("a30", "a20")), np.r_[1e7, np.ones(len(DATA) - 1)]
+    with pytest.raises(ValueError, match="not positive semidefinite"):
+        mlm.lmer("y ~ x + (1 | id)", DATA, weights=heavy, level_cov={"id": k})
+
+
+def test_a_dispersion_beside_one_row_for_each_animal_costs_its_df():
+    given = "y ~ x + (1 | id)", DATA.drop_duplicates("id")
+    linear = mlm.lmer(*given, level_cov={"id": A})
+    other = mlm.glmer(*given, level_cov={"id": A}, family="gaussian")
+    assert_allclose(other.coef_table()["df"], linear.coef_table()["df"], 0.05)
+
+
+@each_kind
+def test_a_posteriors_new_effects_keep_the_covariance_between_rows(kind):
+    fit, rows = fitted(kind, "(1 | {})"), DATA.iloc[:40]
+    posterior, wanted = fit.sample(3000, seed=1), fit.marginal_cov(slice(40)).to_numpy()
+    errors = np.sqrt((np.outer(*[wanted.diagonal()] * 2) + wanted**2) / 3000)
+    for new in (None, rows):
+        drawn = posterior.simulate(3000, new, random=False, seed=1).iloc[:40]
+        assert np.abs((np.cov(drawn) - 1.02 * wanted) / errors).max() < 6
+    alone = posterior.simulate(3000, rows[["x"]], random=False, seed=1)
+    assert_allclose(alone.var(axis=1).mean(), wanted.diagonal().mean(), 0.12)
+
+
+def test_the_means_of_related_levels_are_over_their_own_rows():
+    founders = mlm.Pedigree({"id": A.index, "sire": np.nan, "dam": np.nan})
+    plain, fit = (
+        mlm.glmer("count ~ x + (1 | id) + (1 | pen)", DATA, family="poisson", nagq=1, level_cov=k)
+        for k in (None, {"id": founders})
+    )
+    table, wanted = (each.shrinkage("id", which="mean") for each in (fit, plain))
+    assert_allclose(table.loc[wanted.index], wanted, 0.02, 1e-4)
+    drawn = fit.sample(1200, seed=1).shrinkage("id", which="mean")
+    for each in (table, drawn):
+        assert each.drop(wanted.index).drop(columns="n").isna().all(axis=None)
+    assert drawn["shrunk"].corr(table["shrunk"]) > 0.99
 
 
 @pytest.mark.parametrize(

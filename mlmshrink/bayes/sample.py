@@ -120,7 +120,11 @@ class Sample(ABC):
                 unseen = max(last + 1 - layout.levels[f], 0)
                 normal = generator.standard_normal((len(batch.numbers), layout.widths[f], unseen))
                 fresh = layout.corner(batch.roots, f) @ normal
-                effects = np.dstack([layout.of_factor(batch.effects, f), fresh])
+                known = layout.of_factor(batch.effects, f)
+                if f in layout.linked and f not in target.factors:
+                    linked = layout.to_levels(generator.standard_normal(batch.effects.shape))
+                    known = layout.corner(batch.roots, f) @ layout.of_factor(linked, f)
+                effects = np.dstack([known, fresh])
                 for effect, column in zip(effects.swapaxes(0, 1), columns, strict=True):
                     for codes, shares in each:
                         values[fit.design.groups[f].role] += effect[:, codes] * (column * shares)

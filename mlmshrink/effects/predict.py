@@ -13,7 +13,7 @@ from mlmshrink.effects.strata import strata_of, stratum_ratios
 from mlmshrink.engine.rows.members import touches
 from mlmshrink.fitting.residual_cov import positions_of
 from mlmshrink.fitting.state import Fitted
-from mlmshrink.formula.apply import codes_in_table, new_rows
+from mlmshrink.formula.apply import codes_in_table, known_levels, new_rows
 from mlmshrink.formula.design import Rows
 from mlmshrink.formula.frame import precision_weights
 from mlmshrink.formula.table import Table
@@ -93,16 +93,23 @@ class Target:
         return neighbours(fit, self.table, self.complete, self.inverse_weights(fit, weights))
 
     def all_touches(self, fit: Fitted, f: int) -> list[tuple[Ints, Floats | float]]:
-        """`all_codes` for each of a row's levels, with what multiplies that level's effects."""
+        """`all_codes` for each of a row's levels, with what multiplies that level's effects.
+
+        Linked levels keep their numbers even where they get new effects, to stay linked.
+        """
         group, sd = fit.design.groups[f], fit.design.groups[f].level_variance ** 0.5
-        if f not in self.factors:
-            fit.require_groups("Drawing new effects for all levels", "Name it in random=.", f)
-        if group.membership:
-            each = touches(self.rows.codes[group.name])
-            each = [(np.where(c < 0, len(group.levels) - 1 - c, c), shares) for c, shares in each]
+        count, codes = len(group.levels), self.rows.codes.get(group.name)
+        if group.linked and codes is None:
+            codes = known_levels(fit.design, group, self.table, self.complete)
+        if group.membership and codes is not None:
+            each = [(np.where(c < 0, count - 1 - c, c), shares) for c, shares in touches(codes)]
+        elif group.membership:
+            each = [(count + np.arange(len(self.rows)), group.squared_shares**0.5)]
         else:
             each = [(self.all_codes(fit, f), 1.0)]
-        return [(c, shares * np.where(c < len(group.levels), 1, sd)) for c, shares in each]
+            if group.relation and codes is not None:
+                each = [(np.where(codes < 0, each[0][0], codes), 1.0)]
+        return [(c, shares * np.where(c < count, 1, sd)) for c, shares in each]
 
     def all_codes(self, fit: Fitted, f: int) -> Ints:
         """Each row's level, with those whose effects are not known numbered after the rest."""

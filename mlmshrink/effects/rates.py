@@ -34,7 +34,6 @@ def mean_shrinkage(fit: GeneralizedFit, factor: str, term: str, alpha: float) ->
     """The shrinkage table on the response's scale: means for an intercept, ratios for a slope."""
     f, _ = fit.design.effect_position(factor, term)
     if term == "Intercept":
-        fit.require_groups("which='mean'", "Use which='linear', or predict() for some rows.", f)
         return _rate_shrinkage(fit, f, alpha)
     return as_ratios(fit, f, shrinkage(fit, factor, term, alpha))
 
@@ -53,7 +52,10 @@ class LevelRows:
 
     def __init__(self, fit: GeneralizedFit, f: int) -> None:
         group, outcome = fit.design.groups[f], fit.outcome
+        if group.membership:
+            fit.require_groups("which='mean'", "Use which='linear', or predict some rows.", f)
         self.fit, self.role, self.codes = fit, group.role, fit.rows.codes[group.name]
+        self.count = len(group.levels)
         self.factors = fit.design.same_levels(f) if group.role == "mean" else [f]
         self.quantity: Quantity
         weights: Floats
@@ -68,8 +70,8 @@ class LevelRows:
     def average(self, values: Floats) -> Floats:
         """Along the last axis."""
         flat = values.reshape(-1, len(self.codes))
-        sums = [np.bincount(self.codes, self.shares * row) for row in flat]
-        return np.reshape(sums, (*values.shape[:-1], self.codes.max() + 1))
+        sums = [np.bincount(self.codes, self.shares * row, self.count) for row in flat]
+        return np.reshape(sums, (*values.shape[:-1], self.count))
 
     def rates(self, predictors: Predictors, shifts: Floats | None = None) -> Floats:
         """The average, once each level's shift is added to the factor's own predictor."""
@@ -140,7 +142,13 @@ def _rate_shrinkage(fit: GeneralizedFit, f: int, alpha: float) -> pd.DataFrame:
         "shrunk": levels.rates(own),
         "reliability": reliability,
     }
-    return pd.DataFrame(columns | {"se": se, "lower": lower, "upper": upper}, group.levels.copy())
+    columns |= {"se": se, "lower": lower, "upper": upper}
+    return without_empty_levels(pd.DataFrame(columns, group.levels.copy()))
+
+
+def without_empty_levels(table: pd.DataFrame) -> pd.DataFrame:
+    """With NaN for the related levels that have no rows to average over."""
+    return table.where(table["n"] > 0, axis=0).assign(n=table["n"])
 
 
 def _errors(
@@ -160,9 +168,9 @@ def _errors(
         slopes, shapes = {role: quantity.link.slope(own[role])}, np.zeros((0, len(rows)))
     slopes[role] = np.maximum(slopes[role], 1e-300)
     # Errors are in units of the factor's own predictor.
-    steepness = levels.average(slopes[role])
+    steepness = np.where(fit.problem.counts[f], levels.average(slopes[role]), 1)
     slopes = {name: each / steepness[levels.codes] for name, each in slopes.items()}
-    typical = np.bincount(levels.codes, slopes[role]) / fit.problem.counts[f]
+    typical = np.bincount(levels.codes, slopes[role], levels.count) / fit.problem.counts[f]
     slopes[role] *= slopes[role] > _NO_SAY * typical[levels.codes]
 
     x = levels.average(rows.build(fit.design.of_role(role).fixed, whole) * slopes[role])

@@ -66,6 +66,15 @@ def new_rows(
     return Rows(table.index[complete], values, codes), complete
 
 
+def known_levels(design: Design, group: Group, table: Table, chosen: Flags) -> Any:
+    """Some rows' codes among a factor's levels, or None if the table lacks one of its columns."""
+    names = [n for code in group.parts for n in design.variables[code].expression.columns.values()]
+    names += group.membership.all_columns if group.membership else []
+    if not all(name in table for name in names):
+        return None
+    return new_rows(design, table, [], fixed=False, levels=[group])[0].codes[group.name][chosen]
+
+
 def codes_in_table(design: Design, group: Group, table: Table) -> Ints:
     """Number the levels that a table has, whatever the fit saw. A gap is a level of its own."""
     codes = np.tile(-1 - np.arange(len(table)), (len(group.parts), 1))

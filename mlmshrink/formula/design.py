@@ -190,7 +190,8 @@ class Design:
 
     def same_levels(self, f: int) -> list[int]:
         """A factor's position, and those that the same grouping has in the other formulas."""
-        return [g for g, group in enumerate(self.groups) if group.parts == self.groups[f].parts]
+        keys = [(group.parts, group.membership and group.membership[1:]) for group in self.groups]
+        return [g for g, key in enumerate(keys) if key == keys[f]]
 
     def effect_position(self, factor: str, term: str) -> tuple[int, int]:
         """The position of a grouping factor, and of one of its random effects within it."""

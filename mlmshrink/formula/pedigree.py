@@ -10,10 +10,10 @@ from mlmshrink.engine.related.pedigree import Ancestry, parents_first
 from mlmshrink.formula import labels
 from mlmshrink.formula.scope import unknown_column
 from mlmshrink.formula.table import Table
-from mlmshrink.notices import examples
+from mlmshrink.notices import examples, warn
 
 # What pedigree files have for an unknown parent, unless an individual has a row under that label.
-_UNKNOWN = ("0", "0.0", "", ".", "*", "NA", "-1", "-1.0")
+_UNKNOWN = r"(0+|-\d+)(\.0)?|[-.*?]*|#?n/?a|<na>|nan|null|none|unk|unknown"
 
 
 class Pedigree:
@@ -23,7 +23,8 @@ class Pedigree:
     ----------
     table : table
         A row for each individual, in any order. A parent without a row is taken as a founder. An
-        unknown parent is a missing value, or ``0``, ``-1``, ``""``, ``"."``, ``"*"`` or ``"NA"``.
+        unknown parent is a missing value, zero, a negative number, or text such as ``""``,
+        ``"."``, ``"*"`` or ``"NA"``, unless an individual has a row under that label.
     id, sire, dam : str
         The columns of the individual and of its parents.
     selfing : bool, optional
@@ -56,7 +57,13 @@ class Pedigree:
                 "own ancestor. Correct their parents."
             )
         if selfing is None:
-            selfing = bool(((parents[0] == parents[1]) & (parents[0] >= 0)).any())
+            selfed = np.unique(parents[0, (parents[0] == parents[1]) & (parents[0] >= 0)])
+            selfing = bool(len(selfed))
+            if len(selfed) == 1 and selfed[0] not in own and (parents >= 0).all():
+                warn(
+                    f"The pedigree has {self._named(selfed)} as a selfed founder. If that means "
+                    "an unknown parent, replace it with a missing value. If not, pass selfing=True."
+                )
         both = np.intersect1d(*parents)
         if not selfing and len(both := both[both >= 0]):
             raise ValueError(
@@ -81,7 +88,7 @@ def _read(table: Table, names: list[str]) -> tuple[pd.Index, Ints, Ints]:
     """All individuals, each row's, and each row's parents."""
     for name in names:
         if name not in table:
-            raise ValueError(f"Pedigree: {unknown_column(name, table.names)}")
+            raise ValueError(f"Pedigree: {unknown_column(str(name), table.names)}")
     if len(set(names)) < 3:
         raise ValueError(f"id, sire and dam must be three different columns, not {names}.")
     if not len(table) or table.column(names[0]).missing.any():
@@ -93,10 +100,7 @@ def _read(table: Table, names: list[str]) -> tuple[pd.Index, Ints, Ints]:
             continue
         codes[~column.missing], levels = column.take(~column.missing).encode()
         if parts:
-            ids = parts[names[0]][1]
-            known = ~levels.astype(str).isin(_UNKNOWN) | levels.isin(ids)
-            codes = np.append(np.where(known, known.cumsum() - 1, -1), -1)[codes]
-            levels = levels[known]
+            codes, levels = _known_parents(codes, levels, parts[names[0]][1])
         parts[name] = codes, levels
     each = {name: levels for name, (_, levels) in parts.items() if len(levels)}
     everyone = labels.union("the pedigree", each)
@@ -104,6 +108,21 @@ def _read(table: Table, names: list[str]) -> tuple[pd.Index, Ints, Ints]:
     for name, levels in each.items():
         found[names.index(name)] = np.append(everyone.get_indexer(levels), -1)[parts[name][0]]
     return everyone.rename(names[0]), found[0], found[1:]
+
+
+def _known_parents(codes: Ints, levels: pd.Index, ids: pd.Index) -> tuple[Ints, pd.Index]:
+    """A column of parents without its codes for an unknown one."""
+    numeric = ids.dtype.kind in "iuf"
+    if levels.dtype.kind in "iuf":
+        unknown = levels <= 0
+    else:
+        unknown = levels.astype(str).str.strip().str.fullmatch(_UNKNOWN, case=False)
+        numbers = pd.to_numeric(levels.where(~unknown, "0"), errors="coerce") if numeric else None
+        if numbers is not None and not numbers.hasnans:
+            # It is only such codes that made text of the numbers.
+            levels = pd.Index(numbers).where(~unknown, ids.min() - 1)
+    known = ~unknown | levels.isin(ids)
+    return np.append(np.where(known, known.cumsum() - 1, -1), -1)[codes], levels[known]
 
 
 def _loop(parents: Ints, ordered: Ints) -> Ints:

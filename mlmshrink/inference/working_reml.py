@@ -175,7 +175,12 @@ def _has_scale(solution: GeneralizedSolution) -> bool:
     first = parameters.response.distribution.shapes[0]
     vanished = first.name in parameters.places and first.bounded
     vanished = vanished and not solution.auxiliary[parameters.places[first.name]]
-    return not vanished and problem.layout.n_effects + len(solution.auxiliary) < problem.nobs
+    # However many they are, linked levels give a covariance between rows, which no residual does.
+    layout = problem.layout
+    used = sum(
+        layout.widths[f] * layout.levels[f] for f in layout.factors if f not in layout.linked
+    )
+    return not vanished and used + len(solution.auxiliary) < problem.nobs
 
 
 def _with_free_scale(criterion: Criterion, lambdas: Floats) -> Criterion:

@@ -16,7 +16,7 @@ from mlmshrink.bayes.tally import Tally
 from mlmshrink.effects.parameters import parameter_table
 from mlmshrink.effects.predict import Target
 from mlmshrink.effects.quantities import quantity_of
-from mlmshrink.effects.rates import LevelRows, as_ratios, unpooled_means
+from mlmshrink.effects.rates import LevelRows, as_ratios, unpooled_means, without_empty_levels
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.modes import find_modes
 from mlmshrink.engine.generalized.solution import latent_variance
@@ -120,7 +120,6 @@ class GeneralizedSample(Sample):
         fit, f = self.fit, self.fit.design.group_number(factor)
         if term != "Intercept":
             return as_ratios(fit, f, table)
-        fit.require_groups("which='mean'", "Use which='linear', or poststratify().", f)
         target, levels, columns = Target.of(fit, None, True), LevelRows(fit, f), {}
         for name, factors in (("pooled", []), ("shrunk", levels.factors)):
             tally = Tally(len(self), len(table), alpha)
@@ -129,7 +128,9 @@ class GeneralizedSample(Sample):
                 tally.add(levels.average(levels.quantity.function(at)))
             columns[name], columns["se"] = tally.moments()
         columns["lower"], columns["upper"] = tally.interval()
-        return table.assign(unpooled=unpooled_means(fit, f, levels), **columns)
+        return without_empty_levels(
+            table.assign(unpooled=unpooled_means(fit, f, levels), **columns)
+        )
 
 
 def _start(fit: GeneralizedFit, model: Model, coordinates: Coordinates) -> tuple[Floats, Floats]:

@@ -9,8 +9,8 @@ from scipy import linalg
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.related.relation import Relation
 
-# Negative eigenvalues within this share of the largest come from entries with six digits or so.
-_ROUNDED = 1e-6
+# The error of an entry that was written with four decimals or so, relative to the diagonal.
+_ROUNDED = 1e-4
 # Eigenvalues are raised to this share of their mean, which no likelihood can tell from zero.
 _FLOOR = 1e-14
 
@@ -38,7 +38,11 @@ class Spectrum(Relation):
         scaled *= roots[:, None]
         values, vectors = linalg.eigh(scaled.T, overwrite_a=True, check_finite=False, driver="evd")
         noise = max(-2 * values[0], len(seen) * np.finfo(float).eps * values[-1])
-        if not -values[0] < _ROUNDED * values[-1]:
+        # Independent errors in the entries move an eigenvalue by twice their size times √n.
+        allowed = 2 * _ROUNDED * matrix.diagonal().mean() * len(matrix) ** 0.5
+        negative = np.flatnonzero(values < 0)
+        unweighted = values[negative] / (weights[seen] @ vectors[:, negative] ** 2)
+        if not values[-1] > 0 or (unweighted < -allowed).any():
             raise Indefinite
         values = np.maximum(values, _FLOOR * values.mean())
         if not len(unseen):
@@ -51,10 +55,7 @@ class Spectrum(Relation):
         root[np.ix_(unseen, seen)] = known = across / np.sqrt(values) * (values > noise)
         own = matrix[np.ix_(unseen, unseen)]
         # With the rounding that is allowed added to it, all of the matrix must be definite.
-        allowed, loose = (
-            _ROUNDED * np.trace(matrix),
-            across / np.sqrt(values + _ROUNDED * values[-1]),
-        )
+        loose = across / np.sqrt(values + allowed * weights.max())
         if linalg.lapack.dpotrf(own - loose @ loose.T + allowed * np.eye(len(own)))[1]:
             raise Indefinite
         left, axes = linalg.eigh(own - known @ known.T, check_finite=False, driver="evd")
