@@ -441,6 +441,13 @@ def test_a_response_outside_its_family_is_sent_to_another(family, value, remedy)
         fitted(data, family)
 
 
+@pytest.mark.parametrize("unit", [1, 0.25])
+def test_counts_are_no_tweedie_amounts(unit):
+    data = study("poisson", {}).assign(y=lambda d: d["y"] * unit)
+    with pytest.raises(ValueError, match=r"of 'y' has no maximum.*'poisson'"):
+        fitted(data, "tweedie")
+
+
 def test_ordered_categories_are_sent_to_their_family():
     with pytest.raises(ValueError, match=r"196 rows .* glmer\(family='ordinal'\)"):
         mlm.lmer("y ~ x + (1 | g)", study("ordinal", {}))

@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -170,12 +171,22 @@ def assert_same_tests(saved_fit, fit):
     assert_allclose(saved_fit.pvalues, fit.pvalues, atol=0.01)
 
 
+def with_theta_known(fit):
+    """Formats 2 and 3 do not hold the error of a negative binomial's shape."""
+    if hasattr(fit, "family"):
+        solution = fit._fit.solution
+        root = np.pad(solution.estimates.cov_root[1:, 1:], (1, 0))
+        solution.estimates = replace(solution.estimates, cov_root=root)
+    return fit
+
+
 @pytest.mark.filterwarnings("ignore:Separation")
 def test_files_in_format_2_open_whole():
     """These files are never rewritten either."""
     for name, fit in fits_of_format_2().items():
         saved_fit = mlm.load(Path(__file__).parent / "data" / f"format2_{name}.pkl")
         assert_same_tests(saved_fit, fit)
+        fit = with_theta_known(fit)
         for part in (
             lambda f: f.residual_params,
             lambda f: f.resid_pearson,
@@ -210,6 +221,7 @@ def test_files_in_format_3_open_whole():
         saved_fit = mlm.load(Path(__file__).parent / "data" / f"format3_{name}.pkl")
         assert_allclose(saved_fit.predict(data), fit.predict(data), atol=1e-4)
         assert_same_tests(saved_fit, fit)
+        fit = with_theta_known(fit)
         for part in (lambda f: f.shrinkage("b"), lambda f: f.llf):
             assert_allclose(part(saved_fit), part(fit), rtol=1e-3, atol=1e-4)
 

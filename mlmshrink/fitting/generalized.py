@@ -54,7 +54,11 @@ class GeneralizedFit(Fitted):
     def solve(cls, model: Prepared, report: Report) -> Self:
         """Search over Λ and all the other parameters together."""
         rule = None if model.family.nagq is None else Rule(model.family.nagq)
-        return cls.of(model, fit_model(model.problem, model_of(model), rule, report))
+        solution = fit_model(model.problem, model_of(model), rule, report)
+        if cause := solution.parameters.response.distribution.collapse(solution.residual_params):
+            name, family = model.design.response_name, model.family.name
+            raise ValueError(f"The {family} likelihood of {name!r} has no maximum: {cause}")
+        return cls.of(model, solution)
 
     @classmethod
     def restore(cls, model: Prepared, optimum: Optimum, state: dict[str, Any]) -> Self:

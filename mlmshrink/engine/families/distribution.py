@@ -1,7 +1,7 @@
 """What a family says of its response."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
@@ -115,6 +115,10 @@ class Distribution(ABC):
     def invalid(self, y: Floats) -> Iterator[Invalid]:
         """What is wrong with a response of the right form."""
         yield from ()
+
+    def collapse(self, shapes: Mapping[str, float]) -> str:
+        """Why the likelihood has no maximum, and the remedy, if estimated shapes show that."""
+        return ""
 
     def bounds(self, y: Floats, trials: Floats) -> Floats:
         """±1 where a row's probability tends to one as η goes to ±∞, and elsewhere zero."""

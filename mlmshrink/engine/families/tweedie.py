@@ -1,6 +1,6 @@
 """Amounts that may be exactly zero: sums of a Poisson number of gamma amounts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import reduce
 
 import numpy as np
@@ -10,14 +10,13 @@ from mlmshrink.arrays import Floats
 from mlmshrink.engine.families.distribution import At, Distribution, Invalid
 from mlmshrink.engine.families.shapes import Power, Shape
 from mlmshrink.engine.symbolic.expression import Expression, apply, exp, log, where
-from mlmshrink.engine.symbolic.functions import (
-    lgamma,
-    maximum,
-)
+from mlmshrink.engine.symbolic.functions import lgamma, maximum
 
 # The density and the distribution function are sums over that number. These many terms around the
 # largest hold all of either, if they are spread out where the peak is wide.
 _TERMS, _BEFORE_PEAK, _TERMS_PER_SD = 48, 21, 2.8
+# Below this power, the amounts in a sum are all the same to a thousandth.
+_LATTICE = 1 + 1e-6
 
 
 class Tweedie(Distribution):
@@ -73,6 +72,15 @@ class Tweedie(Distribution):
     def invalid(self, y: Floats) -> Iterator[Invalid]:
         """Negative values."""
         yield Invalid(y < 0, "negative", "Use lmer, or family='student_t'.")
+
+    def collapse(self, shapes: Mapping[str, float]) -> str:
+        """At a power of one the density is infinite on the multiples of φ."""
+        if shapes["power"] > _LATTICE:
+            return ""
+        return (
+            "its values are multiples of one amount, so the power runs to 1. Count them in that "
+            "amount, and use family='poisson' or 'negative_binomial1'."
+        )
 
     def first_guess(self, y: Floats, trials: Floats) -> Floats:
         """The logarithm of each amount plus a part of their mean."""
