@@ -203,6 +203,38 @@ def test_many_responses_and_refits_are_single_fits(kind, monkeypatch):
     assert_allclose(many.icc()["icc"], alone, atol=1e-4)
 
 
+@pytest.mark.parametrize("reml", [True, False])
+@pytest.mark.parametrize("terms", ["(1 | id)", "(1 | id) + (1 | pen)"])
+def test_responses_with_gaps_share_the_decomposition(terms, reml, monkeypatch):
+    data, options = records(G), {"level_cov": {"id": G}, "weights": "w", "reml": reml}
+    gaps = {"rows": data.index < 12, "levels": data["id"].isin(data["id"][:9])}
+    responses = pd.DataFrame({name: data["y"].mask(gap) for name, gap in gaps.items()})
+    alone = [mlm.lmer(f"y ~ x + {terms}", data[~gap], **options) for gap in gaps.values()]
+    calls, decompose = [], spectrum.Spectrum.of
+    monkeypatch.setattr(spectrum.Spectrum, "of", lambda *a: calls.append(1) or decompose(*a))
+    many = mlm.lmer_many(f"~ x + {terms}", data, responses, **options)
+    assert len(calls) == 1
+    assert_allclose(many.flags["llf"], [fit.llf for fit in alone], atol=1e-7)
+    for table in ("icc", "coef_table"):
+        wanted = pd.concat(getattr(fit, table)() for fit in alone)
+        assert_allclose(getattr(many, table)()[list(wanted)], wanted, 1e-3, 1e-6)
+
+
+def test_a_few_levels_with_a_larger_residual_variance_agree_with_the_pedigree():
+    data = DATA.assign(few=DATA["id"].isin(DATA["id"][:9]))
+    data["y"] += 3 * data["few"] * np.random.default_rng(0).normal(size=len(data))
+    sparse, full = (
+        mlm.lmer("y ~ x + (1 | id)", data, level_cov={"id": given}, variance_by="few")
+        for given in (mlm.Pedigree(TABLE), A)
+    )
+    assert_allclose(sparse.shrinkage("id").iloc[:, :5], full.shrinkage("id").iloc[:, :5], atol=1e-4)
+
+
+def test_two_memberships_are_not_one_grouping():
+    fit = mlm.lmer("y ~ x + (1 | mm(id, other)) + (1 | mm(pen, t))", DATA)
+    assert fit.model.prepared.design.same_levels(0) == [0]
+
+
 @each_kind
 def test_the_posterior_and_the_bootstrap_are_near_the_fit(kind):
     fit, factor = fitted(kind, "(1 | {})"), KINDS[kind][0]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, Ints
+from mlmshrink.arrays import Flags, Floats, Ints
+from mlmshrink.engine.related.downdate import lost_shares
 from mlmshrink.engine.related.relation import Relation
 from mlmshrink.engine.related.spectrum import Indefinite, Spectrum
 from mlmshrink.engine.rows.members import level_totals, renumbered
@@ -42,6 +43,23 @@ def with_level_cov(design: Design, rows: Rows, level_cov: Any) -> tuple[Design, 
     return replace(design, groups=groups), replace(rows, codes=codes)
 
 
+def reused(design: Design, rows: Rows, level_cov: Any, present: Flags) -> Any:
+    """``level_cov`` for some of a design's rows, with its own factors where that spares work."""
+    found = level_cov and dict(level_cov)
+    for group in design.groups:
+        if isinstance(spectrum := group.relation, Spectrum):
+            left = level_totals(
+                rows.codes[group.name], len(group.levels), rows.precisions * present
+            )
+            # Beside other effects C is dense anyway, and any root will do.
+            dense = len(design.groups) > 1 or group.membership is not None
+            if dense or (
+                group.columns == ["Intercept"] and lost_shares(spectrum, left) is not None
+            ):
+                found[group.name] = group
+    return found
+
+
 def _related(group: Group, rows: Rows, given: Any) -> tuple[Group, Any]:
     what = f"level_cov[{group.name!r}]"
     if len(group.parts) > 1:
@@ -49,22 +67,25 @@ def _related(group: Group, rows: Rows, given: Any) -> tuple[Group, Any]:
             f"{what} is for a combination of columns. Make one column of its labels, and give the "
             "covariance of those."
         )
-    levels, matrix = (given._levels, None) if isinstance(given, Pedigree) else _matrix(what, given)
-    codes = renumbered(rows.codes[group.name], places_among(levels, group.levels, what))
-    relation: Relation
-    if matrix is None:
-        # Heritability is stated for the founders, who are not inbred.
-        relation, variance = given._ancestry, 1.0
+    relation: Relation | None
+    if isinstance(given, Pedigree):
+        levels, relation = given._levels, given._ancestry
+    elif isinstance(given, Group):
+        levels, relation = given.levels, given.relation
     else:
-        try:
-            relation = Spectrum.of(matrix, level_totals(codes, len(levels), rows.weights))
-        except Indefinite:
-            raise ValueError(
-                f"{what} is not positive semidefinite, or is zero for the levels with rows, so it "
-                "is no covariance. If it was rounded, compute it again with all its digits. If it "
-                "is a distance or an inverse, convert it."
-            ) from None
-        variance = float(np.average(matrix.diagonal(), weights=level_totals(codes, len(levels))))
+        (levels, matrix), relation = _matrix(what, given), None
+    codes = renumbered(rows.codes[group.name], places_among(levels, group.levels, what))
+    try:
+        relation = relation or Spectrum.of(matrix, level_totals(codes, len(levels), rows.weights))
+    except Indefinite:
+        raise ValueError(
+            f"{what} is not positive semidefinite, or is zero for the levels with rows, so it "
+            "is no covariance. If it was rounded, compute it again with all its digits. If it "
+            "is a distance or an inverse, convert it."
+        ) from None
+    variance = float(np.average(relation.variances, weights=level_totals(codes, len(levels))))
+    # Heritability is stated for the founders, who are not inbred.
+    variance = 1.0 if isinstance(given, Pedigree) else variance
     levels = levels.rename(group.levels.name)
     return replace(group, levels=levels, relation=relation, level_variance=variance), codes
 

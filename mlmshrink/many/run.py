@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped
 from mlmshrink.formula.learn import learn
 from mlmshrink.formula.locality import learns_from_rows
+from mlmshrink.formula.related import reused
 from mlmshrink.formula.residual_spec import ResidualSpec
 from mlmshrink.formula.table import Table
 from mlmshrink.many.batch import Numbers, fit_batch, fit_each, put_single
@@ -108,7 +109,11 @@ def _fit_alone(
     try:
         # What is wrong with the design has been said once, and convergence has its own flag.
         with quietly(), single_threaded_blas():
-            fit = solve(prepare_linear(*request.learnt(response()), request.reml, request.scale))
+            values = response()
+            present = ~np.asarray(pd.isna(values))[model.dropped.others(len(request.table))]
+            level_cov = reused(model.design, model.rows, request.level_cov, present)
+            learnt = replace(request, level_cov=level_cov).learnt(values)
+            fit = solve(prepare_linear(*learnt, request.reml, request.scale))
     except ValueError as error:
         return str(error)
     if lacking := _lacking(model, fit):

@@ -9,6 +9,7 @@ from scipy.linalg import lapack
 from mlmshrink.arrays import Floats, Ints, transposed
 from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.layout import Layout
+from mlmshrink.engine.related.downdate import SAME, Downdated, lost_shares
 from mlmshrink.engine.related.spectrum import Spectrum
 from mlmshrink.engine.rows.crossproducts import Blocks, CrossProducts, Pair
 from mlmshrink.engine.solver import Solver
@@ -17,12 +18,11 @@ from mlmshrink.engine.sparse.pattern import analyse
 from mlmshrink.engine.sparse.schedule import Plan
 from mlmshrink.limits import require_memory
 
-# Sums of the same weights in another order differ by less than this share.
-_SAME = 1e-11
-
 
 class DensePlan:
     """C is diagonal for a lone factor whose rows weigh as its `Spectrum` has them, or else dense.
+
+    Where only a few of that factor's levels weigh less, it is `Downdated`.
 
     Attributes
     ----------
@@ -52,8 +52,12 @@ class DensePlan:
         if self.spectrum is not None:
             within, weights = products.within[0], self.spectrum.weights
             unit = within.sum(axis=-1, keepdims=True) / weights.sum()
-            if (np.abs(within - unit * weights) <= _SAME * np.abs(unit).max() * weights).all():
+            if (np.abs(within - unit * weights) <= SAME * np.abs(unit).max() * weights).all():
                 return Rotated(self.diagonal, Blocks((unit * self.spectrum.values,), {}), lambdas)
+            if within.shape[:-1] == (1, 1):
+                most = (within[0, 0, weights > 0] / weights[weights > 0]).max()
+                if (lost := lost_shares(self.spectrum, within[0, 0] / most)) is not None:
+                    return Downdated(self.layout, self.spectrum, most, lost, lambdas)
         return DenseSolver(self, self._whitened(products, len(lambdas)), lambdas)
 
     def _whitened(self, products: Blocks | CrossProducts, batch: int) -> Floats:
