@@ -81,6 +81,7 @@ def test_leverage_and_whitening(kind, random):
     np.testing.assert_allclose(root.transposed(root.whiten(dense.R)), identity, atol=1e-9)
     by_entries = sum(identity[:, rows] * weights for rows, weights in root.entries())
     np.testing.assert_allclose(by_entries, root.whiten(identity), atol=1e-12)
+    np.testing.assert_allclose(root.precisions(), np.linalg.inv(dense.R).diagonal())
 
 
 @pytest.mark.parametrize(
@@ -190,6 +191,25 @@ def test_compound_symmetry_is_a_random_intercept_that_may_be_negative():
     np.testing.assert_allclose(fit.coef_table(), mixed.coef_table(), rtol=2e-3, atol=1e-9)
     centred = DATA.assign(y=DATA["y"] - 0.8 * DATA.groupby("s")["y"].transform("mean"))
     assert -1 / 3 < mlm.lmer("y ~ t + x", centred, **options).residual_params["rho"] < -0.1
+
+
+def test_compound_symmetry_takes_clusters_of_any_size():
+    rng, g = np.random.default_rng(0), np.repeat(range(5), [30_000, 20_000, 500, 20, 1])
+    data = pd.DataFrame({"g": g, "x": rng.normal(size=len(g))})
+    data["y"] = data["x"] + rng.normal(size=5)[g] + rng.normal(size=len(g))
+    fit = mlm.lmer("y ~ x", data, correlation=mlm.CompoundSymmetry(within="g"))
+    mixed = mlm.lmer("y ~ x + (1 | g)", data)
+    assert fit.llf == pytest.approx(mixed.llf, abs=1e-6)
+    np.testing.assert_allclose(fit.coef_table(), mixed.coef_table(), rtol=2e-3, atol=1e-9)
+    np.testing.assert_allclose(
+        fit.get_robustcov_results().bse, mixed.get_robustcov_results().bse, 1e-3
+    )
+
+
+def test_the_lags_of_compound_symmetry_follow_its_visits():
+    alike = mlm.CompoundSymmetry(time="t", within="s")
+    fits = [fit_to(d, "symmetric", correlation=alike) for d in (DATA, DATA.sort_values("t"))]
+    np.testing.assert_allclose(*(fit.autocorrelation() for fit in fits), atol=1e-5)
 
 
 def test_complete_visits_give_the_sample_covariance_and_hotellings_test():

@@ -84,8 +84,7 @@ class StructuredMarginal(Marginal):
         for member, psi in enumerate(self._psi(positions)):
             root = fit.residual_cov.root(fit.rows, psi)
             pull[member] = root.transposed(root.whiten(residuals[member, None]))[0]
-            for rows, by in root.entries():
-                diagonal[member] += np.bincount(rows, by**2, len(rows))
+            diagonal[member] = root.precisions()
         return pull, diagonal
 
     def at(self, positions: Floats, generator: np.random.Generator, *, gradient: bool) -> State:

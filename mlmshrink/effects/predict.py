@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.effects.forecast import Neighbours, neighbours
 from mlmshrink.effects.strata import strata_of, stratum_ratios
 from mlmshrink.engine.rows.members import touches
+from mlmshrink.fitting.neighbours import Neighbours
 from mlmshrink.fitting.residual_cov import positions_of
 from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.apply import codes_in_table, known_levels, new_rows
@@ -90,7 +90,8 @@ class Target:
             raise ValueError("forecast=True needs a table of new rows, and all random effects.")
         if (columns := fit.design.residuals.strata_columns) and self.strata(fit) is None:
             raise ValueError(f"forecast=True needs the column {examples(columns)} too.")
-        return neighbours(fit, self.table, self.complete, self.inverse_weights(fit, weights))
+        variances = self.inverse_weights(fit, weights)
+        return fit.residual_cov.neighbours(fit.rows, self.table, self.complete, variances)
 
     def all_touches(self, fit: Fitted, f: int) -> list[tuple[Ints, Floats | float]]:
         """`all_codes` for each of a row's levels, with what multiplies that level's effects.

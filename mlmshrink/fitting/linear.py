@@ -6,12 +6,14 @@ from typing import Any, Self
 import numpy as np
 
 from mlmshrink.arrays import Floats, Ints
+from mlmshrink.engine.linear.newton import descend
 from mlmshrink.engine.linear.search import search, search_replicates
 from mlmshrink.engine.linear.solution import Solution
 from mlmshrink.engine.optimiser.minimise import Optimum, Report
 from mlmshrink.engine.profiles.surfaces import LinearSurface
 from mlmshrink.engine.robust.shares import Shares
 from mlmshrink.engine.threads import single_threaded_blas
+from mlmshrink.fitting.leaving_out import criterion_without, estimable
 from mlmshrink.fitting.pilot import pilot_estimate
 from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.refusals import named_refusals
@@ -70,6 +72,13 @@ class LinearFit(Fitted):
     def cluster_shares(self, codes: Ints, kind: str) -> Shares:
         """Those of generalized least squares at the estimated covariance."""
         return shares_of_linear(self, codes, kind)
+
+    def beta_without(self, positions: Ints) -> Floats | None:
+        """The working β of a fit without some rows, if there is one."""
+        if not estimable(self, criterion := criterion_without(self, positions)):
+            return None
+        descent = descend(criterion.at(self.solution.optimum.lambdas[None]))
+        return criterion.at(descent.exact).beta[0] if descent.converged[0] else None
 
     def heading(self) -> list[str]:
         """The criterion, and the tests' method."""

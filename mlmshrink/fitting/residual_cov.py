@@ -5,16 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Floats, Ints
+from mlmshrink.arrays import Flags, Floats, Ints
 from mlmshrink.engine.linear.solution import Solution
 from mlmshrink.engine.residuals.correlations import correlation_of
 from mlmshrink.engine.residuals.series import Positions, Series
 from mlmshrink.engine.residuals.solution import StructuredSolution
 from mlmshrink.engine.residuals.structure import Structure
 from mlmshrink.engine.residuals.whitened import series_of
+from mlmshrink.fitting.neighbours import Neighbours, neighbours
+from mlmshrink.formula.apply import new_places
 from mlmshrink.formula.design import Rows
 from mlmshrink.formula.residuals import Residuals
 from mlmshrink.formula.structures import STRUCTURES
+from mlmshrink.formula.table import Table
 
 # A correlation competes with the groups' variance, and leaves about this share of the rows.
 _CORRELATED_SHARE = 0.05
@@ -68,6 +71,10 @@ class Root:
         """The terms of each whitened row: the positions of the rows in it, and their weights."""
         return [(np.arange(len(self._roots)), self._roots)]
 
+    def precisions(self) -> Floats:
+        """The diagonal of R⁻¹."""
+        return self._roots**2
+
 
 class SeriesRoot(Root):
     """A structure's D at one ψ."""
@@ -102,6 +109,9 @@ class SeriesRoot(Root):
             for rows, by in self._whitening.entries()
         ]
         return [(rows, by * self._roots[rows]) for rows, by in terms]
+
+    def precisions(self) -> Floats:  # noqa: D102
+        return self._whitening.precisions().take(self._back) * self._roots**2
 
 
 class Independent:
@@ -163,6 +173,13 @@ class Independent:
         """What whitens some fitted rows, and multiplies by their residuals' covariance."""
         return Root(rows)
 
+    def neighbours(self, rows: Rows, new: Table, complete: Flags, variances: Floats) -> Neighbours:
+        """Among the fitted rows, for complete new ones whose residuals have these variances."""
+        raise ValueError(
+            "forecast=True needs a model with an estimated correlation, such as "
+            "correlation=mlm.AR1(time=, within=)."
+        )
+
 
 class StructuredCov(Independent):
     """A correlation within series, a variance for each stratum, or both."""
@@ -204,3 +221,13 @@ class StructuredCov(Independent):
         """At the estimate, or at another ψ."""
         series = series_of(self.structure, positions_of(rows))
         return SeriesRoot(rows, series, self.psi if psi is None else psi)
+
+    def neighbours(self, rows: Rows, new: Table, complete: Flags, variances: Floats) -> Neighbours:  # noqa: D102
+        if not len(self.x):
+            return super().neighbours(rows, new, complete, variances)
+        places, series = new_places(self.learnt, new)
+        series = np.where(np.isnan(places).any(axis=0), -1, series)[complete]
+        model = self.learnt, self.structure, self.x
+        near = neighbours(*model, positions_of(rows), places[:, complete], series)
+        sds = np.sqrt(variances / self.variances(rows)[near.positions])
+        return near._replace(weights=near.weights * sds)

@@ -278,6 +278,10 @@ class Fitted(Prepared, ABC):
         """Kenward and Roger's adjustment of Cov(β), unless the cross-products give it."""
         return None
 
+    def whitened_leverages(self) -> Floats | None:
+        """The rows' leverages, unless each row's own values give its leverage."""
+        return None
+
     def variance_posterior(self, varied: Flags) -> VariancePosterior:
         """The posterior of the variances of some random columns."""
         likelihood = Likelihood(replace(self.solution.criterion, reml=True))

@@ -25,6 +25,7 @@ from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.engine.variances.posterior import VariancePosterior
 from mlmshrink.fitting import working
+from mlmshrink.fitting.leaving_out import estimable
 from mlmshrink.fitting.linear import LinearFit, LinearSimulator
 from mlmshrink.fitting.refusals import confounded, without_maximum
 from mlmshrink.fitting.replicates import Refits, Simulator
@@ -149,6 +150,19 @@ class StructuredFit(LinearFit):
         """The joint posterior of those variances and ψ."""
         likelihood = StructuredLikelihood(structured_criterion(self), self.solution)
         return VariancePosterior(self.solution, likelihood, varied)
+
+    def whitened_leverages(self) -> Floats:  # noqa: D102
+        rows, values = structured_criterion(self, condense=False).rows, np.empty(len(self.rows))
+        values[rows.all.order] = rows.at(self.solution.psi).leverages(self.solution.final)
+        return values
+
+    def beta_without(self, positions: Ints) -> Floats | None:
+        """The other rows of their series must be whitened again."""
+        criterion, psi = structured_criterion(self, positions), self.solution.psi
+        if not estimable(self, criterion.linear(criterion.rows.at(psi))):
+            return None
+        end = search_from(criterion, psi, self.solution.optimum.lambdas)
+        return end.final.beta[0] if end.optimum.converged else None
 
     def _whitened(self) -> Whitened:
         return vars(self).get("_kept") or structured_criterion(self).rows.at(self.solution.psi)

@@ -233,7 +233,8 @@ class CompoundSymmetry(Structure):
     Parameters
     ----------
     time : str, optional
-        The column that names the visit. It labels the table of covariances.
+        The column that names the visit. It labels the table of covariances, and gives the lags of
+        ``autocorrelation``.
     within : str or list of str
         The columns that identify a series.
     """
@@ -247,11 +248,12 @@ class CompoundSymmetry(Structure):
 
     def place(self, table: Table, frame: Frame) -> Placed:  # noqa: D102
         reader = SeriesReader(frame, self.within)
+        visits = 0 * reader.codes
         if self.time is not None:
-            reader.successive(self.time, reader.encode(self.time)[0])
+            reader.successive(self.time, visits := reader.encode(self.time)[0])
         shown = [] if self.time is None else reader.few_visits(self.time)
         settings = {"longest": int(np.bincount(reader.codes).max())}
-        return reader.placed({"parameters": ["rho"]}, settings, 0 * reader.codes, shown)
+        return reader.placed({"parameters": ["rho"]}, settings, visits, shown)
 
     @classmethod
     def in_other_study(cls, learnt: Residuals, places: Floats, series: Ints) -> dict[str, Any]:  # noqa: D102

@@ -10,7 +10,7 @@ from mlmshrink.arrays import Floats
 from mlmshrink.effects import choice, parameters, predict, standardised, variance
 from mlmshrink.effects.residual_table import matrices, residual_table
 from mlmshrink.engine.rows.members import touches
-from mlmshrink.fitting.state import Fitted
+from mlmshrink.fitting.linear import LinearFit
 from mlmshrink.inference import influence
 from mlmshrink.inference.autocorrelation import autocorrelation
 from mlmshrink.models.rowwise import detached, of_fitted_rows
@@ -22,7 +22,7 @@ from mlmshrink.plots.residual_cov import plot_residual_cov
 class Diagnostics:
     """Residuals, leverage, influence and the implied covariance."""
 
-    _fit: Fitted
+    _fit: LinearFit
 
     @property
     def resid(self) -> pd.Series:

@@ -11,7 +11,6 @@ from scipy import sparse
 from mlmshrink.arrays import Floats, Ints, diagonals, offsets, rank_keys, run_sizes, transposed
 from mlmshrink.engine.dense import inverse_cholesky
 from mlmshrink.engine.residuals.series import (
-    Columns,
     Positions,
     Series,
     Term,
@@ -167,22 +166,6 @@ class Blocks(Series):
     def at(self, psi: Floats) -> "Block":  # noqa: D102
         return Block(self, psi)
 
-    def split(self, levels: Ints, columns: Floats) -> list[tuple[Ints, Columns]]:
-        """A part for the first level of each series, one for the second, and so on."""
-        lengths, count = run_sizes(self.bounds), levels.max() + 1
-        series = np.arange(len(lengths)).repeat(lengths)
-        keys, own = rank_keys(series * count + levels, len(lengths) * count)
-        bounds = series_bounds(keys // count)
-        first, last, parts = bounds[series], bounds[series + 1] - 1, run_sizes(bounds).max()
-        what = f"A grouping factor with {parts:,} levels in one series"
-        size = 16.0 * len(levels) * parts * (parts + 2 * len(columns))
-        require_memory(size, what, "Drop its random term, or split the series with within=.")
-        masked = [columns * (own == first + part) for part in range(parts)]
-        return [
-            (keys[np.minimum(first + part, last)] % count, Columns(values, values))
-            for part, values in enumerate(masked)
-        ]
-
     def guess(self, residuals: Floats) -> Floats:  # noqa: D102
         (stacks, entries), (first, second, _) = self.layout, self.ends
         sums, counts = np.zeros((2, len(entries.first)))
@@ -272,11 +255,6 @@ class Block(Whitening):
 
     def gradient(self, terms: Sequence[Term]) -> Floats:  # noqa: D102
         return self.in_entries(terms) @ self.jacobian
-
-    def leverages(self, terms: Sequence[Term]) -> Floats:  # noqa: D102
-        return np.sum(
-            [(own * self.transposed(by)).sum(axis=0) for (own, _), _, by in terms], axis=0
-        )
 
     def changes(self, directions: Floats, values: Floats) -> Floats:  # noqa: D102
         slopes, result = self.jacobian @ directions.T, np.empty((len(directions), *values.shape))

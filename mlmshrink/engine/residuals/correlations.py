@@ -203,6 +203,12 @@ class CompoundSymmetry(Correlation):
     def coordinates(self, reported: Floats) -> Floats:  # noqa: D102
         return np.log((1 + self._others * reported) / (1 - reported)) / 2
 
+    def spectrum(self, x: float, lengths: Ints) -> tuple[Floats, Floats]:
+        """The eigenvalues for series' deviations and for their means, and their logs' slopes."""
+        counts, odds = np.array([0 * lengths, lengths]), np.exp(2 * x)
+        above, below = counts * odds + (self._others + 1 - counts), odds + self._others
+        return above / below, 2 * odds * (counts / above - 1 / below)
+
     def guess(self, first: Floats, second: Floats, observed: Floats, counts: Floats) -> Floats:  # noqa: D102
         limits = -_STRONG_START / self._others, _STRONG_START
         return self.coordinates(np.clip([observed @ counts / counts.sum()], *limits))

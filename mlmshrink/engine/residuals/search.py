@@ -19,6 +19,8 @@ _ROWS_A_PARAMETER = 10
 # Within the first of these of a bound another peak is likely, and within the second the criterion
 # may be too flat to lead there.
 _NEAR_BOUND, _NEXT_TO_BOUND = 1e-2, 1e-4
+# A gradient in ψ below this leaves nothing to gain.
+_LEVEL = 1e-3
 
 
 @np.errstate(all="ignore")
@@ -27,7 +29,11 @@ def search(criterion: StructuredCriterion, report: Report | None = None) -> Esti
     structure, problem = criterion.rows.structure, criterion.rows.problem
     correlation, small = structure.correlation, problem.nobs <= _FEW_ROWS
     grid = correlation.scan(small)
-    first = _searched(criterion, structure.joined(grid[0]))
+    try:
+        first = _searched(criterion, structure.joined(grid[0]))
+    except PerfectFit:
+        # What the model with independent residuals can fit, this one can.
+        first = _searched(criterion, np.zeros(structure.size))
     starts = Starts(first.white.problem, first.final.criterion)
     psi, lambdas = _by_moments(criterion, first, len(grid) == 1), first.optimum.lambdas
 
@@ -41,7 +47,13 @@ def search(criterion: StructuredCriterion, report: Report | None = None) -> Esti
         more = starts.first() if small and starts.many else lambdas[None][:0]
         valleys = _valleys([first, *_scanned(criterion, grid[1:], first, more)])
         del first
-        best = min((_descend(criterion, *valley, report) for valley in valleys), key=_rank)
+        ends = [_from_valley(criterion, valley, report) for valley in valleys]
+        best = min(ends, key=_rank)
+        # So few rows may have a further peak at a bound, where the other parameters differ.
+        if problem.nobs < _ROWS_A_PARAMETER * (structure.size + problem.layout.n_parameters):
+            for x in correlation.bounds[correlation.bounds[:, 0] != 0]:
+                (start,) = _scanned(criterion, x[None], best, more)
+                best = min(best, _from_valley(criterion, start, report), key=_rank)
 
     few = correlation.size > 1 and problem.nobs < _ROWS_A_PARAMETER * correlation.size
     if len(grid) == 1 and (few or not best.optimum.converged):
@@ -105,6 +117,16 @@ def _descend(
     return end
 
 
+def _from_valley(
+    criterion: StructuredCriterion, start: Estimate, report: Report | None
+) -> Estimate:
+    """Where random effects leave the residuals no variance, any ψ is best and a step is noise."""
+    end = _descend(criterion, start.psi, start.optimum.lambdas, report)
+    if _rank(start) < _rank(end) and np.abs(start.white.gradient(start.final)).max() < _LEVEL:
+        return start
+    return end
+
+
 def _searched(criterion: StructuredCriterion, psi: Floats) -> Estimate:
     """At one ψ, with the ordinary model's whole search."""
     white = criterion.rows.at(psi)
@@ -150,9 +172,9 @@ def _scanned(
     ]
 
 
-def _valleys(scan: list[Estimate]) -> list[tuple[Floats, Floats]]:
-    """The ψ and Λ of the estimates that are better than their neighbours along the scan."""
+def _valleys(scan: list[Estimate]) -> list[Estimate]:
+    """The estimates that are better than their neighbours along the scan."""
     scan = sorted(scan, key=lambda estimate: estimate.psi[0])
     values = np.array([np.inf, *(estimate.value for estimate in scan), np.inf])
     lowest = np.flatnonzero((values[1:-1] <= values[:-2]) & (values[1:-1] < values[2:]))
-    return [(scan[n].psi, scan[n].optimum.lambdas) for n in lowest]
+    return [scan[n] for n in lowest]

@@ -9,6 +9,7 @@ from scipy.linalg import lapack
 
 from mlmshrink.arrays import Floats, Ints, rank_keys, run_sizes
 from mlmshrink.engine.residuals.structure import Structure
+from mlmshrink.limits import require_memory
 
 # Series with one pattern are worth condensing from this many rows on, up to so many values each.
 _MANY_ROWS, _MOST_VALUES = 100, 600
@@ -63,15 +64,20 @@ class Whitening(ABC):
 
     @abstractmethod
     def entries(self) -> list[tuple[Ints, Floats]]:
-        """D by its diagonals: for each lag, the row that far back in the series and its weight."""
+        """The terms of each whitened row: the positions of the rows in it, and their weights."""
+
+    def precisions(self) -> Floats:
+        """The diagonal of R⁻¹."""
+        return np.sum([np.bincount(rows, by**2, len(rows)) for rows, by in self.entries()], axis=0)
 
     @abstractmethod
     def gradient(self, terms: Sequence[Term]) -> Floats:
         """That in ψ, of log|R| plus a function of the whitened rows that changes by these terms."""
 
-    @abstractmethod
     def leverages(self, terms: Sequence[Term]) -> Floats:
         """The part of each row's own values in the sum of the whitened columns times weights."""
+        parts = [(own * self.transposed(by)).sum(axis=0) for (own, _), _, by in terms]
+        return np.sum(parts, axis=0)
 
     @abstractmethod
     def changes(self, directions: Floats, values: Floats) -> Floats:
@@ -111,12 +117,25 @@ class Series(ABC):
     def at(self, psi: Floats) -> Whitening:
         """D at one ψ."""
 
-    @abstractmethod
     def split(self, levels: Ints, columns: Floats) -> list[tuple[Ints, Columns]]:
         """A factor's columns in parts, each of which gives a whitened row one level.
 
-        A whitened row mixes rows, and so has all their levels. They ascend from part to part.
+        A whitened row mixes rows, and so has all their levels. They ascend from part to part. Here
+        one part is for the first level of each series, one for the second, and so on.
         """
+        lengths, count = run_sizes(self.bounds), levels.max() + 1
+        series = np.arange(len(lengths)).repeat(lengths)
+        keys, own = rank_keys(series * count + levels, len(lengths) * count)
+        bounds = series_bounds(keys // count)
+        first, last, parts = bounds[series], bounds[series + 1] - 1, run_sizes(bounds).max()
+        what = f"A grouping factor with {parts:,} levels in one series"
+        size = 16.0 * len(levels) * parts * (parts + 2 * len(columns))
+        require_memory(size, what, "Drop its random term, or split the series with within=.")
+        masked = [columns * (own == first + part) for part in range(parts)]
+        return [
+            (keys[np.minimum(first + part, last)] % count, Columns(values, values))
+            for part, values in enumerate(masked)
+        ]
 
     def guess(self, residuals: Floats) -> Floats:
         """A start for the correlation's parameters, from residuals with variances of one."""

@@ -12,6 +12,8 @@ from mlmshrink.engine.dense import row_products
 from mlmshrink.engine.linear.criterion import Evaluation
 from mlmshrink.engine.residuals.bands import Bands
 from mlmshrink.engine.residuals.blocks import Blocks
+from mlmshrink.engine.residuals.correlations import CompoundSymmetry
+from mlmshrink.engine.residuals.exchangeable import Exchangeable
 from mlmshrink.engine.residuals.series import Columns, Positions, Series, Term
 from mlmshrink.engine.residuals.structure import Structure
 from mlmshrink.engine.rows.crossproducts import CrossProducts
@@ -25,6 +27,8 @@ _FEW_ROWS = 2000
 
 def series_of(structure: Structure, positions: Positions, repeats: Floats | None = None) -> Series:
     """Sort some rows into the form that suits their structure."""
+    if isinstance(structure.correlation, CompoundSymmetry):
+        return Exchangeable(structure, positions, repeats)
     return (Bands if structure.correlation.markov else Blocks)(structure, positions, repeats)
 
 

@@ -5,14 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from mlmshrink.arrays import Flags, Floats, Ints
-from mlmshrink.engine.residuals.correlations import AR1
+from mlmshrink.arrays import Floats, Ints
+from mlmshrink.engine.residuals.correlations import Decaying
 from mlmshrink.engine.residuals.series import Positions
+from mlmshrink.engine.residuals.structure import Structure
 from mlmshrink.engine.residuals.whitened import series_of
-from mlmshrink.fitting.residual_cov import StructuredCov, positions_of
-from mlmshrink.fitting.state import Fitted
-from mlmshrink.formula.apply import new_places
-from mlmshrink.formula.table import Table
+from mlmshrink.formula.residuals import Residuals
 from mlmshrink.limits import require_memory
 
 
@@ -32,28 +30,27 @@ class Neighbours(NamedTuple):
     left: Floats
 
 
-def neighbours(fit: Fitted, table: Table, complete: Flags, variances: Floats) -> Neighbours:
-    """For a table's complete rows, whose residuals have these variances over σ²."""
-    if not isinstance(cov := fit.residual_cov, StructuredCov) or not len(cov.x):
-        raise ValueError(
-            "forecast=True needs a model with an estimated correlation, such as "
-            "correlation=mlm.AR1(time=, within=)."
-        )
-    places, series = new_places(cov.learnt, table)
-    places, series = (
-        places[:, complete],
-        np.where(np.isnan(places).any(axis=0), -1, series)[complete],
-    )
-    find = _adjacent if isinstance(cov.correlation, AR1) else _whole_series
-    positions, weights, left = find(cov, positions_of(fit.rows), places, series)
-    sds = np.sqrt(variances / cov.variances(fit.rows)[positions])
-    return Neighbours(positions, weights * sds, left)
+def neighbours(
+    learnt: Residuals, structure: Structure, x: Floats, fitted: Positions, places: Floats,
+    series: Ints,
+) -> Neighbours:  # fmt: skip
+    """For rows of unit variance at new places, where the correlation has the parameters x."""
+    if structure.correlation.markov:
+        return _adjacent(learnt, structure, x[0], fitted, places, series)
+    return _whole_series(structure, x, fitted, places, series)
 
 
-def _adjacent(cov: StructuredCov, fitted: Positions, places: Floats, series: Ints) -> Neighbours:
+def _adjacent(
+    learnt: Residuals,
+    structure: Structure,
+    x: float,
+    fitted: Positions,
+    places: Floats,
+    series: Ints,
+) -> Neighbours:
     """The rows before and after each new one. In an AR(1) series, no others matter."""
-    (times,), (earlier,), learnt, correlation = places, fitted.places, cov.learnt, cov.correlation
-    assert isinstance(correlation, AR1)
+    (times,), (earlier,), correlation = places, fitted.places, structure.correlation
+    assert isinstance(correlation, Decaying)
     old = pd.DataFrame({"time": earlier, "series": fitted.series}).sort_values("time").reset_index()
     new = pd.DataFrame({"time": times, "series": series})[series >= 0].sort_values("time")
     positions, gaps = np.zeros((2, len(times)), int), np.full((2, len(times)), np.inf)
@@ -64,7 +61,6 @@ def _adjacent(cov: StructuredCov, fitted: Positions, places: Floats, series: Int
         ours, theirs = new.index[found.notna()], found.dropna().to_numpy(int)
         positions[side, ours] = theirs
         gaps[side, ours] = learnt.steps_between(*np.sort([times[ours], earlier[theirs]], axis=0))
-    (x,) = cov.x
     if x < 0 and not np.allclose(gaps, gaps.round(), rtol=0, atol=0.01):
         raise ValueError(
             f"A negative correlation is defined only at whole steps of {learnt.step_text} in "
@@ -76,11 +72,11 @@ def _adjacent(cov: StructuredCov, fitted: Positions, places: Floats, series: Int
 
 
 def _whole_series(
-    cov: StructuredCov, fitted: Positions, places: Floats, series: Ints
+    structure: Structure, x: Floats, fitted: Positions, places: Floats, series: Ints
 ) -> Neighbours:
     """All rows of each new one's series. The n-th new rows of all series are solved for at once."""
-    ordered, known = series_of(cov.structure, fitted), np.flatnonzero(series >= 0)
-    whitening = ordered.at(cov.structure.joined(cov.x))
+    ordered, known = series_of(structure, fitted), np.flatnonzero(series >= 0)
+    whitening = ordered.at(structure.joined(x))
     first, lengths = np.empty((2, len(ordered.bounds) - 1), int)
     codes = ordered.positions.series[ordered.bounds[:-1]]
     first[codes], lengths[codes] = ordered.bounds[:-1], np.diff(ordered.bounds)
@@ -97,7 +93,8 @@ def _whole_series(
         first[series[new := known[new]]] + depth,
         np.zeros((turn.max() + 1, len(ordered.order))),
     )
-    columns[turn, rows] = cov.between(places[:, new], ordered.positions.places[:, rows])
+    ends = places[:, new], ordered.positions.places[:, rows]
+    columns[turn, rows] = structure.correlation.between(x[None], *ends)[0]
     weights = whitening.transposed(whitening.whiten(columns))[turn, rows]
     near.positions[depth, new], near.weights[depth, new] = ordered.order[rows], weights
     explained = np.bincount(new, weights * columns[turn, rows], len(series))
