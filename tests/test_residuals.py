@@ -32,6 +32,27 @@ def fitted(random, data=None, reml=True):
     return fit, dense, dense.at(fit)
 
 
+@pytest.mark.parametrize(
+    ("seed", "rho", "regular", "bars", "strata", "reached"),
+    [
+        (22, 0.99, True, "(x | s) + (x | b)", None, 37.462),
+        (39, 0.999, False, "(x | s) + (x | b)", "f", 54.943),
+        (69, 0.3, True, "(1 | s) + (1 | b)", "f", 47.232),
+        (362, 0.999, False, "(x | s) + (x | b)", None, 19.43),
+    ],
+)
+def test_peaks_at_the_bounds_with_few_rows(seed, rho, regular, bars, strata, reached):
+    """The criteria are those that a quasi-Newton search in the residuals' parameters finds."""
+    data = visits(seed, rho, regular, 5, 4)
+    fit = mlm.lmer(f"y ~ t + x + {bars}", data, **BOTH | {"variance_by": strata})
+    assert -2 * fit.llf < reached
+    V, X = fit.marginal_cov(slice(None)).to_numpy(), sm.add_constant(data[["t", "x"]]).to_numpy()
+    cov = stats.Covariance.from_cholesky(np.linalg.cholesky(V))
+    log_density = stats.multivariate_normal(X @ fit.params, cov).logpdf(data["y"])
+    restriction = np.linalg.slogdet(X.T @ np.linalg.solve(V, X) / (2 * np.pi))[1] / 2
+    assert fit.llf == pytest.approx(log_density - restriction, abs=0.01)
+
+
 @pytest.mark.parametrize("random", RANDOM)
 @pytest.mark.parametrize(("rho", "regular", "reml"), [(0.6, False, True), (-0.5, True, False)])
 def test_the_optimum(random, rho, regular, reml):

@@ -19,6 +19,7 @@ from mlmshrink.engine.residuals.solution import (
     covariance_inflation,
     residual_errors,
 )
+from mlmshrink.engine.residuals.structure import Structure
 from mlmshrink.engine.residuals.surface import StructuredSurface
 from mlmshrink.engine.residuals.whitened import StructuredRows, Whitened, series_of
 from mlmshrink.engine.rows.problem import Problem
@@ -104,7 +105,7 @@ class StructuredFit(LinearFit):
             rows.at(psi) if found.psi[first] else found.white,
             replace(found.optimum, lambdas=lambdas),
         )
-        fit = cls._at(model, white.problem, optimum, psi, rows.shares)
+        fit = cls._at(model, white.problem, optimum, rows.structure, psi, rows.shares)
         if white.rows.all.order.size * len(white.fixed) <= _FEW_VALUES:
             vars(fit)["_kept"] = white
         return fit
@@ -112,17 +113,18 @@ class StructuredFit(LinearFit):
     @classmethod
     def restore(cls, model: Prepared, optimum: Optimum, state: dict[str, Any]) -> Self:
         """The saved cross-products are whitened already."""
-        saved = state["structure"]
-        fit = cls._at(model, model.problem, optimum, saved["psi"], saved["shares"])
+        saved, structure = state["structure"], structure_of(model.design.residuals)
+        fit = cls._at(model, model.problem, optimum, structure, saved["psi"], saved["shares"])
         fit.solution.errors = saved["errors"] and ResidualErrors(*saved["errors"])
         fit.solution.inflation = saved["inflation"]
         return fit
 
     @classmethod
     def _at(
-        cls, model: Prepared, problem: Problem, optimum: Optimum, psi: Floats, shares: Floats
-    ) -> Self:
-        structure, options = structure_of(model.design.residuals), (model.reml, model.known_scale)
+        cls, model: Prepared, problem: Problem, optimum: Optimum, structure: Structure, psi: Floats,
+        shares: Floats,
+    ) -> Self:  # fmt: skip
+        options = model.reml, model.known_scale
         solution = StructuredSolution(problem, optimum, *options, structure, psi, shares)
         values = structure.reported(psi[None])[0].tolist()
         solution.residual_params = dict(zip(model.residual_names, values, strict=True))

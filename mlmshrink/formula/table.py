@@ -138,6 +138,13 @@ class _Text(Column):
     def encode(self) -> tuple[Ints, pd.Index]:
         return self._codes, self._labels
 
+    def take(self, rows: Flags | Ints) -> Column:
+        part, codes = object.__new__(_Text), self._codes[rows]
+        used = np.bincount(codes + 1, minlength=len(self._labels) + 1)[1:] > 0
+        part._codes = np.append(used.cumsum() - 1, -1)[codes]
+        part._labels = self._labels if used.all() else self._labels[used]
+        return part
+
 
 class Table:
     """A pandas, Polars or Arrow table, or a dict of arrays, read one column at a time.
