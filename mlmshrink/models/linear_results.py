@@ -8,6 +8,7 @@ import pandas as pd
 from mlmshrink.bayes.linear import LinearSample
 from mlmshrink.effects import predict
 from mlmshrink.effects.predict import Random
+from mlmshrink.fitting.linear import LinearFit
 from mlmshrink.inference.denominator import Denominator
 from mlmshrink.inference.intervals import Prediction, get_prediction
 from mlmshrink.inference.kenward_roger import KenwardRoger, kenward_roger
@@ -25,6 +26,8 @@ class LinearMixedResults(Diagnostics, MixedResults):
     """
 
     _sampler = LinearSample
+
+    _fit: LinearFit
 
     @cached_property
     def _usual(self) -> Satterthwaite:

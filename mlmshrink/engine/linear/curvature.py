@@ -75,9 +75,12 @@ def observed_curvature(centre: Evaluation, zero: Flags) -> Curvature:
     criterion, layout, count = centre.criterion, centre.criterion.layout, len(centre.lambdas)
     if not layout.factors:
         none, slopes = np.zeros((count, 0)), np.zeros((count, 0, *centre.cov_root.shape[1:]))
-        moves = np.zeros((count, 0, 0, 0))
         return Curvature(
-            moves, gradient=none, curvatures=none, cov_slopes=slopes, scale_slopes=none
+            moves=np.zeros((count, 0, 0, 0)),
+            gradient=none,
+            curvatures=none,
+            cov_slopes=slopes,
+            scale_slopes=none,
         )
     rank = RankMoves(layout, zero, centre.moments()[0])
     moves, unroot = rank.moves.swapaxes(0, 1), np.linalg.inv(centre.cov_root)

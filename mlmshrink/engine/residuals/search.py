@@ -50,10 +50,11 @@ def search(criterion: StructuredCriterion, report: Report | None = None) -> Esti
         ends = [_from_valley(criterion, valley, report) for valley in valleys]
         best = min(ends, key=_rank)
         # So few rows may have a further peak at a bound, where the other parameters differ.
-        if problem.nobs < _ROWS_A_PARAMETER * (structure.size + problem.layout.n_parameters):
+        parameters = structure.size + problem.layout.n_parameters
+        if problem.layout.factors and problem.nobs < _ROWS_A_PARAMETER * parameters:
             for x in correlation.bounds[correlation.bounds[:, 0] != 0]:
-                (start,) = _scanned(criterion, x[None], best, more)
-                best = min(best, _from_valley(criterion, start, report), key=_rank)
+                (bound,) = _scanned(criterion, x[None], best, more)
+                best = min(best, _from_valley(criterion, bound, report), key=_rank)
 
     few = correlation.size > 1 and problem.nobs < _ROWS_A_PARAMETER * correlation.size
     if len(grid) == 1 and (few or not best.optimum.converged):
