@@ -98,7 +98,7 @@ def _random_effects(fit: Fitted) -> Section:
                 variances.append(covariance[i, i])
                 correlations.append([f"{value:.2f}" for value in matrix[i, block.start : i]])
     for stratum, variance_of_rows in variance.residual_variances(fit).values():
-        known = "(known)" * (fit.known_scale == variance_of_rows and not fit.family.latent)
+        known = "(known)" * bool(fit.known_scale == variance_of_rows and not fit.family.latent)
         stratum = "(mean)" if "dispersion" in fit.design.secondary else stratum
         labels.append(["Residual", f"{stratum or ''} {known}".strip()])
         variances.append(variance_of_rows)
