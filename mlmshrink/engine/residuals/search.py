@@ -21,6 +21,8 @@ _ROWS_A_PARAMETER = 10
 _NEAR_BOUND, _NEXT_TO_BOUND = 1e-2, 1e-4
 # A gradient in ψ below this leaves nothing to gain.
 _LEVEL = 1e-3
+# A bound whose criterion is further than this above the best is not worth a search.
+_WITHIN_REACH = 2.0
 
 
 @np.errstate(all="ignore")
@@ -54,7 +56,8 @@ def search(criterion: StructuredCriterion, report: Report | None = None) -> Esti
         if problem.layout.factors and problem.nobs < _ROWS_A_PARAMETER * parameters:
             for x in correlation.bounds[correlation.bounds[:, 0] != 0]:
                 (bound,) = _scanned(criterion, x[None], best, more)
-                best = min(best, _from_valley(criterion, bound, report), key=_rank)
+                if bound.optimum.converged and bound.value < best.value + _WITHIN_REACH:
+                    best = min(best, _from_valley(criterion, bound, report), key=_rank)
 
     few = correlation.size > 1 and problem.nobs < _ROWS_A_PARAMETER * correlation.size
     if len(grid) == 1 and (few or not best.optimum.converged):
