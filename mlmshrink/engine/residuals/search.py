@@ -54,7 +54,7 @@ def search(criterion: StructuredCriterion, report: Report | None = None) -> Esti
         # So few rows may have a further peak at a bound, where the other parameters differ.
         parameters = structure.size + problem.layout.n_parameters
         if problem.layout.factors and problem.nobs < _ROWS_A_PARAMETER * parameters:
-            for x in correlation.bounds[correlation.bounds[:, 0] != 0]:
+            for x in np.setdiff1d(correlation.bounds, [0, best.psi[0]])[:, None]:
                 (bound,) = _scanned(criterion, x[None], best, more)
                 if bound.optimum.converged and bound.value < best.value + _WITHIN_REACH:
                     best = min(best, _from_valley(criterion, bound, report), key=_rank)
