@@ -25,6 +25,8 @@ from mlmshrink.engine.residuals.whitened import StructuredRows, Whitened
 # The entries of ψ are like logarithms, and a quadratic model holds for about this change.
 _REACH = 1.0
 _MOST_BOUNDS_MET = 6
+# Each costs several whole searches for Λ. After so many that found no best one, there is none.
+_MOST_FAILURES = 8
 # A row that is fitted ever more exactly gives ψ a slope of one or two.
 STEEP = 0.5
 # With more values in the directions × rows, the strata are taken to be apart from all else.
@@ -126,7 +128,7 @@ class StructuredObjective:
         self._layout = criterion.rows.problem.layout
         self.paths = Paths(self._layout.cone, lambdas[None], psi[None])
         self._reference = self._structure.reference(psi, criterion.known)
-        self._secants, self._unbounded = self._new_secants(), False
+        self._secants, self._unbounded, self._failures = self._new_secants(), False, 0
         # The observed Hessian costs a gradient for each parameter.
         self.pace = Pace(small_gain=1e-4, leftover=1e-9, patience=10 + len(psi) // 4, slow=0.3)
 
@@ -194,6 +196,10 @@ class StructuredObjective:
         (white, point, room), spring = self._trial, self._spring
         psi, free = white.psi, np.abs(room).min(axis=0) > 1e-7
         centre = self._criterion.at_best(psi, point.lambdas[0])
+        self._failures += not centre.optimum.converged
+        if self._failures > _MOST_FAILURES:
+            self.paths.length[:] = 0
+            return
         lambdas, pull = centre.optimum.lambdas, spring.model(psi)[:, free]
         point = self._criterion.linear(white).at(lambdas[None])
         local = residual_curvature(white, point, centre.optimum.zero, free, pull[1:][free])
