@@ -57,7 +57,10 @@ def search(criterion: StructuredCriterion, report: Report | None = None) -> Esti
             for x in np.setdiff1d(correlation.bounds, [0, best.psi[0]])[:, None]:
                 (bound,) = _scanned(criterion, x[None], best, more)
                 if bound.optimum.converged and bound.value < best.value + _WITHIN_REACH:
-                    best = min(best, _from_valley(criterion, bound, report), key=_rank)
+                    end = _from_valley(criterion, bound, report)
+                    # Where the criterion still falls steeply, there is a pole and no peak.
+                    if abs(end.white.gradient(end.final)[0]) < STEEP:
+                        best = min(best, end, key=_rank)
 
     few = correlation.size > 1 and problem.nobs < _ROWS_A_PARAMETER * correlation.size
     if len(grid) == 1 and (few or not best.optimum.converged):
