@@ -155,5 +155,5 @@ def _dispersion(fit: GeneralizedFit) -> Quantity:
         raise ValueError(f"The {fit.family.name} family has no dispersion.")
     if "dispersion" in fit.family.formulas:
         return Quantity(fit.solution, lambda at: np.exp(at.dispersion), LINKS["log"], "dispersion")
-    first = shapes[0]
-    return Quantity(fit.solution, lambda at: first.shown(getattr(at, first.name)), LINKS["log"])
+    shown, symbol = shapes[0].shown_value, shapes[0].symbol
+    return Quantity(fit.solution, lambda at: shown(getattr(at, symbol)), LINKS["log"])

@@ -1,6 +1,7 @@
 """The estimator of a generalized model, which integrates over the random effects."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ from mlmshrink.engine.generalized.surface import GeneralizedSurface
 from mlmshrink.engine.optimiser.minimise import Optimum, Report
 from mlmshrink.engine.robust.generalized import generalized_shares
 from mlmshrink.engine.robust.shares import Shares
-from mlmshrink.engine.variances.posterior import VariancePosterior
+from mlmshrink.engine.variances.posterior import Likelihood, VariancePosterior
 from mlmshrink.fitting.clusters import owners
 from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.generalized_replicates import GeneralizedSimulator
@@ -36,6 +37,8 @@ from mlmshrink.notices import examples
 
 # Groups one sd apart then differ by a factor of 20,000 in their odds or rates.
 _HUGE_SD = 10
+# One row's error about a logit, and about the logarithm of a normal sd.
+_LATENT_VARIANCES = {"zero": np.pi**2 / 3, "dispersion": np.pi**2 / 8}
 _SAVED_FAMILY = ("name", "link_name", "nagq", "formulas", "n_random", "categories")
 _SAVED_ESTIMATES = (
     "value", "refinement", "auxiliary", "cov_root", "positive_weights", "border", "all_formulas",
@@ -102,7 +105,13 @@ class GeneralizedFit(Fitted):
 
     def variance_posterior(self, varied: Flags) -> VariancePosterior:
         """That of the linear model which expectation propagation matches to this one."""
-        posterior, model = super().variance_posterior(varied), model_of(self)
+        problem, root, model = self.problem, self.solution.optimum.lambdas, model_of(self)
+        own = {"mean": problem.mean_inverse_weight} | _LATENT_VARIANCES
+        formula = model.refill.channels
+        totals = np.bincount(formula, (problem.mean_squares @ root * root).sum(axis=1))[formula]
+        totals = totals + np.array([own[role] for role in self.family.formulas])[formula]
+        likelihood = Likelihood(replace(self.solution.criterion, reml=True))
+        posterior = VariancePosterior(self.solution, likelihood, varied, totals)
         model = without_separated_rows(model, find_separation(model) if self.separated else None)
         match_moments(posterior, self.solution, model, self.linearised(model))
         return posterior

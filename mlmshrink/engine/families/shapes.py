@@ -40,7 +40,11 @@ class Shape:
 
     def shown(self, coordinate: Any) -> Any:
         """The reported value."""
-        return self.value(coordinate)
+        return self.shown_value(self.value(coordinate))
+
+    def shown_value(self, value: Any) -> Any:
+        """The reported value, from the form that the distribution takes."""
+        return value
 
     def coordinate(self, shown: Any) -> Any:
         """The inverse of `shown`."""
@@ -78,10 +82,10 @@ class Vanishing(Shape):
         """The same from the logarithm of the reported value, which a formula predicts."""
         return np.exp(self.power * predictor)
 
-    def shown(self, coordinate: Any) -> Any:
+    def shown_value(self, value: Any) -> Any:
         """The reported value, which may be infinite."""
         with np.errstate(divide="ignore"):
-            return np.power(self.value(coordinate), 1.0 * self.power)
+            return np.power(value, 1.0 * self.power)
 
     def coordinate(self, shown: Any) -> Any:
         """The inverse of `shown`, which is NaN for a negative value."""

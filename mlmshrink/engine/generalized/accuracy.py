@@ -104,6 +104,9 @@ def _of_crossed_factors(laplace: ModalPoint, point: Point) -> float:
 def _for_errors(laplace: Point, point: Point) -> Integral | None:
     """The deviance needs more nodes the more levels there are, and the standard errors do not."""
     layout, integral = point.model.layout, point.integral
+    # Where rows curve the wrong way, a rougher integral has spikes, which ruin its curvature.
+    if point.model.n_random > 1 or laplace.linear.weight.min() < 0:
+        return None
     if layout.n_columns > 1 and _near(laplace, point):
         return LAPLACE
     if not isinstance(integral, Propagation) or integral.rule.nodes < 2 * _NODES[1]:

@@ -5,11 +5,13 @@ it the evidence for the variances. Expectation propagation instead picks each ro
 working response so that its predictors get the right first two moments, here with β uncertain too.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, transposed
+from mlmshrink.arrays import Floats, Ints, transposed
 from mlmshrink.engine.generalized.cells import Cells
 from mlmshrink.engine.generalized.model import Linearised, Model, weighted
 from mlmshrink.engine.generalized.point import Rule
@@ -26,6 +28,9 @@ _DAMPING = np.array([0.8])
 # In posterior sds: a sweep that moves no row's mean further than this is the last.
 _SETTLED = 0.02
 _MAX_SWEEPS = 30
+# The most correlation between two predictors in a level's weights. With groups of three to five
+# rows, a higher one lets a variance run off, and a lower one makes the intervals too short.
+_MOST_TRADED = 0.6
 
 
 def match_moments(
@@ -69,29 +74,41 @@ def match_moments(
 
 
 def _upright(model: Model, linear: Linearised) -> Linearised:
-    """Without the negative curvature of the rows whose level has more of that than of positive.
+    """With other weights where a level's quadratic is flat, or curves the wrong way.
 
-    Zeros under inflation and outliers can do so. A large variance would then make such a level's
-    posterior flat, which looks like overwhelming evidence for that variance.
+    Zeros under inflation and outliers can make it so, as can a mean that trades with a dispersion.
+    A large variance would then make that level's posterior flat, which looks like overwhelming
+    evidence for that variance.
     """
-    matrices, bent = np.moveaxis(linear.weight[0], -1, 0), np.zeros(model.n_rows, bool)
+    units, bent = model.units * model.units.T, np.zeros(model.n_rows, bool)
+    matrices = np.moveaxis(linear.weight[0], -1, 0) * units
     if model.n_random == 1 and matrices.min() >= 0:
         return linear
-    for levels, within in zip(model.refill.codes, linear.blocks.within, strict=True):
-        sums, each = np.zeros((within.shape[-1], *matrices.shape[1:])), touches(levels)
-        for codes, shares in each:
-            np.add.at(sums, codes, (matrices.T * shares**2).T)
-        for blocks in (sums, within[0].T):
+    factors = list(zip(map(touches, model.refill.codes), linear.blocks.within, strict=True))
+    for each, within in factors:
+        for blocks in (_level_sums(matrices, each, within.shape[-1]), within[0].T):
             values = np.linalg.eigvalsh(blocks)
             for codes, _ in each:
                 bent |= (values[:, 0] < -1e-9 * values[:, -1])[codes]
     values, axes = np.linalg.eigh(matrices[bent])
-    added = np.zeros_like(linear.weight)
-    added[0][..., bent] = np.moveaxis(
-        axes * np.maximum(-values, 0)[:, None] @ transposed(axes), 0, -1
-    )
-    weight, response = linear.weight + added, linear.weighted_response + weighted(added, linear.eta)
+    matrices[bent] = axes * np.maximum(values, 0)[:, None] @ transposed(axes)
+    across = 1 - np.eye(model.n_random)
+    for each, within in factors if model.n_random > 1 else ():
+        sums = _level_sums(matrices, each, within.shape[-1])
+        sizes = np.sqrt(np.abs(sums.diagonal(0, 1, 2))) + 1e-100
+        traded = -np.linalg.eigvalsh(sums * across / sizes[:, None] / sizes[:, :, None])[:, :1]
+        traded = np.max([traded[codes] for codes, _ in each], axis=0, initial=_MOST_TRADED)
+        matrices *= 1 - across * (1 - _MOST_TRADED / traded[:, None])
+    weight = np.ascontiguousarray(np.moveaxis(matrices / units, 0, -1)[None])
+    response = linear.weighted_response + weighted(weight - linear.weight, linear.eta)
     return Linearised(linear.eta, weight, response, model.refill.blocks(model.random, weight))
+
+
+def _level_sums(matrices: Floats, each: Sequence[tuple[Ints, Any]], count: int) -> Floats:
+    sums = np.zeros((count, *matrices.shape[1:]))
+    for codes, shares in each:
+        np.add.at(sums, codes, (matrices.T * shares**2).T)
+    return sums
 
 
 def _marginals(model: Model, point: Evaluation) -> tuple[Floats, Floats]:

@@ -180,7 +180,8 @@ class Model:
         border = [self.refill.transposed_times(self.random, x, weight[:, j])[0] for j, x in each]
         random_fixed = np.vstack([*border, self.z_transposed_times(residual)])
         across = np.concatenate([x @ residual[0, j] for j, x in each])
-        square = (residual[0] ** 2 / np.maximum(np.abs(weight[0].diagonal().T), 1e-12)).sum()
+        sizes = np.maximum(np.abs(weight[0].diagonal().T), 1e-12 / self.units**2)
+        square = (residual[0] ** 2 / sizes).sum()
         gram = np.empty((len(across) + 1,) * 2)
         gram[:-1, :-1] = np.block([[x * weight[0, j, k] @ z.T for k, z in each] for j, x in each])
         gram[-1, :-1], gram[:-1, -1], gram[-1, -1] = across, across, 2 * square + 1

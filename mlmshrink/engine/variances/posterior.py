@@ -53,10 +53,14 @@ class VariancePosterior:
 
     The sds are those of standardised columns over σ, so units and origins do not matter. Each has
     about a half-Student-t(3) prior on the scale of a row's whole sd, and correlations have LKJ(1).
-    The other columns keep their estimates.
+    The other columns keep their estimates. Where columns are in several formulas, ``totals`` has
+    for each the whole variance of its own formula's predictor.
     """
 
-    def __init__(self, solution: Solution, likelihood: Likelihood, varied: Flags) -> None:
+    def __init__(
+        self, solution: Solution, likelihood: Likelihood, varied: Flags,
+        totals: Floats | None = None,
+    ) -> None:  # fmt: skip
         problem, layout, estimate = solution.problem, solution.layout, solution.optimum.lambdas
         self.likelihood, self._estimate, self._varied = likelihood, estimate, np.ix_(varied, varied)
         self._plan = plan_varying(solution.criterion.plan, varied)
@@ -64,7 +68,7 @@ class VariancePosterior:
         self._unit = inverse_cholesky(problem.mean_squares[None])[0].T[self._varied]
         self._correlations = Correlations(layout.in_block[self._varied], np.ones(varied.sum()))
         total = problem.mean_inverse_weight + (problem.mean_squares @ estimate * estimate).sum()
-        self._log_scale = np.log(3 * total) / 2
+        self._log_scale = np.log(3 * (total if totals is None else totals[varied])) / 2
 
         # About one standard error above the estimate, which is where a zero variance has its peak.
         basis, root = solution.near_final.natural_coordinates()
