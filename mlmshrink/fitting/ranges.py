@@ -20,6 +20,12 @@ def require_formulas(family: Family, design: Design) -> None:
             f"The {family.name} family has no dispersion. Leave dispersion= out"
             + (f", or use family={remedy!r}." if remedy else ".")
         )
+    for role in design.secondary:
+        if not ((part := design.of_role(role)).fixed.names or part.groups or part.offsets):
+            raise ValueError(
+                f"The formula of {role}= has no terms. Leave {role}= out, or write '~ 1' for one "
+                "value in all rows."
+            )
     if not family.categories:
         return
     if "zero" in design.secondary:

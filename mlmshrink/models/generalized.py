@@ -95,8 +95,10 @@ def glmer(
         The numbers of trials of a one-column binomial response. Otherwise they multiply each row's
         log-likelihood.
     nagq : int or "auto"
-        The nodes of adaptive Gauss-Hermite quadrature, for one grouping factor. 1 is Laplace's
-        approximation. "auto" takes as many as a single random effect needs, and otherwise 1.
+        "auto" maximises the likelihood itself on any design: it estimates the error of Laplace's
+        approximation, and goes on with quadrature where that matters. 1 is Laplace's approximation,
+        as in lme4 and glmmTMB. A larger number is that many adaptive Gauss-Hermite nodes for each
+        random effect, and needs a model with one grouping factor.
 
     Returns
     -------

@@ -10,9 +10,7 @@ from mlmshrink.arrays import Floats
 from mlmshrink.engine.families.distribution import At, Distribution, Invalid
 from mlmshrink.engine.families.shapes import Shape
 from mlmshrink.engine.symbolic.expression import Expression, exp, log
-from mlmshrink.engine.symbolic.functions import (
-    lgamma,
-)
+from mlmshrink.engine.symbolic.functions import lgamma
 
 
 class Gamma(Distribution):

@@ -10,10 +10,7 @@ from mlmshrink.engine.families.beta import Beta
 from mlmshrink.engine.families.distribution import At, Invalid
 from mlmshrink.engine.families.shapes import Cut, Shape
 from mlmshrink.engine.symbolic.expression import Expression, where
-from mlmshrink.engine.symbolic.functions import (
-    log1mexp,
-    softplus,
-)
+from mlmshrink.engine.symbolic.functions import log1mexp, softplus
 
 
 class OrderedBeta(Beta):

@@ -9,10 +9,7 @@ from mlmshrink.engine.families.distribution import At, Invalid
 from mlmshrink.engine.families.negative_binomial import NegativeBinomial
 from mlmshrink.engine.families.poisson import Poisson
 from mlmshrink.engine.symbolic.expression import ZERO, Expression
-from mlmshrink.engine.symbolic.functions import (
-    log1mexp,
-    maximum,
-)
+from mlmshrink.engine.symbolic.functions import log1mexp, maximum
 
 
 class _Truncated(Poisson):

@@ -32,8 +32,9 @@ _LONE_TOLERANCE, _TOLERANCE = 0.01, 0.15
 _SHARE, _SHIFTS = 0.001, (0.01, 0.04)
 # Three nodes miss half of what a quartic term does to a variance, so blocks start with four.
 _LONE_NODES, _NODES = (7, 15, 31, 63, 127, 255), (3, 4, 6, 9, 13, 18, 25, 35, 50, 70)
-# Laplace's approximation has false peaks beyond this multiple of a large start.
-_WILD = 2
+# Laplace's approximation has false peaks beyond this multiple of a large start, and where it takes
+# this much off the deviance for each level.
+_WILD, _FLATTERY = 2, 0.25
 # Where no sd has moved by more than this share, the nodes and Laplace's Hessian still hold.
 _MILD = 0.05
 # An error of the deviance for each level that leaves the standard errors two digits.
@@ -61,9 +62,11 @@ def accurate(found: Found, starts: Starts, report: Report) -> Found:
     if (integral := first_integral(laplace, needed=wild)) is LAPLACE:
         return found
     pace = None if model.layout.n_columns == 1 else Propagation.pace
-    point = (
-        _from_afar(model, integral, starts, report) if wild else refined(_again(laplace, integral))
-    )
+    if not wild:
+        point = _again(laplace, integral)
+        wild = not point.value[0] - laplace.value[0] < _FLATTERY * max(model.layout.levels)
+        integral = first_integral(laplace, needed=True) if wild else integral
+    point = _from_afar(model, integral, starts, report) if wild else refined(point)
     failures = 0
     for _ in range(_MOST_ROUNDS):
         if not np.isfinite((ends := descend(point, report, pace=pace)).descent.value[0]):

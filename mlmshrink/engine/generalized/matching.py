@@ -28,6 +28,9 @@ _DAMPING = np.array([0.8])
 # In posterior sds: a sweep that moves no row's mean further than this is the last.
 _SETTLED = 0.02
 _MAX_SWEEPS = 30
+# With several random predictors, the quadratics at the modes say too little of the variances, so
+# those stay put for the first sweeps.
+_HELD_SWEEPS = 3
 # The most correlation between two predictors in a level's weights. With groups of three to five
 # rows, a higher one lets a variance run off, and a lower one makes the intervals too short.
 _MOST_TRADED = 0.6
@@ -56,11 +59,11 @@ def match_moments(
         if sweep and not np.isfinite(criterion.at(posterior.lambdas(posterior.start[None])).value):
             return
         posterior.likelihood = Likelihood(criterion)
-        change, covariance = _marginals(
-            model, criterion.at(posterior.lambdas(posterior.climb()[None]))
-        )
+        early = model.n_random > 1 and sweep < _HELD_SWEEPS
+        position = posterior.start if early else posterior.climb()
+        change, covariance = _marginals(model, criterion.at(posterior.lambdas(position[None])))
         sds = np.sqrt(covariance.diagonal(0, 1, 2).swapaxes(1, 2))
-        if sweep and not (np.abs(offset + change - linear.eta) > _SETTLED * sds).any():
+        if sweep and not early and not (np.abs(offset + change - linear.eta) > _SETTLED * sds).any():
             return
         found = rows.sweep(model, fixed, linear, offset, change, covariance)
         sites = rows.corrected(linear, found, _DAMPING)
