@@ -63,7 +63,11 @@ def match_moments(
         position = posterior.start if early else posterior.climb()
         change, covariance = _marginals(model, criterion.at(posterior.lambdas(position[None])))
         sds = np.sqrt(covariance.diagonal(0, 1, 2).swapaxes(1, 2))
-        if sweep and not early and not (np.abs(offset + change - linear.eta) > _SETTLED * sds).any():
+        if (
+            sweep
+            and not early
+            and not (np.abs(offset + change - linear.eta) > _SETTLED * sds).any()
+        ):
             return
         found = rows.sweep(model, fixed, linear, offset, change, covariance)
         sites = rows.corrected(linear, found, _DAMPING)
