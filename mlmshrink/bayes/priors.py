@@ -11,8 +11,8 @@ from scipy import stats
 from mlmshrink.arrays import Floats
 from mlmshrink.effects.parameters import Component, apart_from, components
 from mlmshrink.engine.rows.problem import Spread
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.fitting.reduce import constant_columns
-from mlmshrink.fitting.state import Prepared
 from mlmshrink.notices import examples
 
 

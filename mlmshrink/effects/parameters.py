@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats, Ints, consecutive, diagonals, transposed
-from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.prepared import Prepared
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.notices import examples
 
 

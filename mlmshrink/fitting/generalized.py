@@ -29,8 +29,9 @@ from mlmshrink.fitting.clusters import owners
 from mlmshrink.fitting.family import Family
 from mlmshrink.fitting.generalized_replicates import GeneralizedSimulator
 from mlmshrink.fitting.generalized_rows import model_of, parameters_of, prepare_rows
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.fitting.separation_cause import cause_of_separation
-from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.truth import Truth
 from mlmshrink.formula.design import Rows
 from mlmshrink.notices import examples

@@ -13,10 +13,10 @@ from mlmshrink.engine.rows.problem import Problem, reduce_rows
 from mlmshrink.engine.rows.refill import Refill
 from mlmshrink.fitting import working
 from mlmshrink.fitting.family import Family, refusal_of_nodes
+from mlmshrink.fitting.prepared import Basis, Prepared
 from mlmshrink.fitting.ranges import require_estimable, require_formulas, require_range
 from mlmshrink.fitting.reduce import row_source
 from mlmshrink.fitting.refusals import named_refusals
-from mlmshrink.fitting.state import Basis, Prepared
 from mlmshrink.formula import response
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped

@@ -15,12 +15,13 @@ from mlmshrink.engine.robust.shares import Shares
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.leaving_out import criterion_without, estimable
 from mlmshrink.fitting.pilot import pilot_estimate
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.fitting.reduce import reduce_design
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.replicates import Batch, Refits, Simulator
 from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.sandwich import shares_of_linear
-from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.truth import Truth
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped

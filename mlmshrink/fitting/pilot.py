@@ -11,8 +11,8 @@ import numpy as np
 from mlmshrink.arrays import Floats, rank_keys
 from mlmshrink.engine.faults import PerfectFit, Unidentified
 from mlmshrink.engine.linear.search import search
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.fitting.reduce import reduce_design
-from mlmshrink.fitting.state import Prepared
 
 # A whole fit to the pilot's rows costs less than two iterations on eight times as many.
 _PILOT_ROWS, _SMALLEST_RATIO = 300_000, 8

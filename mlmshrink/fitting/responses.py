@@ -10,7 +10,7 @@ from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.rows.crossproducts import CrossProducts
 from mlmshrink.engine.rows.refill import Refill
 from mlmshrink.fitting import working
-from mlmshrink.fitting.state import Prepared
+from mlmshrink.fitting.prepared import Prepared
 
 
 class Responses:

@@ -9,8 +9,9 @@ from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import Gaussian
 from mlmshrink.fitting.generalized import GeneralizedFit
 from mlmshrink.fitting.linear import LinearFit
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.fitting.refusals import named_refusals
-from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.structured import StructuredFit
 from mlmshrink.notices import warn
 from mlmshrink.progress import progress

@@ -28,10 +28,11 @@ from mlmshrink.engine.variances.posterior import VariancePosterior
 from mlmshrink.fitting import working
 from mlmshrink.fitting.leaving_out import estimable
 from mlmshrink.fitting.linear import LinearFit, LinearSimulator
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.fitting.refusals import confounded, without_maximum
 from mlmshrink.fitting.replicates import Refits, Simulator
 from mlmshrink.fitting.residual_cov import Root, StructuredCov, positions_of, structure_of
-from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.fitting.truth import Truth
 from mlmshrink.formula.structures import STRUCTURES
 from mlmshrink.limits import require_memory

@@ -5,7 +5,7 @@ from scipy import sparse
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.rows.members import touches
-from mlmshrink.fitting.state import Prepared
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.formula.design import Rows
 
 

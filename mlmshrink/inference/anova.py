@@ -9,7 +9,8 @@ from scipy import linalg, special
 
 from mlmshrink.arrays import Floats, consecutive
 from mlmshrink.engine.dense import triangular_root
-from mlmshrink.fitting.state import Basis, Fitted
+from mlmshrink.fitting.prepared import Basis
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.matrix import Ingredient
 from mlmshrink.inference import wald
 from mlmshrink.inference.denominator import Denominator

@@ -15,9 +15,10 @@ from mlmshrink.engine.linear.starts import Starts
 from mlmshrink.engine.rows.problem import Problem
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.linear import prepare_linear
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.solve import solve
-from mlmshrink.fitting.state import Fitted, Prepared
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.inference.satterthwaite import Satterthwaite, coefficient_df
 from mlmshrink.limits import MAX_MAGNITUDE
 from mlmshrink.notices import quietly

@@ -14,11 +14,11 @@ from mlmshrink.engine.linear.identify import require_identified_design
 from mlmshrink.engine.rows.problem import reduce_rows
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.linear import prepare_linear
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.fitting.reduce import row_source
 from mlmshrink.fitting.refusals import named_refusals
 from mlmshrink.fitting.responses import Responses
 from mlmshrink.fitting.solve import solve
-from mlmshrink.fitting.state import Prepared
 from mlmshrink.fitting.structured import identified_criterion
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped

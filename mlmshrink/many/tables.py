@@ -8,7 +8,7 @@ from statsmodels.stats.multitest import multipletests
 
 from mlmshrink.effects.parameters import components
 from mlmshrink.effects.variance import component_table, stratum_variances
-from mlmshrink.fitting.state import Prepared
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.inference.wald import t_table
 from mlmshrink.many.batch import Numbers
 

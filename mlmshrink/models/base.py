@@ -9,7 +9,7 @@ from statsmodels.base.model import LikelihoodModel
 
 from mlmshrink.arrays import Floats
 from mlmshrink.engine.choice import SOLVERS
-from mlmshrink.fitting.state import Prepared
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.formula.scope import environment
 from mlmshrink.keywords import explained
 from mlmshrink.models.subset import take_subset

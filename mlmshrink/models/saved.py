@@ -16,9 +16,10 @@ from mlmshrink.engine.rows.crossproducts import CrossProducts
 from mlmshrink.engine.rows.problem import Problem, Spread
 from mlmshrink.engine.threads import single_threaded_blas
 from mlmshrink.fitting.family import Family, Gaussian
+from mlmshrink.fitting.prepared import Basis, Prepared
 from mlmshrink.fitting.reduce import layout_of
 from mlmshrink.fitting.solve import estimator_of
-from mlmshrink.fitting.state import Basis, Fitted, Prepared
+from mlmshrink.fitting.state import Fitted
 from mlmshrink.formula.frame import Dropped
 from mlmshrink.models.files import LOADER
 from mlmshrink.models.migrations import migrated

@@ -14,9 +14,9 @@ from mlmshrink.engine.rows.basis import Basis
 from mlmshrink.engine.rows.problem import reduce_rows
 from mlmshrink.engine.rows.shares import Share, added
 from mlmshrink.engine.rows.source import RowSource, Totals, require_products_memory
+from mlmshrink.fitting.prepared import Prepared
 from mlmshrink.fitting.reduce import constant_columns, layout_of, row_source
 from mlmshrink.fitting.refusals import named_refusals, require_random_term
-from mlmshrink.fitting.state import Prepared
 from mlmshrink.formula.design import Design, Rows
 from mlmshrink.formula.frame import Dropped, Frame
 from mlmshrink.formula.learn import assemble

@@ -12,7 +12,7 @@ from mlmshrink.effects.parameters import apart_from
 from mlmshrink.engine.families.shapes import Shape
 from mlmshrink.engine.generalized.model import Model
 from mlmshrink.engine.generalized.starts import informative_responses
-from mlmshrink.fitting.state import Prepared
+from mlmshrink.fitting.prepared import Prepared
 
 # On the scale of a link, the usual reach of an effect and of an intercept (Gelman et al. 2008).
 _EFFECT, _INTERCEPT = 2.5, 5.0

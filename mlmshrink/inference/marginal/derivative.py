@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mlmshrink.arrays import Floats
-from mlmshrink.fitting.state import Basis
+from mlmshrink.fitting.prepared import Basis
 from mlmshrink.formula.spelling import squeezed
 from mlmshrink.inference.marginal.columns import Columns, Settings
 
