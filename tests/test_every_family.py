@@ -369,9 +369,11 @@ def test_the_only_random_effect_is_tested_against_statsmodels(family, options, m
 def test_a_density_does_not_compare_with_probabilities():
     data = study("poisson", {})
     zeros = (data["y"] == 0).sum()
-    for one, other, count in (("poisson", "gaussian", len(data)), ("tweedie", "student_t", zeros)):
+    amounts = data.assign(y=data["y"] * np.random.default_rng(0).gamma(4, size=len(data)))
+    pairs = (data, "poisson", "gaussian", len(data)), (amounts, "tweedie", "student_t", zeros)
+    for rows, one, other, count in pairs:
         with pytest.raises(ValueError, match=f"in {count} rows one has a density"):
-            mlm.compare(fitted(data, one), fitted(data, other))
+            mlm.compare(fitted(rows, one), fitted(rows, other))
 
 
 def test_ratings_agree_with_clmm_and_emmeans():
