@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, special
+from scipy import linalg
 
 from mlmshrink.arrays import Floats, consecutive
 from mlmshrink.engine.dense import triangular_root
@@ -73,7 +73,7 @@ def f_test(
     df, multiplier = denominator.joint(contrasts[rows])
     chi2 = multiplier * wald.chi_square(contrasts[rows] @ coefficients.values, spread[rows])
     count = len(rows)
-    p = special.chdtrc(count, chi2) if df > wald.HUGE_DF else special.fdtrc(count, df, chi2 / count)
+    p = float(wald.f_tail(chi2, count, df))
     return chi2 / count, count, df, float(p)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
+from scipy import stats
 
 from mlmshrink.arrays import Flags, Floats, transposed
 from mlmshrink.engine.threads import single_threaded_blas
@@ -134,7 +134,7 @@ class _Tests:
             for chosen, _, slopes in batch_slopes(*some):
                 each = (degrees_of_freedom(rows[doubtful][chosen], slopes) for rows in units)
                 df[members[chosen]] = np.transpose(list(map(combined_df, each)))
-            p[good] = special.fdtrc(counts, np.minimum(df[good], wald.HUGE_DF), chi2 / counts)
+            p[good] = wald.f_tail(chi2, counts, df[good])
             return Outcomes(p, df, singular)
         for member in good.tolist():
             with suppress(ValueError), quietly():
@@ -159,7 +159,7 @@ class _Tests:
         """The replicates in which a test may depend on its df."""
         if self.least_df is None:
             return np.ones(len(chi2), bool)
-        ends = (special.fdtrc(counts, df, chi2 / counts) for df in (self.least_df, wald.HUGE_DF))
+        ends = (wald.f_tail(chi2, counts, df) for df in (self.least_df, np.inf))
         return np.not_equal(*(p < self.alpha for p in ends)).any(axis=1)
 
 

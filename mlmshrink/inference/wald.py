@@ -18,8 +18,14 @@ from mlmshrink.formula.spelling import respelt
 from mlmshrink.inference.denominator import Denominator
 from mlmshrink.notices import examples
 
-# SciPy's F distribution gives NaN at infinite df, which a known scale can lead to.
+# SciPy's F distribution loses digits near infinite df, which a known scale can lead to.
 HUGE_DF = 1e12
+
+
+def f_tail(chi2: Any, count: Any, df: Any) -> Floats:
+    """The p-value of F = chi2 / count, whose denominator's df may be infinite."""
+    finite = special.fdtrc(count, np.minimum(df, HUGE_DF), chi2 / count)
+    return np.where(df >= HUGE_DF, special.chdtrc(count, chi2), finite)
 
 
 def t_table(estimate: Floats, se: Floats, df: Floats, alpha: float, index: Any) -> pd.DataFrame:

@@ -128,8 +128,10 @@ class FixedEffectTests(Estimates):
                 distribution="chi2", distargs=(count,),
             )  # fmt: skip
         df, multiplier = self._denominator(None).listed.joint(contrasts[rows])
-        df = min(df, wald.HUGE_DF)
-        return ContrastResults(F=multiplier * statistic / count, df_num=count, df_denom=df)
+        statistic, df = multiplier * statistic, min(df, wald.HUGE_DF)
+        test = ContrastResults(F=statistic / count, df_num=count, df_denom=df)
+        test.pvalue = wald.f_tail(statistic, count, df)[()]
+        return test
 
     def wald_test_terms(
         self,
