@@ -185,7 +185,8 @@ class StructuredCov(Independent):
     """A correlation within series, a variance for each stratum, or both."""
 
     def __init__(self, learnt: Residuals, solution: StructuredSolution) -> None:
-        self.learnt, self.structure, self.psi = learnt, solution.structure, solution.psi
+        # Another study's rows may be off the fit's grid, so the solution's structure will not do.
+        self.learnt, self.structure, self.psi = learnt, structure_of(learnt), solution.psi
         self.correlation, self.x = self.structure.correlation, self.psi[: self.structure.main.start]
         self.ratios, self.shares = self.structure.ratios(self.psi), solution.shares
         self.correlated, self.series_levels = bool(learnt.kind), learnt.series

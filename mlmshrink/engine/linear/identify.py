@@ -18,6 +18,8 @@ from mlmshrink.engine.rows.problem import Problem
 _SINGULAR = 1e-9
 # Information below this is rounding error, which must not be scaled up to look like some.
 _NOTHING = 1e-8
+# σ takes away this share too much, so that rounding leaves nothing where it should take all.
+_CANCELLED = 1e-12
 
 
 def require_replicates(layout: Layout, counts: tuple[Ints, ...]) -> None:
@@ -90,7 +92,8 @@ def profiled_information(point: Evaluation, modes: Floats, rss: Floats) -> Float
     information = point.explained_products(layout.mapped(identity, np.ascontiguousarray(modes)))
     if point.criterion.scale is None:
         with_sigma = layout.cone.to_vector(layout.outer_sums(modes, modes))
-        information -= with_sigma[:, :, None] * (with_sigma / rss[:, None])[:, None]
+        taken = with_sigma[:, :, None] * (with_sigma / rss[:, None])[:, None]
+        information -= taken * (1 + _CANCELLED)
     return information
 
 

@@ -92,7 +92,7 @@ class Paths:
 
     def aim(self, members: Ints, lambdas: Floats, auxiliary: Floats) -> None:
         """Replace some members' steps by those to points that are known to be better."""
-        roots = np.linalg.solve(self.step.basis[members], lambdas)
+        roots = np.linalg.pinv(self.step.basis[members]) @ lambdas
         target = np.hstack([self._cone.to_vector(roots @ transposed(roots)), auxiliary])
         self.step.change[members] = target - self.step.origin[members]
         self.step.slope[members] = 0
