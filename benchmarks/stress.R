@@ -24,6 +24,10 @@ criterion <- function(design) {
 }
 
 for (row in seq_len(nrow(designs))) {
-  value <- tryCatch(suppressWarnings(suppressMessages(criterion(designs[row, ]))), error = function(e) NaN)
+  # glmmTMB never returns from some designs, so each is fitted in a process that can be stopped.
+  job <- parallel::mcparallel(suppressWarnings(suppressMessages(criterion(designs[row, ]))))
+  value <- parallel::mccollect(job, wait = FALSE, timeout = 15)[[1]]
+  if (is.null(value)) tools::pskill(job$pid, tools::SIGKILL)
+  if (!is.numeric(value)) value <- NaN
   cat("\ncriterion", designs$seed[row], sprintf("%.17g", value), "\n")
 }

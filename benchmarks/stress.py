@@ -51,8 +51,8 @@ def ours(formula: str, data: pd.DataFrame, options: dict[str, Any]) -> dict[str,
             str(fit.summary())
         except Exception as error:
             return {"refused" if type(error) is ValueError else "crashed": True}
-    # The summary names a secondary coefficient that is best at infinity.
-    flagged = bool(fit.params.index.str.contains("~").any() and fit.separated) or any(
+    # The summary names each coefficient that is best at infinity.
+    flagged = bool("family" in options and fit.separated) or any(
         warning.category is UserWarning for warning in said
     )
     finite = all(np.isfinite(table).all(axis=None) for table in tables) and np.isfinite(fit.llf)
@@ -69,7 +69,9 @@ def ours(formula: str, data: pd.DataFrame, options: dict[str, Any]) -> dict[str,
 def criteria(printed: str) -> pd.Series:
     """By seed, those that R has printed."""
     lines = (line.split() for line in printed.splitlines() if line.startswith("criterion"))
-    return pd.Series({int(seed): float(value.replace("NA", "nan")) for _, seed, value in lines})
+    found = pd.Series({int(seed): float(value.replace("NA", "nan")) for _, seed, value in lines})
+    # glmmTMB can end on a spike of Laplace's approximation, at -1e24.
+    return found.where(found > -1e10)
 
 
 def _with_total(counts: pd.DataFrame) -> str:

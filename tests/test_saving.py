@@ -16,6 +16,7 @@ import pyarrow as pa
 import pytest
 from designs import counted, crossed, visits
 from numpy.testing import assert_allclose
+from relatives import genomic, pedigree, records
 
 import mlmshrink as mlm
 from mlmshrink.models import saved
@@ -224,6 +225,42 @@ def test_files_in_format_3_open_whole():
         fit = with_theta_known(fit)
         for part in (lambda f: f.shrinkage("b"), lambda f: f.llf):
             assert_allclose(part(saved_fit), part(fit), rtol=1e-3, atol=1e-4)
+
+
+def fit_of_format_4(name):
+    (parents, kinship), counts = pedigree(), counted("negative_binomial")
+    animals, trial = records(kinship), visits(most=4, subjects=30)
+    counts["y"] *= np.arange(len(counts)) % 4 > 0
+    rated = counts.assign(y=counts["y"].clip(0, 3))
+    unstructured = mlm.Unstructured(time="t", within="s")
+    of_counts = "y ~ x + (1 | a) + (1 | b)"
+    model, formula, data, options = {
+        "zeros": (mlm.glmer, of_counts, counts, {"family": "negative_binomial", "zero": "~ 1"}),
+        "ordinal": (mlm.glmer, of_counts, rated, {"family": "ordinal"}),
+        "iterative": (mlm.lmer, of_counts, counts, {"solver": "iterative"}),
+        "robust": (mlm.lmer, "y ~ x + f", trial, {"correlation": unstructured}),
+        "pedigree": (mlm.lmer, "y ~ x + (1 | id)", animals, {"id": mlm.Pedigree(parents)}),
+        "genomic": (mlm.lmer, "y ~ x + (1 | id)", animals, {"id": genomic(kinship.index)}),
+        "members": (mlm.lmer, "y ~ x + (1 | mm(id, other))", animals, {}),
+    }[name]
+    fit = model(formula, data, **{"level_cov": options} if "id" in options else options)
+    return fit.get_robustcov_results() if name == "robust" else fit, data
+
+
+@pytest.mark.parametrize(
+    "name", ["zeros", "ordinal", "iterative", "robust", "pedigree", "genomic", "members"]
+)
+def test_files_in_format_4_open_whole(name):
+    """These files are never rewritten."""
+    fit, data = fit_of_format_4(name)
+    saved_fit = mlm.load(Path(__file__).parent / "data" / f"format4_{name}.pkl")
+    for part in (
+        lambda f: f.coef_table(),
+        lambda f: f.predict(data),
+        lambda f: f.residual_params,
+        lambda f: [f.llf, *(f.shrinkage(factor)["se"].mean() for factor in f.ranef())],
+    ):
+        assert_allclose(part(saved_fit), part(fit), rtol=1e-3, atol=1e-4)
 
 
 def test_format_2_with_the_zones_of_pandas_2():

@@ -164,6 +164,10 @@ def _refitted(solution: GeneralizedSolution, criterion: Criterion) -> tuple[Solu
         ml, reml = (descend(each.at(start.lambdas[None])).optimum(0) for each in both)
         if ml.converged and reml.converged:
             return at(both[0], ml), at(both[1], reml)
+    if not np.isfinite(criterion.at(start.exact[None]).cov_root).all():
+        # Away from any maximum there may be no such model. Without Z'X, the tests are z tests.
+        apart = replace(criterion.products, random_fixed=0 * criterion.products.random_fixed)
+        criterion = replace(criterion, products=apart)
     return at(criterion, start), at(replace(criterion, reml=True), start)
 
 

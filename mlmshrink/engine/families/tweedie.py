@@ -78,8 +78,8 @@ class Tweedie(Distribution):
         if shapes["power"] > _LATTICE:
             return ""
         return (
-            "its values are multiples of one amount, so the power runs to 1. Count them in that "
-            "amount, and use family='poisson' or 'negative_binomial1'."
+            "the power runs to 1. If the values are multiples of one amount, count them in that, "
+            "and use family='poisson' or 'negative_binomial1'. Otherwise simplify the model."
         )
 
     def first_guess(self, y: Floats, trials: Floats) -> Floats:
