@@ -70,7 +70,7 @@ def main() -> None:
                 f"target {target}, criterion gap {reached - criterion:.1e}"
             )
     for times in (1, 10, 100):
-        elapsed = median_seconds(partial(fit, "bcva", copied(data, times), "satterthwaite"))
+        elapsed = median_seconds(partial(fit, "bcva", copied(data, times), "satterthwaite"), 8)
         print(f"{1000 * times:,} subjects: {elapsed:.3g} s")
     diary(100)
     for days in (3000, 30_000):
