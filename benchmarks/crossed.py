@@ -125,9 +125,9 @@ def main(huge: bool) -> None:
     data, tenth = ratings(*size), ratings(*(count // 10 for count in size))
     with threadpool_limits(1):
         peak = watch_memory()
-        elapsed, found = timed(partial(ours, data))
+        found = ours(data)
         print("{:,} rows, {:,} × {:,} levels".format(*size), f"in {peak() / 1e9:.2f} GB more")
-        elapsed = elapsed if huge else median_seconds(partial(ours, data), 4)
+        elapsed = median_seconds(partial(ours, data), 4)
         growth = elapsed / median_seconds(partial(ours, tenth, "iterative"))
         print(f"  iterative: {elapsed:.3g} s, {growth:.1f} times a tenth of the design, target 15")
         if huge:
