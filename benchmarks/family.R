@@ -4,7 +4,8 @@ suppressMessages({
   library(ordinal)
 })
 
-# The criterion, or NaN. Where glmmTMB has not converged, it is often on a spike of the criterion.
+# The criterion, or NaN. Unless the log density is concave, a fit that glmmTMB has not converged on is
+# often on a spike of the criterion.
 family_criterion <- function(formula, data, family, link, zero, dispersion, se) {
   if (family == "ordinal") {
     response <- all.vars(formula)[1]
@@ -20,5 +21,6 @@ family_criterion <- function(formula, data, family, link, zero, dispersion, se) 
   )
   if (family$family == "Gamma" && zero != "~ 0") family <- ziGamma("log")
   fit <- glmmTMB(formula, data, family, as.formula(zero), as.formula(dispersion), se = se)$fit
-  if (fit$convergence == 0) 2 * fit$objective else NaN
+  concave <- family$family %in% c("binomial", "nbinom2") && zero == "~ 0" && dispersion == "~ 1"
+  if (fit$convergence == 0 || concave) 2 * fit$objective else NaN
 }

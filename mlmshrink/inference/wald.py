@@ -22,7 +22,7 @@ from mlmshrink.notices import examples
 HUGE_DF = 1e12
 
 
-def f_tail(chi2: Any, count: Any, df: Any) -> Floats:
+def f_tail(chi2: Any, count: Any, df: Any) -> Any:
     """The p-value of F = chi2 / count, whose denominator's df may be infinite."""
     finite = special.fdtrc(count, np.minimum(df, HUGE_DF), chi2 / count)
     return np.where(df >= HUGE_DF, special.chdtrc(count, chi2), finite)
