@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlmshrink.arrays import Floats, transposed
-from mlmshrink.engine.dense import inverse_cholesky
+from mlmshrink.arrays import Floats
+from mlmshrink.engine.dense import absolute, inverse_cholesky
 from mlmshrink.engine.generalized.solution import GeneralizedSolution
 from mlmshrink.engine.linear.criterion import Criterion
 from mlmshrink.engine.linear.fisher import expected_information
@@ -129,8 +129,7 @@ def _whitened(products: CrossProducts, root: Floats) -> CrossProducts:
 
 def _upright(blocks: Floats) -> Floats:
     """Mixtures and heavy tails can give a level a negative weight, which no linear model has."""
-    values, axes = np.linalg.eigh(blocks.T)
-    return np.ascontiguousarray((axes * np.abs(values)[:, None] @ transposed(axes)).T)
+    return np.ascontiguousarray(absolute(blocks.T).T)
 
 
 def _matched(criterion: Criterion, optimum: Optimum) -> Criterion:

@@ -117,10 +117,6 @@ class Cells:
         """Roughly the values of the channels that would add these to the sorted rows."""
         return self.sums(np.einsum("drn,brn->bdn", self._shares, predictors))
 
-    def to_rows(self, channels: Floats) -> Floats:
-        """What batch × D × cells add to the sorted rows' predictors."""
-        return np.einsum("drn,bdn->brn", self.loads, channels.take(self.cell_of, axis=2))
-
     def runs(self, size: int) -> list[slice]:
         """Runs of whole blocks, each of about so many sorted rows."""
         ends = self._block_rows

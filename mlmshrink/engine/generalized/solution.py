@@ -182,11 +182,6 @@ class GeneralizedSolution(Solution):
         gram, random_fixed = self.estimates.all_formulas
         return replace(self.problem.products, fixed=gram, random_fixed=random_fixed)
 
-    @property
-    def working_beta(self) -> Floats:
-        """β for the working columns."""
-        return self.auxiliary[self.parameters.places["mean"]]
-
     @cached_property
     def coefficients(self) -> Coefficients:
         """The mean's, the cut points, and those of the other formulas."""
